@@ -1,0 +1,56 @@
+"""Lend and borrow GPUs on a local network."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from .protocol.errors import (
+    BadInput,
+    Busy,
+    Error,
+    IdentityChanged,
+    LenderLost,
+    NotAttached,
+    NotPaired,
+    NotShared,
+    OperationFailed,
+    OutOfMemory,
+    UnknownPeer,
+    Unreachable,
+    Unsupported,
+    VersionMismatch,
+)
+
+if TYPE_CHECKING:
+    from .client.gpu import Gpu, borrow
+    from .protocol.report import Report
+
+__version__ = "0.1.0"
+__all__ = [
+    "BadInput",
+    "Busy",
+    "Error",
+    "Gpu",
+    "IdentityChanged",
+    "LenderLost",
+    "NotAttached",
+    "NotPaired",
+    "NotShared",
+    "OperationFailed",
+    "OutOfMemory",
+    "Report",
+    "UnknownPeer",
+    "Unreachable",
+    "Unsupported",
+    "VersionMismatch",
+    "borrow",
+]
+
+# Loaded on first use, so that the node and the command line start without NumPy.
+_LAZY = {"borrow": ".client.gpu", "Gpu": ".client.gpu", "Report": ".protocol.report"}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in _LAZY:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(_LAZY[name], __name__), name)

@@ -1,0 +1,5 @@
+"""Lets `python -m neargpu` stand in for the `neargpu` command."""
+
+from .cli.main import main
+
+main()

@@ -1,0 +1,130 @@
+"""The lender's side of trust: pairing requests, invitations, and which tokens it knows."""
+
+import contextlib
+import hmac
+import logging
+import secrets
+import time
+from collections import deque
+from pathlib import Path
+
+from ..discovery.contact import LINK_FAULTS, Conversation
+from ..protocol.addresses import Address
+from ..protocol.control import Exchange
+from ..protocol.errors import BadInput, Busy, Error, PairingFailed
+from ..protocol.invitation import Invitation
+from ..protocol.limits import MAX_INVITATIONS, PAIRING_ATTEMPTS, PAIRING_PERIOD_S
+from ..protocol.pairing import LenderSide, Message, parse_code, secret_hash
+from ..protocol.text import plain_text
+from ..store.pairings import Borrower, IssuedInvitation, Pairings
+from .exchanges import Exchanges, LiveExchange
+
+_LONGEST_INVITATION_MINUTES = 7 * 24 * 60
+
+log = logging.getLogger(__name__)
+
+
+class Admission:
+    def __init__(self, home: Path, name: str, fingerprint: str) -> None:
+        self.exchanges = Exchanges()
+        self._home = home
+        self._name = name
+        self._fingerprint = fingerprint
+        self._borrowers = Pairings.load(home).borrowers
+        self._failures: deque[float] = deque(maxlen=PAIRING_ATTEMPTS)
+
+    def borrower(self, token: bytes | None) -> Borrower | None:
+        wanted = secret_hash(token or b"")
+        return next((known for known in self._borrowers if hmac.compare_digest(known.token_hash, wanted)), None)
+
+    def knows(self, borrower: Borrower) -> bool:
+        return any(known.id == borrower.id for known in self._borrowers)
+
+    def forget(self, borrower: Borrower) -> None:
+        with Pairings.edit(self._home) as pairings:
+            pairings.borrowers = [known for known in pairings.borrowers if known.id != borrower.id]
+        self._borrowers = pairings.borrowers
+
+    def invite(self, addresses: list[Address], minutes: int) -> Invitation:
+        if not 0 < minutes <= _LONGEST_INVITATION_MINUTES:
+            raise BadInput(f"An invitation lasts from 1 to {_LONGEST_INVITATION_MINUTES} minutes, not {minutes}.")
+        secret, now = secrets.token_bytes(16), time.time()
+        with Pairings.edit(self._home) as pairings:
+            kept = [issued for issued in pairings.invitations if issued.expires > now][1 - MAX_INVITATIONS :]
+            pairings.invitations = [*kept, IssuedInvitation(secret_hash(secret), now + 60 * minutes)]
+        return Invitation(bytes.fromhex(self._fingerprint), secret, addresses)
+
+    async def answer(self, request: str, code: str | None) -> Exchange:
+        exchange = self.exchanges.get(request)
+        exchange.answer(None if code is None else parse_code(code))
+        return await exchange.settled("asking", "waiting")
+
+    async def receive(self, conversation: Conversation, host: str) -> None:
+        """Run one exchange to its end."""
+        exchange = LiveExchange(host, host)
+        side = LenderSide(self._name, self._fingerprint, lambda secret: self._invitation(self._pairings(), secret))
+        try:
+            self._check_turn()
+        except Busy as busy:
+            await exchange.fail(conversation, busy)
+            return
+        self.exchanges.add(exchange)
+        try:
+            await self._converse(conversation, exchange, side)
+        except (Error, *LINK_FAULTS) as error:
+            exchange.record.peer = plain_text(side.borrower_name) or host
+            if not exchange.record.over:
+                self._failures.append(time.monotonic())
+                await exchange.fail(conversation, error)
+                log.info("Pairing with %s (%s) failed.", exchange.record.peer, host)
+        finally:
+            if not exchange.record.over:
+                exchange.move("failed", PairingFailed(f"{self._name} stopped sharing. Nothing was stored."))
+
+    def _check_turn(self) -> None:
+        if any(not record.over for record in self.exchanges.records()):
+            raise Busy(f"{self._name} is pairing with another machine. Try again when that is done.")
+        if len(self._failures) == PAIRING_ATTEMPTS and time.monotonic() - self._failures[0] < PAIRING_PERIOD_S:
+            raise Busy(f"{self._name} has seen too many failed pairings. Try again in a minute.")
+
+    async def _converse(self, conversation: Conversation, exchange: LiveExchange, side: LenderSide) -> None:
+        async with contextlib.aclosing(exchange.events(conversation)) as events:
+            async for event in events:
+                if event is None:
+                    raise PairingFailed(f"The owner of {self._name} declined to pair. Nothing was stored.")
+                answer: Message | None = side.type_code(event) if isinstance(event, str) else side.receive(event)
+                exchange.record.peer = plain_text(side.borrower_name) or exchange.record.address
+                if side.trusted:
+                    self._store(exchange, side)
+                elif side.code and exchange.record.state == "starting":
+                    exchange.move("asking")
+                    log.info("%s asks to pair. Answer with `neargpu requests`.", exchange.record.peer)
+                if answer is not None:
+                    await conversation.send(answer)
+                if side.trusted:
+                    return
+
+    def _store(self, exchange: LiveExchange, side: LenderSide) -> None:
+        record = exchange.record
+        borrower = Borrower(
+            secrets.token_hex(8), record.peer, secret_hash(side.token or b""), [Address(record.address)]
+        )
+        with Pairings.edit(self._home) as pairings:
+            if side.invitation is not None:
+                self._invitation(pairings, side.invitation).used = True
+            pairings.borrowers.append(borrower)
+        self._borrowers = pairings.borrowers
+        record.peer_id = borrower.id
+        exchange.move("paired")
+        log.info("Paired with %s (%s), which may now borrow.", record.peer, record.address)
+
+    def _pairings(self) -> Pairings:
+        return Pairings.load(self._home)
+
+    def _invitation(self, pairings: Pairings, secret: bytes) -> IssuedInvitation:
+        wanted = secret_hash(secret)
+        issued = next((one for one in pairings.invitations if hmac.compare_digest(one.secret_hash, wanted)), None)
+        if issued is not None and not issued.used and issued.expires > time.time():
+            return issued
+        state = "has already been used" if issued and issued.used else "has expired"
+        raise PairingFailed(f"This invitation {state}. Ask for a new one: `neargpu invite` on {self._name}.")

@@ -1,0 +1,161 @@
+"""The node: puts lending and borrowing together behind the control API, and runs until told to stop."""
+
+import asyncio
+import logging
+import os
+from pathlib import Path
+
+from ..discovery.interfaces import confinement, own_addresses
+from ..discovery.neighbourhood import Neighbourhood
+from ..protocol import control as api
+from ..protocol.addresses import ambiguous, matching, peer_id
+from ..protocol.errors import BadInput, NotShared, UnknownPeer
+from ..protocol.text import plain_text
+from ..store.choices import Choices
+from ..store.identity import load_identity
+from ..store.pairings import Borrower, Lender, Pairings
+from ..store.running import sole_node
+from ..store.settings import Settings
+from ..system import on_termination
+from .activity import Activities
+from .borrowing import Borrowing
+from .control import Handlers, serving_control
+from .introductions import Introductions
+from .lending import Lending
+from .listener import bind
+
+log = logging.getLogger(__name__)
+
+
+class Node:
+    def __init__(self, home: Path, settings: Settings) -> None:
+        identity = load_identity(home)
+        self._home = home
+        self._id = peer_id(identity.fingerprint)
+        self._neighbourhood = Neighbourhood(home, identity.fingerprint)
+        self._lending = Lending(home, settings, identity, self._neighbourhood.mdns)
+        self._borrowing = Borrowing(home, self._neighbourhood)
+        self._introductions = Introductions(home, settings.shown_name, self._neighbourhood, self._borrowing)
+        self._activities = Activities()
+        self._stopping = asyncio.Event()
+
+    async def run(self) -> None:
+        on_termination(asyncio.get_running_loop(), self._stopping.set)
+        async with asyncio.TaskGroup() as tasks:
+            parts = [tasks.create_task(self._neighbourhood.run()), tasks.create_task(self._lending.run())]
+            async with serving_control(self._home, self._handlers()):
+                log.info("%s is running (id %s). Stop it with `neargpu quit`.", self._lending.name, self._id)
+                await self._stopping.wait()
+            for part in reversed(parts):  # borrowers hear why before mDNS goes quiet
+                part.cancel()
+                await asyncio.wait([part])
+
+    def _handlers(self) -> Handlers:
+        lending, borrowing, introductions = self._lending, self._borrowing, self._introductions
+        return {
+            api.GetStatus: lambda asked: self._status(asked.settled),
+            api.GetGpus: lambda _: lending.devices(with_engines=True),
+            api.GetPeers: lambda _: self._peers(),
+            api.GetRequests: lambda _: lending.admission.exchanges.records(),
+            api.GetSnapshot: lambda _: self._snapshot(),
+            api.Share: lambda asked: lending.share(asked.device, asked.memory, asked.port),
+            api.Unshare: lambda asked: lending.unshare(asked.device),
+            api.EndLease: lambda asked: self._end_lease(asked.lease),
+            api.Invite: lambda asked: self._invite(asked.minutes),
+            api.AnswerRequest: lambda asked: lending.admission.answer(asked.request, asked.code),
+            api.AddAddress: lambda asked: borrowing.add_address(asked.address),
+            api.ForgetAddress: lambda asked: borrowing.forget_address(asked.address),
+            api.StartPairing: lambda asked: introductions.start(asked.peer),
+            api.GetPairing: lambda asked: introductions.exchanges.get(asked.exchange).record,
+            api.ConfirmPairing: lambda asked: introductions.confirm(asked.exchange, asked.confirmed),
+            api.Unpair: lambda asked: self._unpair(asked.peer),
+            api.Attach: lambda asked: borrowing.attach(asked.target),
+            api.Detach: lambda asked: borrowing.detach(asked.target),
+            api.PostFigures: self._activities.post,
+            api.Quit: lambda _: self._stopping.set(),
+        }
+
+    async def _status(self, settled: bool) -> api.Status:
+        if settled:
+            await self._lending.devices(with_engines=True)
+            if self._borrowing.attached():
+                await self._neighbourhood.settle()
+        pairings = Pairings.load(self._home)
+        return api.Status(
+            name=self._lending.name,
+            id=self._id,
+            pid=os.getpid(),
+            addresses=[str(address) for address in self._lending.addresses] or own_addresses(),
+            port=self._lending.port,
+            shared=await self._lending.shared(),
+            attached=self._borrowing.attached(),
+            leases=self._lending.leases.listed(),
+            pairings=[*map(_shown, pairings.lenders), *map(_shown, pairings.borrowers)],
+            problem=self._lending.problem,
+        )
+
+    async def _peers(self) -> list[api.Peer]:
+        await self._neighbourhood.settle()
+        return self._borrowing.peers()
+
+    async def _snapshot(self) -> api.Snapshot:
+        self._neighbourhood.watch()
+        neighbours = [each for each in self._neighbourhood.neighbours() if each.fingerprint]
+        return api.Snapshot(
+            status=await self._status(settled=False),
+            gpus=await self._lending.devices(),
+            peers=self._borrowing.peers(),
+            requests=self._lending.admission.exchanges.records(),
+            latency={each.id: self._neighbourhood.latency(each.fingerprint or "") for each in neighbours},
+            activity=self._activities.listed(),
+        )
+
+    async def _end_lease(self, lease_id: str) -> None:
+        why = f"The owner of {self._lending.name} ended this lease. Ask them before you borrow again."
+        if not await self._lending.leases.end(lambda lease: lease.id == lease_id.strip().lower(), lambda _: why):
+            raise BadInput(f"There is no lease {lease_id!r}. `neargpu status` lists them.")
+
+    async def _invite(self, minutes: int) -> str:
+        await self._lending.devices(with_engines=True)  # stored shares return just after this
+        if not self._lending.addresses:
+            raise NotShared(self._lending.problem or "Nothing is shared, so nobody could pair. Run `neargpu share`.")
+        return str(self._lending.admission.invite(self._lending.addresses, minutes))
+
+    async def _unpair(self, text: str) -> api.Pairing:
+        pairings = Pairings.load(self._home)
+        known: list[Lender | Borrower] = [*pairings.lenders, *pairings.borrowers]
+        found = matching(known, text)
+        if not found:
+            names = ", ".join(each.name for each in known) or "nobody"
+            raise UnknownPeer(f"This machine is not paired with {text!r}. It is paired with: {names}.")
+        if len(found) > 1:
+            raise ambiguous(text, (f"{shown.name} ({shown.id}), a {shown.role}" for shown in map(_shown, found)))
+        pairing = found[0]
+        await (self._introductions.unpair(pairing) if isinstance(pairing, Lender) else self._lending.unpair(pairing))
+        return _shown(pairing)
+
+
+def _shown(pairing: Lender | Borrower) -> api.Pairing:
+    return api.Pairing(pairing.id, pairing.name, "lender" if isinstance(pairing, Lender) else "borrower")
+
+
+def serve(home: Path, name: str | None, port: int | None, background: bool) -> None:
+    """Run a node. A name or a port is stored for later runs."""
+    confinement()
+    with sole_node(home):
+        settings, shares = Settings.load(home), Choices.load(home).shares
+        Pairings.load(home)
+        if name is not None and not plain_text(name):
+            raise BadInput("A name needs at least one visible character. Try --name den-pc.")
+        settings.name = settings.name if name is None else plain_text(name)
+        settings.port = settings.port if port is None else port
+        # Someone at a terminal hears of a taken port at once. In the background the node keeps trying.
+        if port is not None or (shares and not background):
+            bind(settings.port).close()
+        if name is not None or port is not None or not (home / Settings.FILE).exists():
+            settings.save(home)
+        asyncio.run(_run(home, settings))
+
+
+async def _run(home: Path, settings: Settings) -> None:
+    await Node(home, settings).run()

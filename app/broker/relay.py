@@ -1,0 +1,170 @@
+"""Carries one lease's frames between its borrower and its worker, across any number of connections.
+
+The relay numbers, acknowledges and replays frames, and answers heartbeats, so the worker knows nothing of
+connections. It reads headers only, and trusts neither side's.
+"""
+
+import asyncio
+from collections.abc import Callable
+from time import perf_counter_ns
+
+from ..protocol.codec import encode
+from ..protocol.errors import Error, Failure, LenderLost, ProtocolError
+from ..protocol.frames import ACK, CHUNK, END, HEADER_BYTES, PING, REPLY, REQUEST, Outbox, pack
+from ..protocol.lease import decode_failure
+from ..protocol.limits import ACK_EVERY_BYTES, HANG_UP_S, HEARTBEAT_S, MAX_PAYLOAD, WINDOW_BYTES
+from ..system import notice_dead_peer
+from .streams import FrameStream
+
+_WORKER_BUFFER = 1024 * 1024  # past this much unread by the worker, acknowledgements are held back
+_MOST_BUFFERED = WINDOW_BYTES + _WORKER_BUFFER + 4 * (HEADER_BYTES + MAX_PAYLOAD)
+_LINGER_S = 2.0  # closing on a borrower that is still sending would wipe out the reason that we sent it
+
+
+class Relay:
+    def __init__(self, worker: FrameStream, lender: str, grace_s: float, end: Callable[[Error], None]) -> None:
+        self.received = 0
+        self._worker = worker
+        self._lender = lender
+        self._grace_s = grace_s
+        self._end = end
+        self._loop = asyncio.get_running_loop()
+        self._link: FrameStream | None = None
+        self._resume_after: int | None = None  # set until the borrower's first frame on a new connection
+        self._outbox = Outbox()
+        self._acknowledged = 0
+        self._unacknowledged_bytes = 0
+        self._spoke_at = 0.0
+        self._stalled_since: int | None = None
+        self._stalled_ns = 0
+        self._worker_paused = False
+        self._expiry: asyncio.TimerHandle | None = None
+        worker.transport.set_write_buffer_limits(_WORKER_BUFFER)
+        worker.on_data, worker.on_congestion = self._from_worker, self._on_congestion
+        self._expire_in(HANG_UP_S)
+
+    @property
+    def connected(self) -> bool:
+        return self._link is not None
+
+    def check_resume(self, borrower_has: int) -> None:
+        self._outbox.check_resume(borrower_has)
+
+    def connect(self, link: FrameStream, borrower_has: int) -> None:
+        if self._link is not None:
+            self._link.release()
+            self._link.transport.abort()
+        if self._expiry is not None:
+            self._expiry.cancel()
+        self._link, self._resume_after = link, borrower_has
+        notice_dead_peer(link.transport.get_extra_info("socket"))
+        link.on_data, link.on_lost = self._from_borrower, self._on_link_lost
+
+    def close(self, reason: Error) -> FrameStream | None:
+        """Tell the borrower why. Return its connection, which closes shortly."""
+        link, self._link = self._link, None
+        if self._expiry is not None:
+            self._expiry.cancel()
+        self._worker.release()
+        self._worker.transport.abort()
+        self._outbox = Outbox()
+        if link is not None:
+            link.release()
+            if self._resume_after is None:
+                link.transport.write(pack(END, payload=encode(Failure.of(reason))))
+            self._loop.call_later(_LINGER_S if self._resume_after is None else 0, link.transport.abort)
+        return link
+
+    def _from_borrower(self) -> None:
+        link = self._link
+        if link is None:
+            return
+        try:
+            if self._resume_after is not None:
+                for number in range(self._resume_after + 1, self._outbox.last + 1):
+                    link.transport.write(self._outbox.frames[number])
+                self._resume_after = None
+            pinged = False
+            while (frame := link.reader.take()) is not None:
+                kind, number, ack, _, payload = frame
+                self._outbox.acknowledge(ack)
+                if kind <= CHUNK:
+                    self._to_worker(kind, number, payload)
+                elif kind == END:
+                    self._end(LenderLost("The borrower closed this lease."))
+                    return
+                pinged = pinged or kind == PING
+        except ProtocolError as error:
+            self._end(LenderLost(f"{self._lender} ended the lease. {error}"))
+            return
+        # On a slow link a heartbeat waits behind the upload, so bytes that keep arriving are answered too.
+        if (
+            pinged
+            or (self._unacknowledged_bytes >= ACK_EVERY_BYTES and self._stalled_since is None)
+            or (self._unacknowledged_bytes and self._loop.time() - self._spoke_at > HEARTBEAT_S)
+        ):
+            self._acknowledge()
+        if self._worker_paused and self._outbox.room > 0:
+            self._from_worker()
+
+    def _to_worker(self, kind: int, number: int, payload: memoryview) -> None:
+        if kind == REPLY or number != self.received + 1:
+            raise ProtocolError(f"Frame {number} of kind {kind} came out of turn.")
+        transport = self._worker.transport
+        if transport.is_closing():
+            return
+        transport.write(pack(kind, 0, 0, perf_counter_ns() if kind == REQUEST else 0, payload))
+        self.received = number
+        self._unacknowledged_bytes += HEADER_BYTES + len(payload)
+        if self._stalled_since is None:
+            self._acknowledged = number
+        elif transport.get_write_buffer_size() > _MOST_BUFFERED:
+            raise ProtocolError("The borrower sent more than its window.")
+
+    def _from_worker(self) -> None:
+        outbox, reader = self._outbox, self._worker.reader
+        try:
+            while outbox.room > 0 and (frame := reader.take()) is not None:
+                kind, _, _, arrived_ns, payload = frame
+                if kind == END:
+                    self._end(LenderLost(f"{self._lender} ended the lease. {decode_failure(payload).error()}"))
+                    return
+                if kind not in (REPLY, CHUNK):
+                    raise ProtocolError(f"Its worker sent a frame of kind {kind}.")
+                held_ns = max(0, perf_counter_ns() - arrived_ns) if kind == REPLY else 0
+                self._to_borrower(outbox.add(kind, self._acknowledged, held_ns, payload))
+        except ProtocolError as error:
+            self._end(LenderLost(f"{self._lender} ended the lease. {error}"))
+            return
+        if self._worker_paused != (outbox.room <= 0):
+            self._worker_paused = not self._worker_paused
+            (self._worker.transport.pause_reading if self._worker_paused else self._worker.transport.resume_reading)()
+
+    def _to_borrower(self, frame: bytes) -> None:
+        if self._link is None or self._resume_after is not None or self._link.transport.is_closing():
+            return
+        self._link.transport.write(frame)
+        if self._link.transport.get_write_buffer_size() > _MOST_BUFFERED:
+            self._link.transport.abort()  # it acknowledges, or pings, without reading
+
+    def _acknowledge(self) -> None:
+        stalled_ns = self._stalled_ns + (perf_counter_ns() - self._stalled_since if self._stalled_since else 0)
+        self._to_borrower(pack(ACK, 0, self._acknowledged, stalled_ns))
+        self._unacknowledged_bytes, self._spoke_at = 0, self._loop.time()
+
+    def _on_congestion(self, congested: bool) -> None:
+        if congested:
+            self._stalled_since = perf_counter_ns()
+        elif self._stalled_since is not None:
+            self._stalled_ns += perf_counter_ns() - self._stalled_since
+            self._stalled_since, self._acknowledged = None, self.received
+            self._acknowledge()
+
+    def _on_link_lost(self, error: Exception | None) -> None:
+        self._link = None
+        hung_up = error is None or isinstance(error, ConnectionError)
+        self._expire_in(min(HANG_UP_S, self._grace_s) if hung_up else self._grace_s)
+
+    def _expire_in(self, seconds: float) -> None:
+        reason = LenderLost(f"{self._lender} ended the lease, because its connection did not come back. Borrow again.")
+        self._expiry = self._loop.call_later(seconds, self._end, reason)

@@ -1,0 +1,211 @@
+"""The `neargpu` command."""
+
+import io
+import logging
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from .. import __version__
+from ..client.control import Control
+from ..protocol import control as api
+from ..protocol.addresses import split_target
+from ..protocol.errors import Error, NotPaired
+from ..protocol.limits import INVITATION_MINUTES, MAX_GRACE_S
+from ..protocol.text import quoted
+from . import output, pairing
+from .output import note
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+PeerName = Annotated[str, typer.Argument(metavar="PEER", help="A name, an id or an address.")]
+DeviceName = Annotated[str | None, typer.Argument(metavar="[DEVICE]", help="As `neargpu gpus` lists it.")]
+Port = Annotated[int | None, typer.Option(min=0, max=65535, help="The TCP port to lend on. It is remembered.")]
+
+
+def _node() -> Control:
+    control = Control()
+    control.start()
+    return control
+
+
+@app.callback(invoke_without_command=True)
+def window(context: typer.Context, version: Annotated[bool, typer.Option("--version")] = False) -> None:
+    """Lend and borrow GPUs on a local network. With no command, open the window."""
+    if version:
+        print(f"neargpu {__version__}")
+        raise typer.Exit
+    if context.invoked_subcommand is None:
+        from ..ui.launch import check_screen, open_window
+
+        check_screen()
+        open_window(Control())
+
+
+@app.command()
+def demo(
+    headless: Annotated[bool, typer.Option("--headless", help="Print the report; open no window.")] = False,
+) -> None:
+    """Lend and borrow on this one machine, with real work and its report."""
+    from .demo import run_demo
+
+    run_demo(headless)
+
+
+@app.command()
+def serve(
+    name: Annotated[str | None, typer.Option(help="What neighbours see. It is remembered.")] = None,
+    port: Port = None,
+    background: Annotated[bool, typer.Option("--background", hidden=True)] = False,
+) -> None:
+    """Run the node in the foreground, with no window."""
+    from ..broker.node import serve as serve_node
+
+    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S", level=logging.ERROR)
+    logging.getLogger("neargpu").setLevel(logging.INFO)
+    serve_node(Control().home, name, port, background)
+
+
+@app.command(name="quit")
+def quit_node() -> None:
+    """Stop the node. Shares and attachments return when it starts again."""
+    print("Stopped." if Control().stop() else "No node was running.")
+
+
+@app.command()
+def gpus(as_json: AsJson = False) -> None:
+    """List this machine's devices."""
+    (output.print_json if as_json else output.print_gpus)(_node()(api.GetGpus()))
+
+
+@app.command()
+def peers(
+    as_json: AsJson = False,
+    add: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Remember a peer that is not announced.")] = None,
+    forget: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Drop a remembered address.")] = None,
+) -> None:
+    """List the neighbours and their devices."""
+    control = _node()
+    if add is not None:
+        control(api.AddAddress(add))
+    if forget is not None:
+        control(api.ForgetAddress(forget))
+    (output.print_json if as_json else output.print_peers)(control(api.GetPeers()))
+
+
+@app.command()
+def status(as_json: AsJson = False) -> None:
+    """Show shares, leases, attachments and pairings."""
+    (output.print_json if as_json else output.print_status)(_node()(api.GetStatus(settled=True)))
+
+
+@app.command()
+def share(
+    device: DeviceName = None,
+    memory: Annotated[str | None, typer.Option(metavar="SIZE", help="A limit: 8G, 7.5 GB, 50%, or none.")] = None,
+    port: Port = None,
+) -> None:
+    """Offer a device to the network: the best one, unless another is named."""
+    control = _node()
+    shared = control(api.Share(device, memory, port))
+    if device is None and shared.kind == "cpu":
+        print("No NVIDIA GPU was found, so the CPU is shared.")
+    now = control(api.GetStatus())
+    print(f"Sharing {shared.name}{output.limit_of(shared)}, as {now.name} at {now.addresses[0]}.")
+    print("When a neighbour asks to pair, answer with `neargpu requests`.")
+
+
+@app.command()
+def unshare(device: DeviceName = None) -> None:
+    """Stop sharing a device, or all of them. Its leases end at once."""
+    names = _node()(api.Unshare(device))
+    print(
+        f"Stopped sharing {', '.join(names)}." if names else f"{device or 'Nothing'} was {'not ' * bool(device)}shared."
+    )
+
+
+@app.command()
+def end(lease: Annotated[str, typer.Argument(help="Its id, from `neargpu status`.")]) -> None:
+    """End one lease on this machine, and keep sharing."""
+    _node()(api.EndLease(lease))
+    print("Ended.")
+
+
+@app.command()
+def pair(peer: Annotated[list[str], typer.Argument(metavar="PEER|INVITATION")]) -> None:
+    """Pair with a lender, by six digits or by its invitation."""
+    exchange = pairing.pair(_node(), " ".join(peer))  # an e-mail may have wrapped the invitation
+    print(f"Paired with {exchange.peer}. Next: `neargpu attach {quoted(exchange.peer)}`.")
+
+
+@app.command()
+def requests(as_json: Annotated[bool, typer.Option("--json", help="List recent requests as JSON.")] = False) -> None:
+    """Answer a neighbour who asks to pair, waiting for one if need be."""
+    if as_json:
+        output.print_json(_node()(api.GetRequests()))
+    else:
+        print(f"Paired with {pairing.answer_request(_node()).peer}, which may now borrow.")
+
+
+@app.command()
+def invite(minutes: Annotated[int, typer.Option(help="How long it stays valid.")] = INVITATION_MINUTES) -> None:
+    """Print an invitation that pairs one borrower, with no code to type."""
+    print(_node()(api.Invite(minutes)), flush=True)
+    note(f"It works once, within {minutes} minutes: `neargpu pair INVITATION` on the borrower.\n{api.PAIRING_WARNING}")
+
+
+@app.command()
+def unpair(peer: PeerName) -> None:
+    """Forget a lender or a borrower. Its leases end at once."""
+    print(f"Unpaired from {_node()(api.Unpair(peer)).name}.")
+
+
+@app.command()
+def attach(target: Annotated[str, typer.Argument(help="PEER or PEER/DEVICE.")]) -> None:
+    """Make a peer's device this machine's GPU."""
+    control = _node()
+    try:
+        attached = control(api.Attach(target))
+    except NotPaired:
+        if not sys.stdin.isatty():
+            raise
+        pairing.pair(control, split_target(target)[0])
+        attached = control(api.Attach(target))
+    print(f"Attached {attached.name} on {attached.peer} as {attached.alias}.")
+
+
+@app.command()
+def detach(target: Annotated[str | None, typer.Argument(help="PEER, PEER/DEVICE or cuda:N.")] = None) -> None:
+    """Detach a device, or all of them. Running programs keep their leases."""
+    detached = _node()(api.Detach(target))
+    print("\n".join(f"Detached {each.name} on {each.peer}." for each in detached) or "Nothing was attached.")
+
+
+@app.command(context_settings={"allow_interspersed_args": False, "ignore_unknown_options": True})
+def run(
+    arguments: Annotated[list[str] | None, typer.Argument(metavar="SCRIPT|-m MODULE [ARGS]...")] = None,
+    on: Annotated[str | None, typer.Option(metavar="TARGET", help="In place of the first attached device.")] = None,
+    python: Annotated[str | None, typer.Option(metavar="PATH", help="An interpreter or its environment.")] = None,
+    report: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the overhead report as JSON.")] = None,
+    grace: Annotated[
+        float | None, typer.Option(metavar="SECONDS", min=0, max=MAX_GRACE_S, help="How long to wait for a lost link.")
+    ] = None,
+) -> None:
+    """Run a Python program that borrows, and summarise its overhead."""
+    from .run import run as run_program
+
+    run_program(arguments or [], on, python, report, grace)
+
+
+def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # a peer's name may not fit this console's encoding
+            stream.reconfigure(errors="backslashreplace")
+    try:
+        app(prog_name="neargpu")
+    except Error as error:
+        note(f"neargpu: {error}")
+        sys.exit(1)

@@ -1,0 +1,90 @@
+"""How the command line prints. Text from peers is never read as markup."""
+
+import sys
+from collections.abc import Iterable, Sequence
+
+import msgspec
+from rich.cells import cell_len, set_cell_size
+
+from ..protocol.control import Peer, Status
+from ..protocol.devices import Device
+from ..protocol.sizes import format_size
+
+UNKNOWN = "unknown"
+
+
+def note(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
+def print_json(value: object) -> None:
+    print(msgspec.json.format(msgspec.json.encode(value)).decode())
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    """Cells are never cut or wrapped, so that ids and addresses can be copied."""
+    table = [header, *rows]
+    widths = [max(map(cell_len, column)) for column in zip(*table, strict=True)]
+    for row in table:
+        print("  ".join(map(set_cell_size, row, widths)).rstrip())
+
+
+def _memory(device: Device) -> str:
+    if device.memory_total is None or device.memory_free is None:
+        return UNKNOWN
+    return f"{format_size(device.memory_free)} of {format_size(device.memory_total)}"
+
+
+def _load(device: Device) -> str:
+    return UNKNOWN if device.utilization is None else f"{device.utilization:.0f}%"
+
+
+def limit_of(device: Device) -> str:
+    return "" if device.memory_limit is None else f", up to {format_size(device.memory_limit)}"
+
+
+def print_gpus(devices: list[Device]) -> None:
+    print_table(
+        ["DEVICE", "NAME", "FREE MEMORY", "LOAD", "ENGINES"],
+        ([each.id, each.name, _memory(each), _load(each), ", ".join(each.engines) or "none"] for each in devices),
+    )
+    for device in devices:
+        if device.problem:
+            print(f"{device.id}: {device.problem}")
+
+
+def print_peers(peers: list[Peer]) -> None:
+    if not peers:
+        print("Nobody nearby is sharing. If someone should be, add their address: `neargpu peers --add ADDRESS`.")
+        return
+    rows = []
+    for peer in peers:
+        path = f"{peer.address} via {peer.interface}" if peer.interface else peer.address or UNKNOWN
+        latency = "offline" if peer.rtt_ms is None else f"{peer.rtt_ms:.2f} ms"
+        about = [peer.name, peer.id or UNKNOWN, path, latency, "yes" if peer.paired else "no"]
+        devices = [[each.id, each.name, _memory(each), _load(each)] for each in peer.devices]
+        rows += [about + device for device in devices or [["", "", "", ""]]]
+    print_table(["PEER", "ID", "ADDRESS", "ROUND TRIP", "PAIRED", "DEVICE", "NAME", "FREE MEMORY", "LOAD"], rows)
+    for peer in peers:
+        if peer.problem:
+            print(peer.problem)
+
+
+def print_status(status: Status) -> None:
+    print(f"{status.name} (id {status.id}) at {', '.join(status.addresses)}")
+    sections = {
+        "Shared": [f"{each.id}  {each.name}{limit_of(each)}" for each in status.shared],
+        "Leases": [
+            f"{each.id}  {each.peer} on {each.device}, {each.age_s:.0f} s{'' if each.connected else ', reconnecting'}"
+            for each in status.leases
+        ],
+        "Attached": [
+            f"{each.alias}  {each.name} on {each.peer}{'' if each.online else ' (not available)'}"
+            for each in status.attached
+        ],
+        "Paired": [f"{each.id}  {each.name}, as a {each.role}" for each in status.pairings],
+    }
+    for title, lines in sections.items():
+        print(f"{title}:" + ("".join(f"\n  {line}" for line in lines) or " none"))
+    if status.problem:
+        print(f"Not on offer: {status.problem}")

@@ -1,0 +1,43 @@
+"""`neargpu run`: checks that the program can start, then becomes it."""
+
+import contextlib
+import os
+import sys
+from pathlib import Path
+from typing import NoReturn
+
+from ..client import program
+from ..client.control import Control
+from ..client.environment import activated_python, environment_for, find_python
+from ..client.target import resolve_target
+from ..protocol.control import GetStatus
+from ..protocol.errors import BadInput, Error
+from ..system import become
+
+
+def run(
+    arguments: list[str], target: str | None, python: str | None, report: Path | None, grace: float | None
+) -> NoReturn:
+    if not arguments or arguments == ["-m"]:
+        raise BadInput("Name a script to run: `neargpu run train.py`, or `neargpu run -m MODULE`.")
+    if not arguments[0].startswith("-") and not Path(arguments[0]).exists():
+        raise BadInput(f"There is no file {arguments[0]}. Check the path, or use -m for a module.")
+    if report is not None:
+        report = report.expanduser().absolute()
+        if report.is_dir() or not os.access(report.parent, os.W_OK):
+            raise BadInput(f"Cannot write a report to {report}. Give a file in a folder that exists.")
+    control = Control()
+    resolve_target(control.home, target)
+    interpreter = find_python(python) if python else activated_python() or sys.executable
+    variables = environment_for(interpreter, control.home)
+    variables |= {program.MAIN: "1", program.REPORT: str(report or "")}
+    if target is not None:
+        variables[program.TARGET] = target
+    if grace is not None:
+        variables[program.GRACE] = str(grace)
+    # A program needs no node, but one finds a lender whose address has changed.
+    with contextlib.suppress(Error):
+        if control.start():
+            control(GetStatus(settled=True))
+    sys.stderr.flush()
+    become([interpreter, *arguments], variables)

@@ -1,0 +1,145 @@
+"""Turns array operations into a lease's commands. Each distinct signature is predicted and defined only once."""
+
+from collections import namedtuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...protocol.arrays import ENGINE, blocks, bytes_of, wire_dtype
+from ...protocol.codec import encode
+from ...protocol.errors import Error, OperationFailed, ProtocolError, Unsupported, blended, familiar_type
+from ...protocol.lease import Call, Define, Fetch, Upload
+from ...protocol.limits import INLINE_BYTES, MAX_DIMENSIONS, MAX_RESULTS, MAX_TEMPLATE_BYTES, MAX_TEMPLATES
+from ...protocol.operations import OPERATIONS, Operation
+from ..lease import Lease
+from .array import Array
+from .predict import predict
+from .signature import ArrayType, Signature, array_type
+from .tokens import Key, Tokenizer
+
+EigResult = namedtuple("EigResult", "eigenvalues eigenvectors")
+
+
+class _Template(NamedTuple):
+    slot: int
+    results: list[ArrayType] | None  # None if the call must wait for them
+    gather: Callable[[list[Array]], Any] | None  # None for a single result
+    out: int | None  # the input that is returned in place of results
+
+
+class Dispatcher:
+    """`call` takes the lease. The other methods are for code that already has it."""
+
+    def __init__(self, lease: Lease) -> None:
+        self.lease = lease
+        self._templates: dict[Key, _Template] = {}
+        self._keys: dict[int, Key] = {}  # by slot
+        self._defined = 0
+
+    def call(self, name: str, *args: Any, **kwargs: Any) -> Any:
+        return self.lease.within(self.run, OPERATIONS[name], args, kwargs)
+
+    def run_named(self, name: str, *args: Any) -> Any:
+        return self.run(OPERATIONS[name], args, None)
+
+    def run(self, operation: Operation, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> Any:
+        lease, tokenizer = self.lease, Tokenizer(self, operation)
+        key = tokenizer.key(args, kwargs)
+        slot, results, gather, out = self._templates.get(key) or self._define(operation, key)
+        first = lease.new_handles(MAX_RESULTS if results is None else len(results))
+        call = Call(slot, [array._handle for array in tokenizer.arrays], tokenizer.numbers, first)
+        lease.meter.ops += 1
+        if results is None:
+            reply = lease.ask(call)
+            if reply.results is None or not (reply.sequence or len(reply.results) == 1):
+                raise ProtocolError(f"{lease.lender.name} did not describe the results of {operation.name}.")
+            results = [array_type(spec.shape, wire_dtype(spec.dtype)) for spec in reply.results]
+            gather = (EigResult._make if operation.name == "linalg.eig" else tuple) if reply.sequence else None
+            arrays = [Array(self, first + offset, result) for offset, result in enumerate(results)]
+        else:
+            # Made before the call is queued, so that an interruption cannot leave results that nothing frees.
+            arrays = [Array(self, first + offset, result) for offset, result in enumerate(results)]
+            lease.send(call)
+        if out is not None:
+            return tokenizer.arrays[out]
+        return arrays[0] if gather is None else gather(arrays)
+
+    def _define(self, operation: Operation, key: Key) -> _Template:
+        signature = Signature(operation, key[1], key[2])
+        out = signature.written[0] if "out" in signature.kwargs else None
+        try:
+            prediction = predict(signature)
+            if out is not None and prediction is not None and prediction.shape != signature.arrays[out].shape:
+                raise ValueError(f"a result of shape {prediction.shape} does not fit {signature.arrays[out].shape}")
+        except Error:
+            raise
+        except Exception as error:
+            raise blended(OperationFailed, familiar_type(error), f"{operation.name}: {error}") from None
+
+        gather: Callable[[list[Array]], Any] | None = None
+        if prediction is None:
+            results = None
+        elif out is not None or operation.family == "in_place":
+            results, gather = [], lambda _: None
+        elif isinstance(prediction, ArrayType):
+            results = [prediction]
+        else:
+            results, gather = list(prediction), getattr(prediction, "_make", type(prediction))
+        specs = None if results is None else [result.spec for result in results]
+        define = Define(0, ENGINE, operation.name, signature.args, signature.kwargs, specs, signature.written)
+        if len(encode(define)) >= MAX_TEMPLATE_BYTES - 8 or len(results or ()) > MAX_RESULTS:
+            raise Unsupported(f"{operation.name} has too many arguments or results for one call. Split the work.")
+        for result in results or ():
+            _check_dimensions(result)
+
+        define.slot = self._free_slot(key)
+        self.lease.send(define)
+        template = self._templates[key] = _Template(define.slot, results, gather, out)
+        return template
+
+    def _free_slot(self, key: Key) -> int:
+        """Slots are reused in turn, so a program with ever-changing shapes grows neither side."""
+        slot = self._defined % MAX_TEMPLATES
+        self._defined += 1
+        self._templates.pop(self._keys.get(slot, key), None)
+        self._keys[slot] = key
+        return slot
+
+    def convert(self, value: Any, dtype: Any) -> Array:
+        """Make a device array of host data, or of nested sequences that may hold device arrays."""
+        if isinstance(value, Array):
+            if value._dispatcher is not self:
+                raise Unsupported("This array belongs to another lease. Copy it with gpu.xp.asarray(a.get()).")
+            unchanged = dtype is None or np.dtype(dtype) == value.dtype
+            return value if unchanged else self.run_named("astype", value, dtype)
+        try:
+            host = np.asarray(value, dtype)
+        except Unsupported:  # NumPy met a device array inside
+            return self.convert(self.run_named("stack", [self.convert(item, dtype) for item in value]), dtype)
+        except (ValueError, TypeError, OverflowError) as error:
+            raise blended(OperationFailed, familiar_type(error), f"asarray: {error}") from None
+        return self._upload(host)
+
+    def _upload(self, host: np.ndarray[Any, Any]) -> Array:
+        lease, dtype = self.lease, wire_dtype(host.dtype.name)
+        array = Array(self, lease.new_handles(1), _check_dimensions(array_type(host.shape, dtype)))
+        if host.nbytes <= INLINE_BYTES:
+            lease.meter.bytes_up += host.nbytes
+            lease.send(Upload(array._handle, ENGINE, array._type.spec, host.astype(dtype, copy=False).tobytes()))
+        else:
+            chunks = (bytes_of(np.ascontiguousarray(block, dtype)) for block in blocks(host))
+            lease.upload(Upload(array._handle, ENGINE, array._type.spec, None), chunks)
+        lease.meter.ops += 1
+        return array
+
+    def fetch(self, array: Array, out: np.ndarray[Any, Any] | None = None) -> np.ndarray[Any, Any]:
+        host = np.empty(array.shape, array.dtype) if out is None else out
+        self.lease.ask(Fetch(array._handle, ENGINE), bytes_of(host))
+        return host
+
+
+def _check_dimensions(result: ArrayType) -> ArrayType:
+    if len(result.shape) > MAX_DIMENSIONS or any(length >= 2**63 for length in result.shape):
+        raise blended(Unsupported, "ValueError", f"An array of shape {result.shape} is too large. Use a smaller one.")
+    return result

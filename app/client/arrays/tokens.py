@@ -1,0 +1,160 @@
+"""Takes a call's arguments apart into tokens, which key its template, and the operands that vary between calls."""
+
+import operator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ...protocol.arguments import COMPLEX, DTYPE, ELLIPSIS, LIST, LONG, NUMBER, SCALAR, SLICE, TUPLE
+from ...protocol.arrays import wire_dtype
+from ...protocol.errors import Error, Unsupported, blended
+from ...protocol.limits import MAX_NESTING
+from ...protocol.operations import Operation
+from .array import Array
+from .signature import EXACT, Token
+
+if TYPE_CHECKING:
+    from .dispatch import Dispatcher
+
+Key = tuple[str, tuple[Token, ...], tuple[tuple[str, Token], ...]]
+
+_INT64 = range(-(2**63), 2**63)
+_NUMBERS = {kind: (NUMBER, kind) for kind in (bool, int, float)}
+
+
+def type_error(message: str) -> Error:
+    return blended(Unsupported, "TypeError", message)
+
+
+class Tokenizer:
+    __slots__ = ("_dispatcher", "_operation", "arrays", "numbers")
+
+    def __init__(self, dispatcher: "Dispatcher", operation: Operation) -> None:
+        self.arrays: list[Array] = []  # holds uploaded temporaries until the call is queued
+        self.numbers: list[Any] = []
+        self._dispatcher = dispatcher
+        self._operation = operation
+
+    def key(self, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> Key:
+        operation = self._operation
+        names = operation.required
+        if kwargs or len(args) != len(names):
+            args, kwargs = self._bind(args, kwargs or {})
+            names += names[-1:] * (len(args) - len(names))
+        positional = tuple(map(self._argument, names, args))
+        if not kwargs:
+            return operation.name, positional, ()
+        return operation.name, positional, tuple(zip(kwargs, map(self._argument, kwargs, kwargs.values()), strict=True))
+
+    def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Put required arguments in position and the rest by name, which NumPy and CuPy both understand."""
+        operation = self._operation
+        ordered = () if operation.spreads else operation.ordered
+        named = dict(zip(ordered, args, strict=False))
+        unknown = [name for name in kwargs if name not in operation.marks or name in named]
+        named |= kwargs
+        if unknown:
+            raise self._usage(f"does not take {unknown[0]}= here")
+        if not operation.spreads:
+            if len(args) > len(ordered):
+                raise self._usage(f"takes at most {len(ordered)} arguments by position")
+            if missing := [name for name in operation.required if name not in named]:
+                raise self._usage(f"needs the argument {missing[0]}")
+            args = tuple(named.pop(name) for name in operation.required)
+        elif len(args) < len(operation.required):
+            raise self._usage("needs at least one array")
+        marks = operation.marks
+        return args, {name: v for name, v in named.items() if v is not None or not (marks[name] or name == "dtype")}
+
+    def _usage(self, problem: str) -> Error:
+        operation = self._operation
+        return type_error(f"{operation.name} {problem}. On a borrowed device it takes: {', '.join(operation.marks)}.")
+
+    def _argument(self, name: str, value: Any) -> Token:
+        mark = self._operation.marks[name]
+        if type(value) is Array and mark in ("#", "@", "!", "*", "?"):
+            return self._array(value)
+        if mark == "#":
+            return self._number(value)
+        if mark in ("@", "*"):
+            return self._array(self._uploaded(value))
+        if mark == "[":
+            return (TUPLE, *map(self._index, value if isinstance(value, tuple) else (value,)))
+        if mark == "@@":
+            items = self._unstacked(value) if isinstance(value, Array) else value
+            return (LIST, *(self._array(self._uploaded(item)) for item in items))
+        if mark == "!":
+            if isinstance(value, tuple) and len(value) == 1:
+                return self._argument(name, value[0])
+            raise type_error(f"{self._operation.name} can write only into an array on the device.")
+        if name == "dtype":
+            return DTYPE, wire_dtype(np.dtype(value).name).name
+        return self._constant(value)
+
+    def _unstacked(self, array: Array) -> list[Array]:
+        return [self._dispatcher.run_named("getitem", array, row) for row in range(len(array))]
+
+    def _array(self, array: Array) -> Token:
+        if array._dispatcher is not self._dispatcher:
+            raise type_error(
+                f"{self._operation.name} was given an array from another lease. Copy it with gpu.xp.asarray(a.get())."
+            )
+        self.arrays.append(array)
+        return array._type
+
+    def _uploaded(self, value: Any) -> Array:
+        """Upload what was written out in the program. Like CuPy, refuse to move a host array unasked."""
+        if isinstance(value, Array):
+            return value
+        if isinstance(value, np.ndarray) and value.ndim:
+            raise type_error(
+                f"{self._operation.name} was given a NumPy array, which is on this machine. "
+                "Move it to the device first with gpu.xp.asarray()."
+            )
+        return self._dispatcher.convert(value, None)
+
+    def _number(self, value: Any) -> Token:
+        kind = type(value)
+        if kind is float or kind is bool or (kind is int and value in _INT64):
+            self.numbers.append(value)
+            return _NUMBERS[kind]
+        if isinstance(value, np.generic | np.ndarray) and not value.ndim:
+            return SCALAR, wire_dtype(value.dtype.name).name, self._number(value.item())
+        if isinstance(value, complex):
+            return COMPLEX, self._number(value.real), self._number(value.imag)
+        if value is None or isinstance(value, int | float):
+            return self._constant(value)
+        return self._array(self._uploaded(value))
+
+    def _index(self, part: Any) -> Token:
+        if isinstance(part, Array):
+            return self._array(part)
+        if isinstance(part, list | tuple | range | np.ndarray):
+            empty = not isinstance(part, np.ndarray) and not part
+            return self._array(self._dispatcher.convert(part, np.int64 if empty else None))
+        if isinstance(part, slice):
+            return SLICE, self._constant(part.start), self._constant(part.stop), self._constant(part.step)
+        return (ELLIPSIS,) if part is ... else self._constant(part)
+
+    def _constant(self, value: Any, depth: int = 0) -> Token:
+        if value is None or type(value) is str:
+            return value
+        if isinstance(value, np.generic | np.ndarray):
+            return self._constant(value.tolist(), depth + 1) if depth < MAX_NESTING else self._refuse(value)
+        if isinstance(value, bool | float):
+            return EXACT, value if isinstance(value, bool) else float(value), repr(value)
+        if isinstance(value, int):
+            return operator.index(value) if operator.index(value) in _INT64 else (LONG, str(value))
+        if isinstance(value, complex):
+            return COMPLEX, self._constant(value.real), self._constant(value.imag)
+        if isinstance(value, Array) and value.ndim <= 1:
+            return self._constant(self._dispatcher.fetch(value), depth)  # it may set a shape, so this must wait
+        if isinstance(value, tuple | list | range) and depth < MAX_NESTING - 2:
+            return TUPLE if isinstance(value, tuple) else LIST, *(self._constant(item, depth + 1) for item in value)
+        return self._refuse(value)
+
+    def _refuse(self, value: Any) -> Token:
+        raise type_error(
+            f"{self._operation.name} was given a {type(value).__name__}, which cannot be sent to a lender. "
+            "Use numbers, strings, tuples and arrays."
+        )

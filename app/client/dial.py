@@ -1,0 +1,114 @@
+"""Connects to a paired lender: finds an address that answers, checks the pin, and upgrades to a lease."""
+
+import http.client
+import queue
+import socket
+import ssl
+import threading
+import time
+
+from ..protocol.addresses import Address, fingerprint_of
+from ..protocol.errors import Error, IdentityChanged, ProtocolError, Unreachable
+from ..protocol.lease import HEADER, PATH, UPGRADE, Open, Opened, decode_failure, from_header, to_header
+from ..protocol.limits import CONNECT_S, MAX_MESSAGE
+from ..protocol.text import quoted
+from ..protocol.version import VERSIONS, Versions, agree
+from ..store.pairings import Lender
+
+_HEAD_START_S = 0.25  # that each address has on the next, so that the fastest path wins if it works
+
+
+class Refused(Unreachable):
+    """The lender's machine is there, and nothing listens on the port."""
+
+
+def identity_changed(name: str, address: object) -> IdentityChanged:
+    return IdentityChanged(
+        f"The machine at {address} is not the {name} that you paired with: its certificate has changed. "
+        f"If its owner confirms a reinstall, run `neargpu unpair {quoted(name)}` and pair again."
+    )
+
+
+def _connect(lender: Lender, address: Address) -> ssl.SSLSocket:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.minimum_version = ssl.TLSVersion.TLSv1_3
+    # The pin below takes the place of names and authorities.
+    context.check_hostname = False
+    context.verify_mode = ssl.CERT_NONE
+    with socket.create_connection((address.host, address.port), CONNECT_S) as plain:
+        plain.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        connection = context.wrap_socket(plain)
+    if fingerprint_of(connection.getpeercert(binary_form=True) or b"") != lender.fingerprint:
+        connection.close()
+        raise identity_changed(lender.name, address)
+    return connection
+
+
+def dial(lender: Lender) -> ssl.SSLSocket:
+    """Return the first connection on which the lender shows its pinned certificate. Nothing has been sent on it."""
+    outcomes: queue.SimpleQueue[ssl.SSLSocket | Exception] = queue.SimpleQueue()
+    first = threading.Lock()
+
+    def attempt(address: Address) -> None:
+        try:
+            connection = _connect(lender, address)
+        except (OSError, UnicodeError, Error) as error:
+            outcomes.put(error)
+            return
+        if first.acquire(blocking=False):
+            outcomes.put(connection)
+        else:
+            connection.close()
+
+    waiting, failures = list(lender.addresses), list[Exception]()
+    deadline = time.monotonic() + 2 * CONNECT_S + _HEAD_START_S * len(waiting)
+    while len(failures) < len(lender.addresses) and time.monotonic() < deadline:
+        if waiting:
+            threading.Thread(target=attempt, args=(waiting.pop(0),), daemon=True).start()
+        try:
+            outcome = outcomes.get(timeout=_HEAD_START_S)
+        except queue.Empty:
+            continue
+        if isinstance(outcome, ssl.SSLSocket):
+            return outcome
+        failures.append(outcome)
+    raise _explain(lender, failures)
+
+
+def _explain(lender: Lender, failures: list[Exception]) -> Error:
+    if any(isinstance(failure, ConnectionRefusedError) for failure in failures):
+        return Refused(f"{lender.name} is not sharing anything. Ask its owner to click Share, or run `neargpu share`.")
+    for failure in failures:
+        if isinstance(failure, IdentityChanged):
+            return failure
+    return Unreachable(
+        f"{lender.name} does not answer at {', '.join(map(str, lender.addresses))}. Check that it is awake and on "
+        "this network. If its address has changed, `neargpu peers` finds it again."
+    )
+
+
+def upgrade(connection: ssl.SSLSocket, lender: Lender, request: Open, timeout: float) -> Opened:
+    """Ask for a lease on a dialled connection. Raises OSError if the connection fails, and the lender's refusal."""
+    connection.settimeout(timeout)
+    headers = {
+        "Host": "neargpu",
+        "Authorization": f"Bearer {lender.token.hex()}",
+        "Connection": "Upgrade",
+        "Upgrade": UPGRADE,
+        HEADER: to_header(request),
+    }
+    lines = [f"GET {PATH} HTTP/1.1", *(f"{name}: {value}" for name, value in headers.items()), "", ""]
+    connection.sendall("\r\n".join(lines).encode())
+    # The lender sends no frame before our first, so reading ahead here loses nothing.
+    with http.client.HTTPResponse(connection) as response:
+        try:
+            response.begin()
+            if response.status != http.HTTPStatus.SWITCHING_PROTOCOLS:
+                raise decode_failure(response.read(MAX_MESSAGE)).error()
+        except http.client.HTTPException as error:
+            raise ConnectionError(str(error)) from None
+        opened = from_header(response.getheader(HEADER, ""), Opened)
+    agree(VERSIONS, Versions(opened.version, opened.version), "this machine", lender.name)
+    if request.resume and opened.lease != request.resume.lease:
+        raise ProtocolError(f"{lender.name} resumed another lease than the one asked for.")
+    return opened

@@ -1,0 +1,138 @@
+"""`neargpu.borrow()` and what it returns."""
+
+import atexit
+import contextlib
+import os
+import sys
+import threading
+from pathlib import Path
+from time import perf_counter
+from types import TracebackType
+from typing import Any, Self
+
+import msgspec
+
+from ..protocol.control import PostFigures
+from ..protocol.devices import Device
+from ..protocol.errors import BadInput, Error
+from ..protocol.lease import Synchronize
+from ..protocol.limits import DEFAULT_GRACE_S, MAX_GRACE_S
+from ..protocol.report import Report
+from ..store.files import home
+from ..system import after_fork
+from . import program
+from .arrays.namespace import make_namespace
+from .control import Control
+from .lease import Lease
+from .meter import Meter
+from .target import resolve_target
+
+_FIGURES_EVERY_S = 0.5
+
+_open: set["Gpu"] = set()
+
+
+class Gpu:
+    """A borrowed device. It holds a worker on the lender until it is closed or the program ends."""
+
+    def __init__(self, lease: Lease, control: Control) -> None:
+        self.xp: Any = make_namespace(lease)
+        self._lease = lease
+        self._control = control
+        self._closed = threading.Event()
+        self._poster = threading.Thread(target=self._post_figures, name="neargpu-figures", daemon=True)
+        self._poster.start()
+        _open.add(self)
+
+    @property
+    def device(self) -> Device:
+        """The device as it was when the lease opened."""
+        return self._lease.device
+
+    @property
+    def peer(self) -> str:
+        return self._lease.lender.name
+
+    def synchronize(self) -> None:
+        """Wait until the device has done everything asked of it so far."""
+        self._lease.within(self._lease.ask, Synchronize())
+
+    def memory_used(self) -> int:
+        """Wait, and return the bytes that this lease's arrays hold on the device."""
+        return self._lease.within(self._lease.ask, Synchronize()).memory_used or 0
+
+    def report(self) -> Report:
+        return self._lease.meter.report()
+
+    def close(self) -> None:
+        """Finish queued work, raise any error that it met, and give the device back."""
+        self._close(finish=True)
+
+    def _close(self, finish: bool) -> None:
+        if self not in _open:
+            return
+        _open.discard(self)
+        try:
+            self._lease.close(finish)
+        finally:
+            self._closed.set()
+            self._poster.join(1.0)
+
+    def _post_figures(self) -> None:
+        """Feed the window's panel, if a node runs."""
+        lease, running = self._lease, True
+        name = Path(sys.argv[0] if sys.argv else "").name.removeprefix("-c") or "Python"
+        while running:
+            running = not lease.over
+            with contextlib.suppress(Error):
+                self._control(PostFigures(lease.id, lease.lender.id, lease.device.id, name, running, self.report()), 1)
+            if running:
+                self._closed.wait(_FIGURES_EVERY_S)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, error: object, traceback: TracebackType | None) -> None:
+        self._close(finish=kind is None)
+
+    def __repr__(self) -> str:
+        return f"<neargpu.Gpu {self.device.name} on {self.peer}>"
+
+
+def parse_grace(value: float | str) -> float:
+    try:
+        seconds = msgspec.convert(value, float, strict=False)
+    except msgspec.ValidationError:
+        seconds = -1.0
+    if not 0 <= seconds <= MAX_GRACE_S:
+        raise BadInput(f"{value!r} is not a grace period. Give seconds from 0 to {MAX_GRACE_S:.0f}.")
+    return seconds
+
+
+def borrow(target: str | None = None, *, grace: float | None = None) -> Gpu:
+    """Open a lease on the first attached device, or on `target`: "den-pc", "den-pc/cuda:0", or an alias.
+
+    A broken connection is resumed for up to `grace` seconds. After that, calls raise `LenderLost`.
+    """
+    meter = Meter(perf_counter())
+    meter.enter()
+    folder = home()
+    grace_s = parse_grace(os.environ.get(program.GRACE, DEFAULT_GRACE_S) if grace is None else grace)
+    lender, device = resolve_target(folder, target or os.environ.get(program.TARGET) or None)
+    lease = Lease(folder, lender, device, grace_s, meter)
+    program.count(meter)
+    return Gpu(lease, Control(folder))
+
+
+@atexit.register
+def _close_all() -> None:
+    for gpu in list(_open):
+        gpu._close(finish=False)
+
+
+def _disown_all() -> None:
+    while _open:
+        _open.pop()._lease.disown()
+
+
+after_fork(_disown_all)

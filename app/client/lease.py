@@ -1,0 +1,286 @@
+"""One program's use of one device: batches commands, does the waits, and frees what the program has dropped.
+
+The calling thread does its own I/O, because handing it to another thread costs milliseconds under the GIL. A keeper
+thread, under the same lock, only sends a batch that has gone quiet and keeps an unused lease alive.
+"""
+
+import contextlib
+import ssl
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from time import perf_counter, sleep
+from typing import Any, TypeVar
+
+from ..protocol.codec import encode
+from ..protocol.errors import Error, LenderLost, ProtocolError, Unreachable, Unsupported
+from ..protocol.frames import CALLS, CHUNK, REPLY, REQUEST
+from ..protocol.lease import (
+    Caller,
+    Command,
+    Free,
+    Open,
+    Question,
+    Reply,
+    Resume,
+    Synchronize,
+    Upload,
+    decode_reply,
+    join_commands,
+    join_request,
+)
+from ..protocol.limits import CONNECT_S, HEARTBEAT_S, MAX_PAYLOAD, WORKER_START_S
+from ..protocol.version import FEATURES, VERSIONS
+from ..store.pairings import Lender, Pairings
+from .channel import Channel
+from .dial import dial, upgrade
+from .meter import Meter
+
+_BATCH_BYTES = 2048  # about a hundred calls: few system calls, and the device starts early
+_MAX_COMMAND_BYTES = MAX_PAYLOAD // 2
+_FREES_PER_COMMAND = 4096
+_QUIET_S = 0.002  # how often the keeper looks for a batch that nobody is filling
+_DOZE_AFTER_S = 0.25
+
+R = TypeVar("R")
+
+
+class _Watch(weakref.ref[Any]):
+    __slots__ = ("handle",)
+    handle: int
+
+
+class Lease:
+    def __init__(self, home: Path, lender: Lender, device: str | None, grace_s: float, meter: Meter) -> None:
+        self.lender = lender
+        self.meter = meter
+        self._home = home
+        self._grace_s = grace_s
+        connection = dial(lender)
+        try:
+            self._opened = upgrade(connection, lender, Open(VERSIONS, [*FEATURES], device, grace_s), WORKER_START_S)
+        except BaseException as error:
+            connection.close()
+            if isinstance(error, OSError):
+                raise Unreachable(f"{lender.name} hung up while opening the lease ({error}). Try again.") from None
+            raise
+        self.id = self._opened.lease
+        self.device = self._opened.device
+        self._channel = Channel(connection, self._resume, lender.name, grace_s)
+        self._lock = threading.RLock()
+        self._batch: list[bytes] = []
+        self._batch_bytes = 0
+        self._thread = 0
+        self._next_handle = 1
+        self._requests = 0
+        self._watches: dict[int, _Watch] = {}
+        self._dead: deque[_Watch] = deque()
+        self._wake = threading.Event()
+        self._dozing = False
+        pinged = perf_counter()
+        self._channel.await_answer()
+        meter.opened(f"{self.device.name} on {lender.name}", perf_counter() - pinged)
+        threading.Thread(target=self._keep, name="neargpu-keeper", daemon=True).start()
+
+    @property
+    def over(self) -> bool:
+        return self._channel.lost is not None
+
+    def within(self, work: Callable[..., R], *args: Any) -> R:
+        """Run `work` with the lease to itself and the meter running. All of the methods below need this."""
+        with self._lock:
+            if self._channel.lost is not None:
+                raise self._channel.lost.with_traceback(None)
+            meter = self.meter
+            if meter.entered is not None:
+                raise Unsupported("A borrowed device cannot be used from a signal handler or a finalizer.")
+            try:
+                meter.enter()
+                if (thread := threading.get_ident()) != self._thread:
+                    self._queue(encode(Caller(thread)))
+                    self._thread = thread
+                if self._dead:
+                    # Before the call, not at the end of the batch: it may need the memory.
+                    self._queue_frees()
+                return work(*args)
+            finally:
+                try:
+                    meter.leave()
+                finally:
+                    meter.entered = None  # even if Ctrl-C struck in the line above
+                if self._dozing and self._batch:
+                    self._dozing = False
+                    self._wake.set()
+
+    def new_handles(self, count: int) -> int:
+        """Return the first of `count` handles in a row. None is ever used twice."""
+        first = self._next_handle
+        self._next_handle += count
+        return first
+
+    def free_with(self, owner: object, handle: int) -> None:
+        # The callback is written in C, so no Python runs in a finalizer, where Ctrl-C would be swallowed.
+        watch = _Watch(owner, self._dead.append)
+        watch.handle = handle
+        self._watches[handle] = watch
+
+    def send(self, command: Command) -> None:
+        """Queue a command. It is on its way within milliseconds."""
+        self._queue(encode(command))
+        if self._batch_bytes >= _BATCH_BYTES:
+            self._flush()
+
+    def upload(self, command: Upload, chunks: Iterable[memoryview]) -> None:
+        self._queue(encode(command))
+        self._flush()
+        channel = self._channel
+        started, stalled = perf_counter(), channel.stalled_s
+        try:
+            for chunk in chunks:
+                channel.send()
+                channel.add(CHUNK, chunk)
+                self.meter.bytes_up += len(chunk)
+            channel.send()
+        finally:
+            self.meter.book_sending(perf_counter() - started, channel.stalled_s - stalled)
+
+    def ask(self, question: Question, into: memoryview | None = None) -> Reply:
+        """Send what is queued and wait for the answer. A download's bytes go `into`."""
+        channel = self._channel
+        encoded = self._bounded(encode(question))
+        if channel.outbox.room <= 0 or self._batch_bytes >= _BATCH_BYTES:
+            self._flush()
+        self._requests += 1
+        channel.add(REQUEST, join_request(self._requests, self._batch, encoded), self._batch)
+        self._batch_bytes = 0
+        started = perf_counter()
+        try:
+            while True:
+                kind, _, _, held_ns, payload = channel.receive()
+                # Anything else is left over from a wait that was interrupted.
+                if kind == REPLY and (reply := decode_reply(payload)).id == self._requests:
+                    break
+            replied = perf_counter()
+            if into is not None and reply.failure is None:
+                self._download(reply, into)
+        except ProtocolError as error:
+            raise channel.fail(LenderLost(f"The lease on {self.lender.name} broke. {error}")) from None
+        except BaseException:
+            self.meter.blocked.network += perf_counter() - started  # no reply has said otherwise
+            raise
+        download_s = 0.0 if into is None or reply.data is not None else perf_counter() - replied
+        self.meter.book_wait(replied - started, held_ns / 1e9, download_s, reply)
+        if reply.failure is not None:
+            raise reply.failure.error()
+        return reply
+
+    def _download(self, reply: Reply, into: memoryview) -> None:
+        offset, inline = 0, reply.data
+        while offset < len(into):
+            kind, _, _, _, chunk = self._channel.receive() if inline is None else (CHUNK, 0, 0, 0, memoryview(inline))
+            end = offset + len(chunk)
+            if kind != CHUNK or not offset < end <= len(into) or (inline is not None and end != len(into)):
+                raise ProtocolError("A download does not fit its array.")
+            into[offset:end] = chunk
+            self.meter.bytes_down += len(chunk)
+            offset = end
+
+    def _queue(self, encoded: bytes) -> None:
+        if self._batch_bytes + len(encoded) > _MAX_COMMAND_BYTES:
+            self._bounded(encoded)
+            self._flush()
+        self._batch_bytes += len(encoded)
+        self._batch.append(encoded)
+
+    @staticmethod
+    def _bounded(encoded: bytes) -> bytes:
+        if len(encoded) > _MAX_COMMAND_BYTES:
+            raise Unsupported("This call has too many arguments for one message. Split it into smaller calls.")
+        return encoded
+
+    def _queue_frees(self) -> None:
+        """Queue one command's worth. Any more follow with the next calls, or from the keeper."""
+        handles: list[int] = []
+        while self._dead and len(handles) < _FREES_PER_COMMAND:
+            handle = self._dead.popleft().handle
+            self._watches.pop(handle, None)
+            handles.append(handle)
+        self._queue(encode(Free(handles)))
+
+    def _flush(self) -> None:
+        channel = self._channel
+        if channel.outbox.room > 0:
+            self._frame_batch()
+            if channel.send(patient=False):
+                return
+        started, stalled = perf_counter(), channel.stalled_s
+        try:
+            channel.send()
+            self._frame_batch()
+            channel.send()
+        finally:
+            self.meter.book_sending(perf_counter() - started, channel.stalled_s - stalled)
+
+    def _frame_batch(self) -> None:
+        if self._batch:
+            self._channel.add(CALLS, join_commands(self._batch), self._batch)
+        self._batch_bytes = 0
+
+    def _keep(self) -> None:
+        # Polling while the program is active spares every call the cost of waking a thread.
+        seen, active_at = -1, perf_counter()
+        while not self.over:
+            if perf_counter() - active_at < _DOZE_AFTER_S:
+                sleep(_QUIET_S)
+            else:
+                self._dozing = True
+                if not self._batch:
+                    self._wake.wait(HEARTBEAT_S / 4)
+                self._wake.clear()
+                self._dozing = False
+            if self._channel.outbox.last != seen:  # the program is sending for itself
+                seen, active_at = self._channel.outbox.last, perf_counter()
+                continue
+            with self._lock, contextlib.suppress(Error):  # the channel keeps the error for the program's next call
+                if self._channel.outbox.room > 0 and not self.over:
+                    if self._dead and self._batch_bytes < _BATCH_BYTES:
+                        self._queue_frees()
+                    self._frame_batch()
+                self._channel.tend()
+            if self._batch:
+                sleep(_QUIET_S)
+
+    def _resume(self, received: int) -> tuple[ssl.SSLSocket, int]:
+        with contextlib.suppress(Error):  # our node may have found the lender at a new address
+            self.lender = Pairings.load(self._home).lender(self.lender.fingerprint) or self.lender
+        request = Open(VERSIONS, [*FEATURES], None, self._grace_s, Resume(self.id, self._opened.secret, received))
+        connection = dial(self.lender)
+        try:
+            return connection, upgrade(connection, self.lender, request, CONNECT_S).received
+        except BaseException:
+            connection.close()
+            raise
+
+    def close(self, finish: bool) -> None:
+        """End the lease. With `finish`, first wait for queued work, and raise any error that nobody has seen."""
+        try:
+            if finish and not self.over and self.meter.ops > self.meter.ops_at_reply:
+                self.within(self.ask, Synchronize(every_thread=True))
+        finally:
+            # Another thread may be deep in a wait. Closing the connection under it ends the lease as well.
+            locked = self._lock.acquire(timeout=HEARTBEAT_S)
+            self._end("This lease is closed, and its arrays are gone. Call .get() on results before it closes.", locked)
+            if locked:
+                self._lock.release()
+
+    def disown(self) -> None:
+        """In a forked child: leave the parent's lease alone."""
+        self._lock = threading.RLock()
+        self._end("A forked process cannot use its parent's lease. Call neargpu.borrow() in the child.", False)
+
+    def _end(self, message: str, say_goodbye: bool) -> None:
+        self._channel.close(say_goodbye)
+        self._channel.lost = self._channel.lost or Error(message)
+        self.meter.stop()

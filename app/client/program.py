@@ -1,0 +1,33 @@
+"""What `neargpu run` tells a program through its environment, and the report that the program leaves behind."""
+
+import os
+import sys
+from pathlib import Path
+
+from .meter import Meter, combine
+
+TARGET = "NEARGPU_TARGET"
+GRACE = "NEARGPU_GRACE"
+REPORT = "NEARGPU_REPORT"
+MAIN = "NEARGPU_MAIN"  # startup/sitecustomize.py takes it away, so that child processes print no summary
+
+_meters: list[Meter] = []
+_under_run = REPORT in os.environ
+
+
+def count(meter: Meter) -> None:
+    if _under_run:
+        _meters.append(meter)
+
+
+def finish(wall_s: float) -> None:
+    report = combine(_meters, wall_s, Meter.inside_any_s)
+    if path := os.environ.get(REPORT):
+        try:
+            Path(path).write_text(report.to_json() + "\n", "utf-8")
+        except OSError as error:
+            print(f"neargpu: Cannot write the report to {path}: {error.strerror}.", file=sys.stderr)
+    if sys.stdout is not None and not sys.stdout.closed:
+        sys.stdout.flush()
+    unused = "NearGPU: this process opened no lease. A program reaches the attached GPU through neargpu.borrow()."
+    print(report if _meters else unused, file=sys.stderr)

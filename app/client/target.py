@@ -1,0 +1,48 @@
+"""Works out from the stored files which lender and device a program means. It needs no node."""
+
+from pathlib import Path
+
+from ..protocol.addresses import ambiguous, matching, split_target
+from ..protocol.errors import NotAttached, NotPaired
+from ..protocol.text import folded, quoted
+from ..store.choices import Choices
+from ..store.pairings import Lender, Pairings
+
+
+def alias(position: int) -> str:
+    return f"cuda:{position}"
+
+
+def resolve_target(home: Path, target: str | None) -> tuple[Lender, str | None]:
+    """Return the lender, and its device's UUID or id (None for its best)."""
+    pairings = Pairings.load(home)
+    attached = [
+        (lender, attachment.uuid)
+        for attachment in Choices.load(home).attachments
+        if (lender := pairings.lender(attachment.fingerprint))
+    ]
+    if target is None:
+        if not attached:
+            raise NotAttached(
+                "No GPU is attached. Click Attach in the NearGPU window, or run `neargpu peers` and then "
+                "`neargpu attach PEER`."
+            )
+        return attached[0]
+    for position, found in enumerate(attached):
+        if folded(target) == alias(position):
+            return found
+    peer, device = split_target(target)
+    lenders = matching(pairings.lenders, peer)
+    if not lenders and (lenders := matching(pairings.lenders, target)):
+        device = None  # the slash is part of its name
+    if len(lenders) > 1:
+        raise ambiguous(peer, (f"{lender.name} ({lender.id})" for lender in lenders))
+    if not lenders:
+        known = ", ".join(lender.name for lender in pairings.lenders) or "nobody"
+        raise NotPaired(
+            f"This machine is not paired with {peer!r} (it borrows from {known}). "
+            f"See who is nearby with `neargpu peers`, then run `neargpu pair {quoted(peer)}`."
+        )
+    if device is None:
+        device = next((uuid for lender, uuid in attached if lender is lenders[0]), None)
+    return lenders[0], device

@@ -1,0 +1,1 @@
+"""What this machine has to lend, and its live load."""

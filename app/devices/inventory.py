@@ -1,0 +1,43 @@
+"""All of this machine's devices with their engines. They are read only on demand, to keep an idle node idle."""
+
+import asyncio
+import time
+
+from ..protocol.devices import Device
+from ..protocol.lease import Engines
+from .cpu import Cpu
+from .nvidia import NvidiaGpus
+
+_FRESH_S = 0.9
+
+
+class Inventory:
+    def __init__(self) -> None:
+        self._nvidia = NvidiaGpus()
+        self._cpu = Cpu()
+        self._engines = Engines({}, {})
+        self._python = ""
+        self._devices: list[Device] = []
+        self._read_at = -_FRESH_S
+        self._reading = asyncio.Lock()
+
+    def set_engines(self, engines: Engines, python: str) -> None:
+        self._engines, self._python = engines, python
+        for device in self._devices:
+            self._fit_engines(device)
+
+    async def devices(self) -> list[Device]:
+        async with self._reading:
+            if time.monotonic() - self._read_at > _FRESH_S:
+                # NVML can take tens of milliseconds, which a relayed call must not wait for.
+                self._devices = await asyncio.to_thread(lambda: [*self._nvidia.read(), self._cpu.read()])
+                self._read_at = time.monotonic()
+                for device in self._devices:
+                    self._fit_engines(device)
+        return self._devices
+
+    def _fit_engines(self, device: Device) -> None:
+        device.engines = self._engines.usable.get(device.kind, [])
+        device.problem = self._engines.problems.get(device.kind)
+        if device.problem and device.kind == "cuda" and "cpu" in self._engines.usable:
+            device.problem += f'. Run: {self._python} -m pip install "{self._nvidia.cupy_package()}"'

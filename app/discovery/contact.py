@@ -1,0 +1,74 @@
+"""Opens a node's message connection to a lender, for probing or pairing, and reads the certificate off it."""
+
+import asyncio
+import contextlib
+import ssl
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+
+import aiohttp
+import msgspec
+from aiohttp import web
+
+from ..protocol.addresses import Address, fingerprint_of
+from ..protocol.codec import encode
+from ..protocol.errors import ProtocolError
+from ..protocol.limits import CONNECT_S, MAX_MESSAGE
+
+PROBE_PATH = "/probe"
+PAIR_PATH = "/pair"
+
+LINK_FAULTS = (OSError, aiohttp.ClientError, UnicodeError)  # OSError covers time-outs
+
+# Trust rests on the fingerprint, which the caller checks before it sends anything secret.
+_TLS = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+_TLS.minimum_version = ssl.TLSVersion.TLSv1_3
+_TLS.check_hostname = False
+_TLS.verify_mode = ssl.CERT_NONE
+
+
+@dataclass
+class Conversation:
+    """Either end of a WebSocket that carries one MessagePack message at a time."""
+
+    socket: "aiohttp.ClientWebSocketResponse[bool] | web.WebSocketResponse"
+
+    async def send(self, message: msgspec.Struct) -> None:
+        await self.socket.send_bytes(encode(message))
+
+    async def receive(self, timeout: float | None) -> bytes:
+        async with asyncio.timeout(timeout):
+            message = await self.socket.receive()
+        if message.type is aiohttp.WSMsgType.TEXT:
+            raise ProtocolError("A text message is not part of the protocol.")
+        if message.type is not aiohttp.WSMsgType.BINARY:
+            raise ConnectionResetError("the other side hung up")
+        return bytes(message.data)
+
+    @property
+    def fingerprint(self) -> str:
+        tls = self.socket.get_extra_info("ssl_object")
+        if tls is None:
+            raise ConnectionResetError("the other side hung up")
+        return fingerprint_of(tls.getpeercert(binary_form=True))
+
+
+async def _refuse_redirect(*_: object) -> None:
+    raise ProtocolError("A lender never redirects.")
+
+
+@contextlib.asynccontextmanager
+async def contact(address: Address, path: str) -> AsyncIterator[Conversation]:
+    trace = aiohttp.TraceConfig()
+    trace.on_request_redirect.append(_refuse_redirect)
+    host = f"[{address.host}]" if ":" in address.host else address.host
+    async with aiohttp.ClientSession(trace_configs=[trace], cookie_jar=aiohttp.DummyCookieJar()) as session:
+        async with asyncio.timeout(CONNECT_S):
+            socket = await session.ws_connect(
+                f"https://{host}:{address.port}{path}",
+                ssl=_TLS,
+                max_msg_size=MAX_MESSAGE,
+                timeout=aiohttp.ClientWSTimeout(ws_close=0.2),
+            )
+        async with socket:
+            yield Conversation(socket)

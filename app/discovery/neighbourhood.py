@@ -1,0 +1,269 @@
+"""Keeps a probe on every address worth trying, and sorts the answers into neighbours by certificate."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections import deque
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ..protocol.addresses import Address, peer_id
+from ..protocol.control import HISTORY_S, Latency
+from ..protocol.errors import StoreError
+from ..protocol.limits import MAX_ADDRESSES
+from ..store.choices import Choices
+from ..store.pairings import Lender, Pairings
+from .mdns import Announcement, Mdns
+from .route import Route
+
+_WATCHED_S = 5.0  # after a view last asked
+_WATCHED_INTERVAL_S = 1.0
+_IDLE_INTERVAL_S = 5.0
+_ASK_EVERY_ROUNDS = 3
+_CLEARLY_FASTER = 0.7  # so that two equal paths do not take turns
+_FIRST_ANSWERS_S = 1.3  # for mDNS answers to reach a node that has just started
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Neighbour:
+    """Everything known about one other machine. Only `fingerprint` says who it is."""
+
+    fingerprint: str | None = None
+    lender: Lender | None = None  # our pairing with it
+    announcement: Announcement | None = None
+    routes: list[Route] = field(default_factory=list)  # the one in use first
+
+    @property
+    def route(self) -> Route | None:
+        """The path in use, if it is online."""
+        return next((route for route in self.routes if route.online and route.fingerprint == self.fingerprint), None)
+
+    @property
+    def id(self) -> str:
+        return peer_id(self.fingerprint) if self.fingerprint else self.announcement.id if self.announcement else ""
+
+    @property
+    def name(self) -> str:
+        if self.lender:
+            return self.lender.name
+        if self.announcement:
+            return self.announcement.name
+        return self.routes[0].name or str(self.routes[0].address)
+
+    @property
+    def addresses(self) -> list[Address]:
+        """Where it was last seen, less any address that another machine has since taken."""
+        return [route.address for route in self.routes if not route.online or route.fingerprint == self.fingerprint]
+
+    @property
+    def paired(self) -> bool:
+        """We hold a pairing, and the lender has not said that it no longer knows it."""
+        route = self.route
+        if self.lender is None:
+            return False
+        return route is None or route.offer.paired or route.token_sent != self.lender.token
+
+
+class Neighbourhood:
+    def __init__(self, home: Path, own_fingerprint: str) -> None:
+        self.mdns = Mdns(self._on_announcements)
+        self.remembered: list[Address] = []
+        self._home = home
+        self._own_fingerprint = own_fingerprint
+        self._lenders: dict[str, Lender] = {}
+        self._routes: dict[Address, Route] = {}
+        self._visiting: list[Address] = []
+        self._in_use: dict[str, Route] = {}
+        self._blocked: set[str] = set()  # announcements that answer mDNS but not our probes
+        self._history: dict[str, deque[tuple[float, float, float]]] = {}
+        self._started = time.monotonic()
+        self._watched_until = 0.0
+        self._news = asyncio.Event()
+
+    async def run(self) -> None:
+        self.reload()
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(self.mdns.run())
+                tasks.create_task(self._check_announcements())
+        finally:
+            await asyncio.gather(*(route.stop() for route in self._routes.values()), return_exceptions=True)
+
+    def reload(self) -> None:
+        """Take in a change to the stored pairings or addresses."""
+        self._lenders = {lender.fingerprint: lender for lender in Pairings.load(self._home).lenders}
+        self.remembered = Choices.load(self._home).addresses
+        self._reconcile()
+
+    def watch(self) -> None:
+        """Someone is looking: probe briskly for a while."""
+        if time.monotonic() > self._watched_until:
+            self._poke_all()
+        self._watched_until = time.monotonic() + _WATCHED_S
+
+    async def settle(self, patience_s: float = 0.5) -> None:
+        """Wait until what `neighbours` says is fresh, though not for addresses that stay silent."""
+        self.watch()
+        await asyncio.sleep(self._started + _FIRST_ANSWERS_S - time.monotonic())
+        await self._probe_now(list(self._routes.values()), patience_s)
+
+    async def visit(self, addresses: list[Address], patience_s: float) -> list[Route]:
+        """Probe addresses now, whether or not they are known."""
+        self._visiting = [*addresses, *self._visiting][: 2 * MAX_ADDRESSES]
+        self._reconcile()
+        routes = [self._routes[address] for address in addresses]
+        await self._probe_now(routes, patience_s)
+        return routes
+
+    def leave(self, addresses: list[Address]) -> None:
+        self._visiting = [address for address in self._visiting if address not in addresses]
+        self._reconcile()
+
+    async def news(self, timeout: float) -> None:
+        """Wait for the next probe to end."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(timeout):
+                await self._news.wait()
+
+    async def _probe_now(self, routes: list[Route], patience_s: float) -> None:
+        asked = time.monotonic()
+        for route in routes:
+            route.poke()
+        while any(route.probed_at < asked for route in routes) and (left := asked + patience_s - time.monotonic()) > 0:
+            await self.news(left)
+
+    def neighbours(self) -> list[Neighbour]:
+        """List those that answer, those the user paired with or typed in, and those that a firewall hides."""
+        by_identity = {key: Neighbour(key, lender) for key, lender in self._lenders.items()}
+        for route in self._routes.values():
+            if route.fingerprint and (route.online or route.mismatch or route.address in self.remembered):
+                by_identity.setdefault(route.fingerprint, Neighbour(route.fingerprint)).routes.append(route)
+        by_identity.pop(self._own_fingerprint, None)
+        by_id = {neighbour.id: neighbour for neighbour in by_identity.values()}
+        for instance, announcement in self._announcements().items():
+            if instance in self._blocked:
+                neighbour = by_id.setdefault(announcement.id, Neighbour())
+                if neighbour.route is None:
+                    neighbour.announcement = announcement
+                    neighbour.routes = [self._routes[address] for address in announcement.addresses]
+        found = list(by_id.values())
+        for neighbour in found:
+            if neighbour.lender and not neighbour.routes:
+                neighbour.routes = [self._routes[address] for address in neighbour.lender.addresses]
+            in_use = self._in_use.get(neighbour.fingerprint or "")
+            neighbour.routes.sort(key=lambda route: (route is not in_use, not route.online))
+        listed = {address for neighbour in found for address in neighbour.addresses}
+        strays = (self._routes[address] for address in self.remembered if address not in listed)
+        found += [Neighbour(routes=[route]) for route in strays if route.fingerprint is None]
+        return sorted(found, key=lambda neighbour: (neighbour.name.casefold(), neighbour.id))
+
+    def is_own(self, route: Route) -> bool:
+        return route.fingerprint == self._own_fingerprint
+
+    def latency(self, fingerprint: str) -> list[Latency]:
+        now = time.monotonic()
+        samples = self._history.get(fingerprint, ())
+        return [Latency(now - at, median, p99) for at, median, p99 in samples if now - at <= HISTORY_S]
+
+    # What routes ask of their owner
+
+    @property
+    def interval_s(self) -> float:
+        return _WATCHED_INTERVAL_S if time.monotonic() < self._watched_until else _IDLE_INTERVAL_S
+
+    def token_for(self, fingerprint: str) -> bytes | None:
+        lender = self._lenders.get(fingerprint)
+        return lender.token if lender else None
+
+    def has_rival(self, route: Route) -> bool:
+        return route.fingerprint in self._lenders and len(self._online(route.fingerprint)) > 1
+
+    def on_probe(self, route: Route) -> None:
+        if fingerprint := route.fingerprint:
+            online = self._choose_path(fingerprint)
+            if online and online[0] is route and (latency := route.latency_ms()):
+                history = self._history.setdefault(fingerprint, deque(maxlen=4 * HISTORY_S))
+                history.append((time.monotonic(), *latency))
+            if online and fingerprint in self._lenders:
+                self._store_addresses(self._lenders[fingerprint], [each.address for each in online])
+                if any(address not in self._routes for address in route.offer.addresses):
+                    self._reconcile()
+        self._news.set()
+        self._news = asyncio.Event()
+
+    def _online(self, fingerprint: str | None) -> list[Route]:
+        return [route for route in self._routes.values() if route.online and route.fingerprint == fingerprint]
+
+    def _choose_path(self, fingerprint: str) -> list[Route]:
+        """Return the working paths to a neighbour, the one to use first."""
+        in_use = self._in_use.pop(fingerprint, None)
+        online = self._online(fingerprint)
+        online.sort(key=lambda route: route.cost_s * (_CLEARLY_FASTER if route is in_use else 1))
+        if online:
+            self._in_use[fingerprint] = online[0]
+        return online
+
+    def _store_addresses(self, lender: Lender, working: list[Address]) -> None:
+        """Programs read these, and need no node. Each address has just shown the pinned certificate."""
+        addresses = list(dict.fromkeys([*working, *lender.addresses]))[:MAX_ADDRESSES]
+        if addresses[:1] == lender.addresses[:1] and set(addresses) == set(lender.addresses):
+            return
+        lender.addresses = addresses
+        try:
+            with Pairings.edit(self._home) as pairings:
+                if stored := pairings.lender(lender.fingerprint):
+                    stored.addresses = addresses
+        except StoreError as error:
+            log.warning("%s", error)
+
+    def _announcements(self) -> dict[str, Announcement]:
+        own_id = peer_id(self._own_fingerprint)
+        return {instance: heard for instance, heard in self.mdns.heard.items() if heard.id != own_id}
+
+    def _on_announcements(self) -> None:
+        self._reconcile()
+        for route in self._routes.values():
+            if not route.online:
+                route.poke()
+
+    def _poke_all(self) -> None:
+        self.mdns.ask()
+        for route in self._routes.values():
+            route.poke()
+
+    def _reconcile(self) -> None:
+        wanted = {*self.remembered, *self._visiting}
+        for announcement in self._announcements().values():
+            wanted.update(announcement.addresses)
+        for fingerprint, lender in self._lenders.items():
+            wanted.update(lender.addresses)
+            for route in self._online(fingerprint):
+                wanted.update([route.address, *route.offer.addresses])
+        for address in self._routes.keys() - wanted:
+            self._routes.pop(address).stop()
+        for address in wanted - self._routes.keys():
+            self._routes[address] = Route(address, self)
+        known = {route.fingerprint for route in self._routes.values()}
+        for table in (self._history, self._in_use):
+            for fingerprint in table.keys() - known:
+                del table[fingerprint]
+
+    async def _check_announcements(self) -> None:
+        rounds = 0
+        while True:
+            await asyncio.sleep(self.interval_s)
+            rounds += 1
+            if rounds % _ASK_EVERY_ROUNDS == 0:
+                self.mdns.ask()
+            suspects = [instance for instance in self._announcements() if self._unanswered(instance)]
+            alive = await asyncio.gather(*map(self.mdns.still_announces, suspects))
+            self._blocked = {name for name, up in zip(suspects, alive, strict=True) if up and self._unanswered(name)}
+
+    def _unanswered(self, instance: str) -> bool:
+        announcement = self.mdns.heard.get(instance)
+        routes = [self._routes[address] for address in announcement.addresses] if announcement else []
+        theirs = [route for route in routes if not self.is_own(route)]
+        return bool(theirs) and all(route.fault and not route.mismatch for route in theirs)

@@ -1,0 +1,225 @@
+"""The control API: what the window, the command line and programs ask of their own node, and its answers."""
+
+from typing import Any, Generic, Literal, TypeVar, get_args
+
+import msgspec
+
+from .devices import Device
+from .errors import Failure
+from .limits import INVITATION_MINUTES
+from .report import Report
+
+CONTROL_VERSION = 1
+HISTORY_S = 60  # how far back the live figures go
+
+PAIRING_WARNING = (
+    "The lender can see the data that the borrower sends. The worker is not sandboxed, so a hostile borrower "
+    "might take over the owner's account. Pair only with people you trust."
+)
+
+
+class Peer(msgspec.Struct, kw_only=True):
+    id: str | None  # None for a typed address that has never answered
+    name: str
+    address: str | None
+    online: bool
+    paired: bool
+    rtt_ms: float | None = None
+    rtt_p99_ms: float | None = None
+    interface: str | None = None  # ours, on the path in use
+    devices: list[Device] = []
+    problem: str | None = None
+    remembered: list[str] = []  # those of its addresses that were typed in
+
+
+class Attached(msgspec.Struct):
+    alias: str  # cuda:0, cuda:1, ... in the order of attaching
+    peer: str
+    peer_id: str
+    device: str  # its id on the lender
+    name: str
+    online: bool
+
+
+class Lease(msgspec.Struct):
+    id: str
+    peer: str
+    device: str
+    pid: int
+    age_s: float
+    connected: bool
+
+
+class Pairing(msgspec.Struct):
+    id: str
+    name: str
+    role: Literal["lender", "borrower"]  # what the other machine is to this one
+
+
+class Status(msgspec.Struct, kw_only=True):
+    name: str
+    id: str
+    pid: int
+    addresses: list[str]
+    port: int | None  # None while nothing is shared
+    shared: list[Device]
+    attached: list[Attached]
+    leases: list[Lease]
+    pairings: list[Pairing]
+    problem: str | None = None  # why stored shares are not on offer
+
+
+class Exchange(msgspec.Struct):
+    """A pairing exchange, as one of its two screens shows it."""
+
+    id: str
+    peer: str
+    address: str
+    state: Literal["starting", "asking", "waiting", "paired", "failed"] = "starting"  # asking: this person's turn
+    code: str | None = None  # only on the borrower's side
+    peer_id: str | None = None
+    failure: Failure | None = None
+
+    @property
+    def over(self) -> bool:
+        return self.state in ("paired", "failed")
+
+
+class Latency(msgspec.Struct, array_like=True):
+    age_s: float
+    median_ms: float
+    p99_ms: float
+
+
+class Traffic(msgspec.Struct, array_like=True):
+    """Rates per second, over all of this machine's programs that use one device."""
+
+    age_s: float
+    bytes_up: float
+    bytes_down: float
+    ops: float
+    waits: float
+
+
+class Activity(msgspec.Struct):
+    """What this machine's programs are doing with one borrowed device."""
+
+    peer_id: str
+    device: str
+    program: str  # the newest one
+    running: bool
+    report: Report
+    traffic: list[Traffic]
+
+
+class Snapshot(msgspec.Struct):
+    status: Status
+    gpus: list[Device]
+    peers: list[Peer]
+    requests: list[Exchange]
+    latency: dict[str, list[Latency]]  # by peer id
+    activity: list[Activity]
+
+
+T = TypeVar("T")
+
+
+class Action(msgspec.Struct, Generic[T]):
+    """A request to the node, answered with a T. It is posted as JSON to `path()`."""
+
+    @classmethod
+    def path(cls) -> str:
+        return f"/v{CONTROL_VERSION}/{cls.__name__}"
+
+    @classmethod
+    def answer_type(cls) -> Any:
+        return get_args(vars(cls)["__orig_bases__"][0])[0]
+
+
+class GetStatus(Action[Status]):
+    settled: bool = False  # first wait for fresh probes
+
+
+class GetGpus(Action[list[Device]]):
+    pass
+
+
+class GetPeers(Action[list[Peer]]):
+    pass
+
+
+class GetRequests(Action[list[Exchange]]):
+    pass
+
+
+class GetSnapshot(Action[Snapshot]):
+    pass
+
+
+class Share(Action[Device]):
+    device: str | None = None
+    memory: str | None = None
+    port: int | None = None
+
+
+class Unshare(Action[list[str]]):
+    device: str | None = None
+
+
+class EndLease(Action[None]):
+    lease: str
+
+
+class Invite(Action[str]):
+    minutes: int = INVITATION_MINUTES
+
+
+class AnswerRequest(Action[Exchange]):
+    request: str
+    code: str | None  # None declines
+
+
+class AddAddress(Action[Peer]):
+    address: str
+
+
+class ForgetAddress(Action[None]):
+    address: str
+
+
+class StartPairing(Action[Exchange]):
+    peer: str  # or an invitation
+
+
+class GetPairing(Action[Exchange]):
+    exchange: str
+
+
+class ConfirmPairing(Action[Exchange]):
+    exchange: str
+    confirmed: bool  # False cancels
+
+
+class Unpair(Action[Pairing]):
+    peer: str
+
+
+class Attach(Action[Attached]):
+    target: str
+
+
+class Detach(Action[list[Attached]]):
+    target: str | None = None
+
+
+class PostFigures(Action[None]):
+    lease: str
+    peer_id: str
+    device: str
+    program: str
+    running: bool
+    report: Report
+
+
+class Quit(Action[None]):
+    pass

@@ -1,0 +1,58 @@
+"""How a device is described, to its owner and to neighbours."""
+
+from collections.abc import Iterable
+from typing import Annotated, TypeVar
+
+import msgspec
+
+from .text import folded, plain_text
+
+Count = Annotated[int, msgspec.Meta(ge=0)]
+
+
+class Device(msgspec.Struct, kw_only=True):
+    """One GPU, or the CPU. What is unknown is None, never 0. Sizes are bytes."""
+
+    id: str  # cuda:0, cpu
+    name: str
+    kind: str  # cuda, cpu
+    memory_total: Count | None = None
+    memory_free: Count | None = None
+    utilization: Annotated[float, msgspec.Meta(ge=0, le=100)] | None = None  # per cent
+    engines: Annotated[list[str], msgspec.Meta(max_length=8)] = []
+    uuid: str | None = None  # what shares and attachments store; withheld from unpaired neighbours
+    temperature: int | None = None  # degrees Celsius; for the owner only
+    memory_limit: Count | None = None  # set by the owner of a shared device
+    problem: str | None = None  # why it has no engine; for the owner only
+
+    def __post_init__(self) -> None:
+        self.id, self.name, self.kind = plain_text(self.id), plain_text(self.name), plain_text(self.kind)
+        self.engines = [plain_text(engine) for engine in self.engines]
+
+    def offered(self, paired: bool) -> "Device":
+        """Return what a neighbour may know."""
+        return msgspec.structs.replace(self, uuid=self.uuid if paired else None, temperature=None, problem=None)
+
+
+D = TypeVar("D", bound=Device)
+
+
+def best_device(devices: Iterable[D]) -> D | None:
+    """Prefer any GPU to the CPU, then more memory."""
+    return max(devices, key=lambda device: (device.kind != "cpu", device.memory_total or 0), default=None)
+
+
+def find_device(devices: Iterable[D], wanted: str | None) -> D | None:
+    """Find a device by id, UUID or number (`CUDA:0`, `0`), or the best one of a kind (`cuda`, `gpu`) or of all."""
+    if wanted is None:
+        return best_device(devices)
+    word = folded(wanted).replace(" ", "")
+    return best_device(device for device in devices if word in _spellings(device))
+
+
+def _spellings(device: Device) -> set[str]:
+    words = {device.id, device.id.replace(":", ""), device.kind, folded(device.uuid or device.id)}
+    if device.kind != "cpu":
+        number = device.id.partition(":")[2]
+        words |= {"gpu", number, f"gpu:{number}", f"gpu{number}"}
+    return words

@@ -1,0 +1,141 @@
+"""Every error that NearGPU raises, and the record that carries one between processes.
+
+A message says what happened, on which machine, and what to do next.
+"""
+
+import builtins
+import functools
+from importlib import import_module
+
+import msgspec
+
+from .text import plain_text
+
+
+class Error(Exception):
+    """The base of all NearGPU errors."""
+
+
+class BadInput(Error, ValueError):
+    """Something that a person typed cannot be understood."""
+
+
+class UnknownPeer(Error):
+    """A name, id or address fits no peer, or fits several."""
+
+
+class NotPaired(Error):
+    """The lender has not agreed to lend to this machine, or no longer does."""
+
+
+class NotAttached(Error):
+    """No device is attached, and none was named."""
+
+
+class NotShared(Error):
+    """The device is not on offer."""
+
+
+class Busy(Error):
+    """The other side has reached a limit for now."""
+
+
+class Unreachable(Error):
+    """None of a peer's addresses answers."""
+
+
+class IdentityChanged(Error):
+    """The machine that answers does not hold the certificate that was pinned."""
+
+
+class VersionMismatch(Error):
+    """The two sides have no protocol version in common."""
+
+
+class PairingFailed(Error):
+    """A pairing exchange ended, and nothing was stored."""
+
+
+class LenderLost(Error):
+    """The lease is over, and its arrays are gone."""
+
+
+class OutOfMemory(Error, MemoryError):
+    """The device, or the owner's limit, has no room. The lease goes on."""
+
+
+class Unsupported(Error):
+    """NearGPU does not forward this operation, argument or dtype."""
+
+
+class OperationFailed(Error):
+    """An operation raised an error. It is also of the type that NumPy would have raised."""
+
+
+class ProtocolError(Error):
+    """The other side sent something that the protocol does not allow."""
+
+
+class StoreError(Error):
+    """A stored file cannot be read or written."""
+
+
+class SetupError(Error):
+    """This machine lacks something: a free port, a library, a screen."""
+
+
+class NoNode(SetupError):
+    """No node is running for this user."""
+
+
+_KINDS = {kind.__name__: kind for kind in Error.__subclasses__()} | {"Error": Error, "NoNode": NoNode}
+
+# The types that programs catch around array code, most specific first, with the module that holds each.
+_FAMILIAR = {
+    "LinAlgError": "numpy.linalg",
+    "AxisError": "numpy.exceptions",
+    **dict.fromkeys(
+        ("IndexError", "OverflowError", "ZeroDivisionError", "ValueError", "TypeError", "AttributeError"),
+        builtins.__name__,
+    ),
+    "NotImplementedError": builtins.__name__,
+}
+
+
+@functools.cache
+def _blend(name: str, familiar: str) -> type[Error]:
+    kind = _KINDS[name]
+    other = getattr(import_module(_FAMILIAR[familiar]), familiar)
+    if issubclass(kind, other):
+        return kind
+
+    def reduce(error: Error) -> tuple[object, ...]:
+        # The class has no importable name, yet multiprocessing must be able to pass its instances on.
+        return blended, (kind, familiar, str(error))
+
+    return type(kind.__name__, (kind, other), {"__module__": "neargpu", "__reduce__": reduce})
+
+
+def blended(kind: type[Error], familiar: str | None, message: str) -> Error:
+    """Make an error of `kind` that is also of the named Python or NumPy type."""
+    return _blend(kind.__name__, familiar)(message) if familiar in _FAMILIAR else kind(message)
+
+
+def familiar_type(error: BaseException) -> str | None:
+    """Name the well-known type that `error` is an instance of, if there is one."""
+    return next((base.__name__ for base in type(error).__mro__ if base.__name__ in _FAMILIAR), None)
+
+
+class Failure(msgspec.Struct, frozen=True):
+    """An error on the wire. Its shape is the same in every protocol version."""
+
+    kind: str
+    message: str
+    familiar: str | None = None
+
+    @classmethod
+    def of(cls, error: Error) -> "Failure":
+        return cls(type(error).__name__, str(error), familiar_type(error))
+
+    def error(self) -> Error:
+        return blended(_KINDS.get(self.kind, Error), self.familiar, plain_text(self.message, 2000))

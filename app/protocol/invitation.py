@@ -1,0 +1,56 @@
+"""An invitation as one word of text that survives chat programs, e-mail and being read aloud."""
+
+import base64
+import re
+import zlib
+from typing import Annotated
+
+import msgspec
+
+from .addresses import Address
+from .codec import Decoder, encode
+from .errors import BadInput, ProtocolError
+from .limits import MAX_ADDRESSES
+from .text import typed
+
+_FORMAT = 1
+_SHAPE = re.compile(r"neargpu([0-9]{1,4})-([a-z0-9]{24,})\.?")
+
+
+class Invitation(msgspec.Struct, frozen=True, array_like=True):
+    fingerprint: Annotated[bytes, msgspec.Meta(min_length=32, max_length=32)]
+    secret: Annotated[bytes, msgspec.Meta(min_length=16, max_length=16)]
+    addresses: Annotated[list[Address], msgspec.Meta(min_length=1, max_length=MAX_ADDRESSES)]
+
+    def __str__(self) -> str:
+        body = encode(self)
+        return f"neargpu{_FORMAT}-" + base64.b32encode(body + _checksum(body)).decode().rstrip("=").lower()
+
+
+_decode: Decoder[Invitation] = Decoder(Invitation)
+
+
+def _checksum(body: bytes) -> bytes:
+    return zlib.crc32(body).to_bytes(4, "big")
+
+
+def _match(text: str) -> re.Match[str] | None:
+    return _SHAPE.fullmatch(typed(text).lower().replace(" ", ""))
+
+
+def is_invitation(text: str) -> bool:
+    return _match(text) is not None
+
+
+def parse_invitation(text: str) -> Invitation:
+    match = _match(text)
+    if match and int(match[1]) != _FORMAT:
+        raise BadInput("This invitation comes from a newer NearGPU. Update NearGPU on this machine.")
+    try:
+        letters = match[2] if match else ""
+        data = base64.b32decode(letters + "=" * (-len(letters) % 8), casefold=True)
+        if _checksum(data[:-4]) == data[-4:]:
+            return _decode(data[:-4])
+    except (ValueError, ProtocolError):
+        pass
+    raise BadInput("This invitation is cut short or mistyped. Copy the whole line that `neargpu invite` printed.")

@@ -1,0 +1,176 @@
+"""The messages of a lease: its handshake, the borrower's commands and the lender's replies.
+
+A call is split in two. What stays the same between calls (the operation, its constant arguments and the predicted
+results) is defined once as a template. Each call then names only the template, its handles and its numbers.
+"""
+
+import base64
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+
+from .codec import MALFORMED, Decoder, encode
+from .devices import Count, Device
+from .errors import Failure, ProtocolError
+from .limits import DEFAULT_GRACE_S, MAX_DIMENSIONS, MAX_GRACE_S, MAX_RESULTS, MAX_TEMPLATES
+from .version import Versions
+
+PATH = "/lease"
+UPGRADE = "neargpu-lease"
+HEADER = "NearGPU-Lease"  # holds Open in the request and Opened in the response, in base64
+
+Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e9)]
+Slot = Annotated[int, msgspec.Meta(ge=0, lt=MAX_TEMPLATES)]
+
+
+class Resume(msgspec.Struct):
+    lease: str
+    secret: bytes
+    received: Count  # the last frame that arrived
+
+
+class Introduction(msgspec.Struct):
+    """The part of Open that has the same shape in every version."""
+
+    versions: Versions
+
+
+class Open(Introduction):
+    features: list[str]
+    device: str | None = None  # a UUID or an id; None for the best shared device
+    grace_s: Annotated[float, msgspec.Meta(ge=0, le=MAX_GRACE_S)] = DEFAULT_GRACE_S
+    resume: Resume | None = None
+
+
+class Opened(msgspec.Struct):
+    version: int
+    features: list[str]
+    lease: str
+    secret: bytes
+    received: Count
+    device: Device
+
+
+H = TypeVar("H", bound=Introduction | Opened)
+
+
+def to_header(message: Open | Opened) -> str:
+    return base64.b64encode(encode(message)).decode()
+
+
+def from_header(text: str, shape: type[H]) -> H:
+    try:
+        return msgspec.msgpack.decode(base64.b64decode(text), type=shape)
+    except MALFORMED as error:
+        raise ProtocolError(f"The lease handshake is malformed ({error}). Update NearGPU on both machines.") from None
+
+
+class Spec(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """An array's dtype and shape."""
+
+    dtype: str
+    shape: Annotated[tuple[Count, ...], msgspec.Meta(max_length=MAX_DIMENSIONS)]
+
+
+Specs = Annotated[list[Spec], msgspec.Meta(max_length=MAX_RESULTS)]
+
+
+class Define(msgspec.Struct, tag=0, array_like=True):
+    """Put a template in a slot, in place of whatever was there."""
+
+    slot: Slot
+    engine: str
+    operation: str
+    args: list[Any]  # encoded as in arguments.py
+    kwargs: dict[str, Any]
+    results: Specs | None  # None where they depend on the data: the call is then a question
+    written: list[Count]  # which of a call's inputs it changes, and so poisons if it fails
+
+
+class Call(msgspec.Struct, tag=1, array_like=True, gc=False):
+    slot: Slot
+    inputs: list[int]
+    numbers: list[bool | int | float]
+    output: int  # results take this handle and those after it
+
+
+class Free(msgspec.Struct, tag=2, array_like=True, gc=False):
+    handles: list[int]
+
+
+class Upload(msgspec.Struct, tag=3, array_like=True):
+    """Make an array from bytes in C order. Without `data`, they follow in chunks."""
+
+    handle: int
+    engine: str
+    spec: Spec
+    data: bytes | None
+
+
+class Caller(msgspec.Struct, tag=4, array_like=True):
+    """Says which thread the next commands come from, so that an error reaches the thread that caused it."""
+
+    thread: int
+
+
+class Fetch(msgspec.Struct, tag=5, array_like=True, gc=False):
+    handle: int
+    engine: str
+
+
+class Synchronize(msgspec.Struct, tag=6, array_like=True):
+    every_thread: bool = False  # also report a failure that another thread left behind
+
+
+Command = Define | Call | Free | Upload | Caller
+Question = Call | Fetch | Synchronize
+
+
+class Request(msgspec.Struct, array_like=True, gc=False):
+    id: int
+    commands: list[Command]
+    question: Question
+
+
+class Reply(msgspec.Struct, array_like=True, gc=False):
+    id: int
+    failure: Failure | None = None
+    results: Specs | None = None  # of a Call
+    sequence: bool = False  # the Call returned a tuple of arrays rather than one
+    data: bytes | None = None  # of a Fetch; None if the bytes follow in chunks
+    device_s: Seconds = 0.0  # in the engine since the request reached the broker
+    device_total_s: Seconds = 0.0  # in the engine since the lease opened
+    busy_total_s: Seconds = 0.0  # the same, by the device's own clock
+    memory_used: Count | None = None  # by this lease's arrays; in answer to Synchronize
+
+
+def join_commands(commands: list[bytes]) -> bytes:
+    """Make a list of commands that were encoded one by one."""
+    return b"\xdd" + len(commands).to_bytes(4, "big") + b"".join(commands)
+
+
+def join_request(request_id: int, commands: list[bytes], question: bytes) -> bytes:
+    """Make a Request of parts that are already encoded."""
+    return b"\x93\xcf" + request_id.to_bytes(8, "big") + join_commands(commands) + question
+
+
+decode_commands: Decoder[list[Command]] = Decoder(list[Command])
+decode_request: Decoder[Request] = Decoder(Request)
+decode_reply: Decoder[Reply] = Decoder(Reply)
+decode_failure: Decoder[Failure] = Decoder(Failure)
+
+
+class Assignment(msgspec.Struct):
+    """What the broker tells a new worker, on its standard input."""
+
+    port: int  # on loopback
+    secret: bytes  # the worker's first bytes on that connection
+    lender: str
+    device: Device
+
+
+class Engines(msgspec.Struct):
+    """What a probe of the worker's interpreter prints: for each kind of device, its engines or why it has none."""
+
+    usable: dict[str, list[str]]
+    problems: dict[str, str]

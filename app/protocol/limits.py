@@ -1,0 +1,46 @@
+"""Every cap on what the other side can make us hold or wait for, each with its reason."""
+
+DEFAULT_PORT = 24816
+
+# Frames
+CHUNK_BYTES = 256 * 1024  # array bytes per frame: enough to fill a fast link, little enough to stay in cache
+MAX_PAYLOAD = 1024 * 1024  # any frame; a call that joins 50,000 arrays fits
+WINDOW_BYTES = 8 * 1024 * 1024  # sent but unacknowledged, and so kept for replay: a gigabit for 60 ms
+ACK_EVERY_BYTES = WINDOW_BYTES // 8  # keeps the window open with few extra frames
+INLINE_BYTES = 4096  # a smaller array travels inside its message
+
+# What one lease holds
+MAX_HANDLES = 4_000_000  # live arrays; about 1 GB of bookkeeping at worst
+MAX_TEMPLATES = 4096  # distinct call signatures at a time; the borrower reuses the oldest slot
+MAX_TEMPLATE_BYTES = 256 * 1024  # one signature, encoded
+MAX_RESULTS = 65_536  # arrays that one call returns
+MAX_NESTING = 8  # depth of tuples and lists in an argument
+MAX_DIMENSIONS = 32  # CuPy's own limit
+MAX_UNREPORTED_FAILURES = 256  # one for each of the borrower's threads
+
+# What one node holds
+MAX_LEASES = 16  # workers at a time; each costs a process, and a CUDA context on a GPU
+MAX_ENDED_LEASES = 64  # remembered so that a borrower who comes back learns why its lease ended
+MAX_MESSAGE = 64 * 1024  # a probe or pairing message
+MAX_PROBES = 512  # open probe connections to a lender
+MAX_ANNOUNCEMENTS = 256  # services heard over mDNS
+MAX_ADDRESSES = 8  # tried for one peer
+MAX_DEVICES = 64  # listed by one peer; eight GPUs of seven MIG instances fit
+MAX_INVITATIONS = 256  # open or used, until they expire
+MAX_NAME = 63  # characters
+
+# Pairing
+PAIRING_ATTEMPTS = 10  # failures per period. Each gives an impostor a chance of one in a million.
+PAIRING_PERIOD_S = 60.0
+PAIRING_STEP_S = 10.0  # for a step that only machines take part in
+PAIRING_PEOPLE_S = 180.0  # for two people to pass on the code
+INVITATION_MINUTES = 60
+
+# Patience
+CONNECT_S = 3.0
+WORKER_START_S = 120.0  # a cold CUDA start on a slow disk
+HEARTBEAT_S = 1.0
+SILENCE_S = 5.0  # without an answer to heartbeats, the connection is taken for dead and the lease is resumed
+DEFAULT_GRACE_S = 30.0  # how long a lease waits for its connection to come back
+MAX_GRACE_S = 3600.0
+HANG_UP_S = 1.5  # the grace left after the borrower's system closed the connection: its program has probably died

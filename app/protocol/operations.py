@@ -1,0 +1,259 @@
+"""The allowlist of array operations. The borrower builds `gpu.xp` from it, and the lender runs nothing else.
+
+Each entry maps a signature to the names that have it. A signature lists only what NumPy and CuPy both accept:
+
+    required, sent by position  /  optional, sent by name  |  optional, accepted only by name
+
+and marks what a parameter holds:
+
+    @ an array     @@ a sequence of arrays     * arrays, one per argument     ! an array that is changed
+    # an array or a number that varies between calls     ? an array or a constant     [ an index
+
+An unmarked parameter is a constant. No operation takes a file, a callback or strides.
+"""
+
+import functools
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from .errors import Error, Unsupported, blended
+
+
+@dataclass(frozen=True, slots=True)
+class Operation:
+    name: str
+    family: str  # decides how results are predicted
+    required: tuple[str, ...]
+    ordered: tuple[str, ...]  # every parameter that a program may give by position
+    marks: dict[str, str]  # by parameter name
+
+    @property
+    def spreads(self) -> bool:
+        return bool(self.required) and self.marks[self.required[-1]] == "*"
+
+
+_UFUNC = "/ !out | dtype casting"
+
+_TABLE: dict[str, dict[str, str]] = {
+    "elementwise": {
+        f"#x {_UFUNC}": """abs absolute acos acosh arccos arccosh arcsin arcsinh arctan arctanh asin asinh atan atanh
+            bitwise_count bitwise_invert bitwise_not cbrt ceil conj conjugate cos cosh deg2rad degrees exp exp2 expm1
+            fabs floor invert isfinite isinf isnan log log10 log1p log2 logical_not negative positive rad2deg radians
+            reciprocal rint sign signbit sin sinh sqrt square tan tanh trunc""",
+        f"#x1 #x2 {_UFUNC}": """add arctan2 atan2 bitwise_and bitwise_left_shift bitwise_or bitwise_right_shift
+            bitwise_xor copysign divide equal float_power floor_divide fmax fmin fmod gcd greater greater_equal
+            heaviside hypot lcm ldexp left_shift less less_equal logaddexp logaddexp2 logical_and logical_or
+            logical_xor maximum minimum mod multiply nextafter not_equal pow power remainder right_shift subtract
+            true_divide""",
+        "@x": "frexp modf sinc i0 isneginf isposinf isreal iscomplex",
+        "#x1 #x2": "divmod",
+        "@z / deg": "angle",
+        "@a / decimals !out": "round around",
+        "@a #a_min #a_max / !out": "clip",
+        "@condition #x #y": "where",
+        "@a #b / rtol atol equal_nan": "isclose",
+        "@x / | nan posinf neginf": "nan_to_num",
+    },
+    "reduction": {
+        "@a / axis dtype !out keepdims": "sum prod mean nansum nanprod nanmean",
+        "@a / axis dtype !out ddof keepdims": "std var nanstd nanvar",
+        "@a / axis !out keepdims": "all any max min amax amin nanmax nanmin ptp",
+        "@a / axis !out | keepdims": "argmax argmin",
+        "@a / axis | keepdims": "nanargmax nanargmin median nanmedian",
+        "@a / axis": "count_nonzero",
+        "@a / axis @weights | keepdims": "average",
+        "@x / ord axis keepdims": "linalg.norm",
+    },
+    "scan": {
+        "@a / axis dtype !out": "cumsum cumprod nancumsum nancumprod",
+        "@a / axis kind": "sort argsort",
+        "@a kth / axis": "partition argpartition",
+    },
+    "alike": {
+        "@a / order": "copy",
+        "@a dtype / order": "astype",
+        "@a / dtype order | shape": "empty_like ones_like zeros_like",
+        "@a #fill_value / dtype order | shape": "full_like",
+        "@a shift / axis": "roll",
+        "@m / k": "tril triu",
+        "@x / axes": "fft.fftshift fft.ifftshift",
+    },
+    # These return, or may return, views of their argument.
+    "view": {
+        "@a [index": "getitem",
+        "@a shape / order": "reshape",
+        "@a / order": "ravel",
+        "@a dtype": "view",
+        "@a / dtype": "ascontiguousarray asfortranarray",
+        "@a / axes": "transpose permute_dims",
+        "@a axis1 axis2": "swapaxes",
+        "@a source destination": "moveaxis",
+        "@a / axis": "squeeze flip",
+        "@a axis": "expand_dims",
+        "@array shape": "broadcast_to",
+        "@a / offset axis1 axis2": "diagonal",
+        "@m / k axes": "rot90",
+        "@a": "real imag fliplr flipud matrix_transpose",
+        "@ary indices_or_sections / axis": "split array_split",
+        "@ary indices_or_sections": "hsplit vsplit dsplit",
+        "*arrays": "atleast_1d atleast_2d atleast_3d broadcast_arrays",
+    },
+    "in_place": {
+        "!a [index #value": "setitem",
+        "!dst #src / casting @where": "copyto",
+        "!a #val / wrap": "fill_diagonal",
+        "!a @ind @v": "put",
+        "!arr @indices #values axis": "put_along_axis",
+    },
+    "creation": {
+        "shape / dtype order": "empty ones zeros",
+        "shape #fill_value / dtype order": "full",
+        "N / M k dtype": "eye tri",
+        "n / dtype": "identity",
+        "start stop step / dtype": "arange",
+        "start stop / num endpoint | dtype": "linspace",
+        "start stop / num endpoint base dtype": "logspace",
+        "M": "bartlett blackman hamming hanning",
+        "n / d": "fft.fftfreq fft.rfftfreq",
+    },
+    "product": {
+        "@x1 @x2 / !out": "matmul",
+        "@a @b / !out": "dot outer",
+        "@a @b": "inner vdot kron",
+        "@a @b / axes": "tensordot",
+        "subscripts *operands / | optimize": "einsum",
+    },
+    "joining": {
+        "@@arrays / axis !out | dtype": "concatenate concat stack",
+        "@@tup": "hstack vstack dstack column_stack",
+    },
+    "linalg": {
+        "@a": "linalg.cholesky linalg.inv linalg.det linalg.slogdet",
+        "@a / rcond": "linalg.pinv",
+        "@a n": "linalg.matrix_power",
+        "@a @b": "linalg.solve",
+        "@a / UPLO": "linalg.eigh linalg.eigvalsh",
+        "@a / mode": "linalg.qr",
+        "@a / full_matrices compute_uv": "linalg.svd",
+    },
+    "fft": {
+        "@a / n axis norm": "fft.fft fft.ifft fft.rfft fft.irfft fft.hfft fft.ihfft",
+        "@a / s axes norm": "fft.fft2 fft.ifft2 fft.rfft2 fft.irfft2 fft.fftn fft.ifftn fft.rfftn fft.irfftn",
+    },
+    # Methods of a RandomState on the lender, which random.state makes.
+    "random": {
+        "seed": "random.state",
+        "@state / size": """random.random_sample random.standard_normal random.standard_exponential
+            random.standard_cauchy""",
+        "@state / #loc #scale size": "random.normal random.laplace random.logistic random.gumbel",
+        "@state / #low #high size": "random.uniform",
+        "@state / #mean #sigma size": "random.lognormal",
+        "@state / #scale size": "random.exponential random.rayleigh",
+        "@state / #lam size": "random.poisson",
+        "@state #a #b / size": "random.beta",
+        "@state #a / size": "random.weibull random.pareto",
+        "@state #shape / #scale size": "random.gamma",
+        "@state #df / size": "random.chisquare random.standard_t",
+        "@state #n #p / size": "random.binomial",
+        "@state #p / size": "random.geometric",
+        "@state low / high size dtype": "random.randint",
+        "@state a / size replace @p": "random.choice",
+        "@state n": "random.permutation",
+    },
+    # Each of these has a prediction of its own, or none.
+    "other": {
+        "@a / order": "flatten",
+        "@a @indices / axis !out": "take",
+        "@arr @indices axis": "take_along_axis",
+        "@A reps": "tile",
+        "@a repeats / axis": "repeat",
+        "@v / k": "diag diagflat",
+        "@a / offset axis1 axis2 dtype": "trace",
+        "@a / n axis #prepend #append": "diff",
+        "@array pad_width / mode | constant_values": "pad",
+        "@a @v / side @sorter": "searchsorted",
+        "@x @xp @fp / left right period": "interp",
+        "*xi / | indexing sparse": "meshgrid",
+        "@a #b / rtol atol equal_nan": "allclose",
+        "@a1 @a2 / equal_nan": "array_equal",
+        "@arr @values / axis": "append",
+        "@a @b / axisa axisb axisc axis": "cross",
+        "@a @v / mode": "convolve correlate",
+        "@a": "nonzero flatnonzero argwhere linalg.eig linalg.eigvals",
+        "@ar / return_index return_inverse return_counts axis": "unique",
+        "@x / @weights minlength": "bincount",
+        "@a / ?bins range density @weights": "histogram",
+        "@x @bins / right": "digitize",
+        "@element @test_elements / assume_unique invert": "isin",
+        "@ar1 @ar2": "union1d intersect1d setdiff1d",
+        "@a ?q / axis | method keepdims": "percentile quantile",
+        "@m / @y rowvar bias ddof": "cov",
+        "@x / @y rowvar": "corrcoef",
+        "@f / | axis edge_order": "gradient",
+        "@y / @x dx axis": "trapezoid",
+        "@indices shape / order": "unravel_index",
+        "@keys": "lexsort",
+        "@p @x": "polyval",
+        "@x @y deg": "polyfit",
+        "@x / N increasing": "vander",
+        "@a @b / rcond": "linalg.lstsq",
+        "@A / tol": "linalg.matrix_rank",
+        "@x / p": "linalg.cond",
+    },
+}
+
+
+def _parse(name: str, family: str, signature: str) -> Operation:
+    def parameters(text: str) -> dict[str, str]:
+        return {parameter: mark for mark, parameter in re.findall(r"([@*!#?\[]*)(\w+)", text)}
+
+    return Operation(
+        name,
+        family,
+        required=tuple(parameters(signature.partition("/")[0])),
+        ordered=tuple(parameters(signature.partition("|")[0])),
+        marks=parameters(signature),
+    )
+
+
+OPERATIONS = {
+    name: _parse(name, family, signature)
+    for family, entries in _TABLE.items()
+    for signature, names in entries.items()
+    for name in names.split()
+}
+
+
+def unknown_operation(name: str, where: str, advice: str) -> Error:
+    return blended(Unsupported, "AttributeError", f"{name} is not an operation that {where} runs. {advice}")
+
+
+def resolve(xp: Any, name: str) -> Callable[..., Any]:
+    """Return the function behind an allowlisted name, in NumPy or CuPy."""
+    if name == "getitem":
+        return _getitem
+    if name.startswith("random."):
+        path = "random.RandomState" + ("" if name == "random.state" else name.removeprefix("random"))
+    else:
+        path = _PATHS.get(name, name)
+    function: Callable[..., Any] = functools.reduce(getattr, path.split("."), xp)
+    return function
+
+
+_PATHS = {
+    "setitem": "ndarray.__setitem__",
+    "astype": "ndarray.astype",
+    "flatten": "ndarray.flatten",
+    "view": "ndarray.view",
+    # Old memory may hold someone else's data.
+    "empty": "zeros",
+    "empty_like": "zeros_like",
+}
+
+
+def _getitem(array: Any, index: tuple[Any, ...]) -> Any:
+    result = array[index]
+    # For one element CuPy gives a 0-d view. NumPy does so only when the index has an ellipsis.
+    return result if type(result) is type(array) else array[(*index, ...)]

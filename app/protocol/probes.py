@@ -1,0 +1,48 @@
+"""What a neighbour's node and a lender say on a probe connection."""
+
+from typing import Annotated
+
+import msgspec
+
+from .addresses import Address
+from .codec import Decoder
+from .devices import Device
+from .limits import MAX_ADDRESSES, MAX_DEVICES
+from .version import Versions
+
+
+class Greeting(msgspec.Struct):
+    """The lender's first message. Its shape is the same in every version."""
+
+    versions: Versions
+    name: str
+
+
+class Echo(msgspec.Struct, tag=True):
+    """Comes straight back. Padding makes the trip depend on the link's speed as well as its latency."""
+
+    padding: bytes = b""
+
+
+class Describe(msgspec.Struct, tag=True):
+    token: bytes | None = None
+
+
+class Forget(msgspec.Struct, tag=True):
+    """The borrower gives up its pairing."""
+
+    token: bytes
+
+
+class Offer(msgspec.Struct):
+    """The answer to Describe and Forget."""
+
+    devices: Annotated[list[Device], msgspec.Meta(max_length=MAX_DEVICES)]
+    paired: bool
+    addresses: Annotated[list[Address], msgspec.Meta(max_length=MAX_ADDRESSES)]  # empty until paired
+
+
+Question = Echo | Describe | Forget
+decode_greeting: Decoder[Greeting] = Decoder(Greeting)
+decode_question: Decoder[Question] = Decoder(Question)
+decode_offer: Decoder[Offer] = Decoder(Offer)

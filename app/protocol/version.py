@@ -1,0 +1,30 @@
+"""How two machines agree on a protocol version and on optional features."""
+
+import msgspec
+
+from .errors import VersionMismatch
+
+
+class Versions(msgspec.Struct, frozen=True):
+    """The protocol versions that one side speaks. Its shape is the same in every version."""
+
+    oldest: int
+    newest: int
+
+    def __str__(self) -> str:
+        return str(self.newest) if self.oldest == self.newest else f"{self.oldest} to {self.newest}"
+
+
+VERSIONS = Versions(1, 1)
+FEATURES = ("resume",)
+
+
+def agree(ours: Versions, theirs: Versions, we: str, they: str) -> int:
+    """Return the newest version that both speak, or say which side to update."""
+    version = min(ours.newest, theirs.newest)
+    if version < max(ours.oldest, theirs.oldest):
+        older = we if ours.newest < theirs.newest else they
+        raise VersionMismatch(
+            f"NearGPU on {we} speaks protocol {ours}, and on {they} protocol {theirs}. Update NearGPU on {older}."
+        )
+    return version

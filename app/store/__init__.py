@@ -1,0 +1,1 @@
+"""Identity, pairings and settings: versioned files, written atomically, that only their owner can read."""

@@ -1,0 +1,47 @@
+"""The one file that people edit by hand."""
+
+import json
+import re
+import socket
+from typing import Annotated, Any, ClassVar
+
+import msgspec
+
+from ..protocol.limits import DEFAULT_PORT
+from ..protocol.text import plain_text
+from .files import StoredFile
+
+# A string is matched first, so that what looks like a comment inside one is left alone.
+_STRING = r'("(?:\\.|[^"\\\n])*")'
+_COMMENT = re.compile(_STRING + r"|(?://|#)[^\n]*|/\*.*?\*/", re.DOTALL)
+_TRAILING_COMMA = re.compile(_STRING + r"|,(?=\s*[}\]])")
+
+
+class Settings(StoredFile, forbid_unknown_fields=True):
+    FILE: ClassVar[str] = "settings.json"
+    IF_DELETED: ClassVar[str] = "to use the defaults; pairings, shares and attachments are kept in other files"
+
+    name: str | None = None  # what neighbours see; the host name if unset
+    port: Annotated[int, msgspec.Meta(ge=0, le=65535)] = DEFAULT_PORT  # 0 takes any free port
+    worker_python: str | None = None  # the interpreter or environment that has CuPy; NearGPU's own if unset
+
+    @property
+    def shown_name(self) -> str:
+        return plain_text(self.name or "") or plain_text(socket.gethostname().partition(".")[0]) or "neargpu"
+
+    @staticmethod
+    def parse(text: str) -> Any:
+        """Read JSON as people write it: with comments, a trailing comma, stray spaces, or keys in any case."""
+        for extra in (_COMMENT, _TRAILING_COMMA):
+            text = extra.sub(lambda match: match[1] or "\n" * match[0].count("\n"), text.replace("\r\n", "\n"))
+        return json.loads(text.strip("\x1a\0").rstrip() or "{}", object_pairs_hook=_tidy)
+
+
+def _tidy(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    record: dict[str, Any] = {}
+    for written, value in pairs:
+        key = written.strip().lower().replace("-", "_")
+        if key in record:
+            raise ValueError(f"`{key}` is given twice")
+        record[key] = (value.strip() or None) if isinstance(value, str) else value
+    return {key: value for key, value in record.items() if value is not None}

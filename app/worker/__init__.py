@@ -1,0 +1,1 @@
+"""The lease process: it runs one borrower's allowlisted operations on one device."""

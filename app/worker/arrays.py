@@ -1,0 +1,134 @@
+"""The array engine: one code path for CuPy and NumPy."""
+
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
+
+import numpy as np
+
+from ..protocol.arguments import ARRAY, DTYPE, Operands
+from ..protocol.arrays import blocks, bytes_of, size_of, wire_dtype
+from ..protocol.errors import Unsupported
+from ..protocol.lease import Define, Spec
+from ..protocol.limits import MAX_RESULTS
+from ..protocol.operations import OPERATIONS, Operation, resolve, unknown_operation
+from .backends import Backend
+from .engine import Engine, Prepared
+
+
+def _check_signature(operation: Operation, define: Define) -> None:
+    count, required = len(define.args), len(operation.required)
+    if count != required and not (operation.spreads and count >= required):
+        raise Unsupported(f"It takes {required} arguments by position, not {count}.")
+    for keyword in define.kwargs:
+        if keyword not in operation.marks or keyword in operation.required:
+            raise Unsupported(f"It takes no argument {keyword!r}. Update NearGPU on the lender.")
+    dtype = {**dict(zip(operation.required, define.args, strict=False)), **define.kwargs}.get("dtype")
+    if dtype is not None and not (isinstance(dtype, list) and dtype[:1] == [DTYPE]):
+        raise Unsupported("Its dtype must be numeric or bool.")
+
+
+class ArrayEngine(Engine):
+    def __init__(self, backend: Backend, lender: str) -> None:
+        self._backend = backend
+        self._xp = backend.xp
+        self._ndarray = backend.xp.ndarray
+        self._lender = lender
+
+    def prepare(self, define: Define) -> Prepared:
+        operation = OPERATIONS.get(define.operation)
+        if operation is None:
+            raise unknown_operation(define.operation, self._lender, f"Update NearGPU on {self._lender}.")
+        _check_signature(operation, define)
+        call = self._bind(resolve(self._xp, operation.name), define)
+        if operation.name == "random.state":
+            return Prepared(call, 0)
+        if define.results is None:
+            return Prepared(lambda inputs, numbers: self._as_arrays(call(inputs, numbers)), 0)
+        needs = 0 if operation.family == "view" else sum(map(size_of, define.results))
+        return Prepared(self._checked(call, define.results), needs)
+
+    @staticmethod
+    def _bind(function: Callable[..., Any], define: Define) -> Callable[[list[Any], list[Any]], Any]:
+        args, kwargs = define.args, define.kwargs
+        if not kwargs and all(arg == [ARRAY] for arg in args):
+            # The commonest call has nothing to decode.
+            count = len(args)
+            return lambda inputs, numbers: function(*inputs[:count])
+
+        def call(inputs: list[Any], numbers: list[Any]) -> Any:
+            decode = Operands(inputs, numbers).decode
+            return function(*[decode(arg) for arg in args], **{name: decode(arg) for name, arg in kwargs.items()})
+
+        return call
+
+    def _checked(
+        self, call: Callable[[list[Any], list[Any]], Any], specs: list[Spec]
+    ) -> Callable[[list[Any], list[Any]], Any]:
+        """Hold a call to the borrower's prediction, on which the program has already acted."""
+        expected = [(wire_dtype(spec.dtype), spec.shape) for spec in specs]
+        conform = self._conform
+        if len(expected) == 1:
+            dtype, shape = expected[0]
+
+            def run_one(inputs: list[Any], numbers: list[Any]) -> Any:
+                result = call(inputs, numbers)
+                return conform(result[0] if isinstance(result, tuple | list) else result, dtype, shape)
+
+            return run_one
+
+        def run(inputs: list[Any], numbers: list[Any]) -> tuple[Any, ...]:
+            results = call(inputs, numbers)
+            pairs = zip(results if expected else (), expected, strict=True)
+            return tuple(conform(result, dtype, shape) for result, (dtype, shape) in pairs)
+
+        return run
+
+    def _conform(self, result: Any, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Any:
+        array = result if type(result) is self._ndarray else self._as_array(result)
+        if array.shape != shape:
+            raise Unsupported(
+                f"Its result has shape {array.shape}, where NumPy on the borrower gives {shape}. "
+                "Compute this step on the host."
+            )
+        # CuPy and NumPy disagree on a few result dtypes. The borrower's NumPy decides.
+        return array if array.dtype == dtype else array.astype(dtype)
+
+    def _as_array(self, result: Any) -> Any:
+        """Keep results on the device as arrays, as CuPy does where NumPy returns a scalar."""
+        array = self._xp.asarray(result)
+        wire_dtype(array.dtype.name)
+        return array
+
+    def _as_arrays(self, result: Any) -> Any:
+        if not isinstance(result, tuple | list):
+            return () if result is None else self._as_array(result)
+        if len(result) > MAX_RESULTS:
+            raise Unsupported(f"It returns more than {MAX_RESULTS:,} arrays. Split the work.")
+        return tuple(map(self._as_array, result))
+
+    def size_of(self, spec: Spec) -> int:
+        return size_of(spec)
+
+    def allocate(self, spec: Spec) -> Any:
+        return self._xp.empty(spec.shape, wire_dtype(spec.dtype))
+
+    def write(self, array: Any, offset: int, data: bytes | memoryview) -> None:
+        if data:
+            target = array.reshape(-1).view(np.uint8)[offset : offset + len(data)]
+            self._backend.from_host(target, np.frombuffer(data, np.uint8))
+
+    def read(self, array: Any) -> Iterator[memoryview]:
+        for block in blocks(array):
+            yield bytes_of(self._backend.to_host(block))
+
+    def describe(self, array: Any) -> Spec:
+        return Spec(array.dtype.name, array.shape)
+
+    def storage(self, value: Any) -> tuple[Hashable, int]:
+        return self._backend.storage(value) if type(value) is self._ndarray else (id(value), 0)
+
+    def mark(self, busy: bool) -> None:
+        self._backend.mark(busy)
+
+    def synchronize(self) -> float | None:
+        return self._backend.synchronize()

@@ -1,0 +1,81 @@
+"""The few things that differ between NumPy on the CPU and CuPy on an NVIDIA GPU."""
+
+from collections import deque
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+
+
+class NumpyBackend:
+    def __init__(self, memory_limit: int | None) -> None:
+        self.xp: Any = np
+        np.seterr(all="ignore")  # as on a GPU
+
+    def to_host(self, array: Any) -> np.ndarray[Any, Any]:
+        return np.ascontiguousarray(array)
+
+    def from_host(self, target: Any, source: np.ndarray[Any, Any]) -> None:
+        target[...] = source
+
+    def storage(self, array: Any) -> tuple[Hashable, int]:
+        owner = array
+        while (base := getattr(owner, "base", None)) is not None:
+            owner = base
+        return id(owner), getattr(owner, "nbytes", array.nbytes)
+
+    def mark(self, busy: bool) -> None:
+        """NumPy computes during the call."""
+
+    def synchronize(self) -> float | None:
+        return None
+
+
+class CupyBackend:
+    """The broker sets CUDA_VISIBLE_DEVICES to the device's UUID, so it is always device 0 here."""
+
+    def __init__(self, memory_limit: int | None) -> None:
+        import cupy
+        import cupyx
+
+        self.xp: Any = cupy
+        # By default CuPy returns rubbish for a singular matrix where NumPy raises.
+        cupyx.seterr(linalg="raise")
+        if memory_limit:
+            # The session counts live arrays. This covers what an operation takes while it runs.
+            cupy.get_default_memory_pool().set_limit(size=memory_limit)
+        self._stream = cupy.cuda.get_current_stream()
+        self._events: deque[Any] = deque()  # start, end, start, end, ...
+        self._busy_s = 0.0
+        cupy.zeros(1).get()  # makes the context, so that a driver's fault shows when the lease opens
+
+    def to_host(self, array: Any) -> np.ndarray[Any, Any]:
+        host: np.ndarray[Any, Any] = array.get(order="C")
+        return host
+
+    def from_host(self, target: Any, source: np.ndarray[Any, Any]) -> None:
+        # CUDA has staged pageable memory by the time this returns, so the frame's buffer can be reused.
+        target.set(source)
+
+    def storage(self, array: Any) -> tuple[Hashable, int]:
+        memory = array.data.mem
+        return id(memory), memory.size
+
+    def mark(self, busy: bool) -> None:
+        self._events.append(self._stream.record())
+        if not busy:
+            self._collect()
+
+    def synchronize(self) -> float | None:
+        self._stream.synchronize()
+        self._collect()
+        return self._busy_s
+
+    def _collect(self) -> None:
+        while len(self._events) >= 2 and self._events[1].done:
+            start, end = self._events.popleft(), self._events.popleft()
+            self._busy_s += self.xp.cuda.get_elapsed_time(start, end) / 1000
+
+
+Backend = NumpyBackend | CupyBackend
+BACKENDS: dict[str, type[Backend]] = {"cpu": NumpyBackend, "cuda": CupyBackend}

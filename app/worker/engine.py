@@ -1,0 +1,49 @@
+"""What the worker asks of an engine. Handles, poison, the memory limit and timing are the session's business."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, NamedTuple
+
+from ..protocol.lease import Define, Spec
+
+
+class Prepared(NamedTuple):
+    """A template, ready to run."""
+
+    run: Callable[[list[Any], list[Any]], Any]  # takes inputs and numbers; returns a value or a tuple of values
+    needs: int  # bytes that the results are sure to take
+
+
+class Engine(ABC):
+    @abstractmethod
+    def prepare(self, define: Define) -> Prepared:
+        """Check a template against the allowlist. What it runs returns exactly the results that it declares."""
+
+    @abstractmethod
+    def size_of(self, spec: Spec) -> int: ...
+
+    @abstractmethod
+    def allocate(self, spec: Spec) -> Any:
+        """Make a C-contiguous array. It is never readable before `write` has filled it."""
+
+    @abstractmethod
+    def write(self, array: Any, offset: int, data: bytes | memoryview) -> None: ...
+
+    @abstractmethod
+    def read(self, array: Any) -> Iterator[memoryview]:
+        """Yield the array's bytes in C order, at most a chunk at a time."""
+
+    @abstractmethod
+    def describe(self, array: Any) -> Spec: ...
+
+    @abstractmethod
+    def storage(self, value: Any) -> tuple[Hashable, int]:
+        """Return what a value has in common with its views, and how many bytes that holds."""
+
+    @abstractmethod
+    def mark(self, busy: bool) -> None:
+        """Note that a stretch of work starts or ends, for a device that computes behind the worker's back."""
+
+    @abstractmethod
+    def synchronize(self) -> float | None:
+        """Wait for the device. Return its total busy seconds, or None if it computes only during calls."""

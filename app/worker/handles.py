@@ -1,0 +1,80 @@
+"""The values behind a lease's handles, the memory that they hold, and which of them are poisoned."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any
+
+from ..protocol.errors import Failure, OperationFailed, OutOfMemory
+from ..protocol.limits import MAX_HANDLES
+from ..protocol.sizes import format_size
+
+
+@dataclass(slots=True)
+class Storage:
+    """Memory that an array shares with its views. Poison sits here, so that it reaches all of them."""
+
+    key: Hashable
+    size: int
+    handles: int = 0
+    failure: Failure | None = None
+
+
+class Poisoned(Exception):
+    def __init__(self, failure: Failure) -> None:
+        self.failure = failure
+
+
+class Handles:
+    def __init__(self, memory_limit: int | None) -> None:
+        self.memory_used = 0
+        self._limit = memory_limit
+        self._entries: dict[int, tuple[Any, Storage]] = {}
+        self._storages: dict[Hashable, Storage] = {}
+
+    def values(self, handles: list[int]) -> list[Any]:
+        found = []
+        for handle in handles:
+            entry = self._entries.get(handle)
+            if entry is None:
+                raise OperationFailed(f"There is no array with handle {handle}.")
+            if entry[1].failure is not None:
+                raise Poisoned(entry[1].failure)
+            found.append(entry[0])
+        return found
+
+    def check_room(self, size: int) -> None:
+        if self._limit is not None and self.memory_used + size > self._limit:
+            raise OutOfMemory(
+                f"It needs {format_size(size)}, and {format_size(self.memory_used)} of the "
+                f"{format_size(self._limit)} that the owner lends is in use. Free some arrays, or use smaller ones."
+            )
+
+    def put(self, handle: int, value: Any, key: Hashable, size: int) -> None:
+        if handle in self._entries:
+            self.free(handle)
+        if len(self._entries) >= MAX_HANDLES:
+            raise OutOfMemory(f"A lease holds at most {MAX_HANDLES:,} arrays. Free some.")
+        storage = self._storages.get(key)
+        if storage is None:
+            self.check_room(size)
+            storage = self._storages[key] = Storage(key, size)
+            self.memory_used += size
+        storage.handles += 1
+        self._entries[handle] = (value, storage)
+
+    def put_poison(self, handle: int, failure: Failure) -> None:
+        self.free(handle)
+        if len(self._entries) < MAX_HANDLES:  # past the limit the handle stays unknown, which is an error too
+            self._entries[handle] = (None, Storage(None, 0, 1, failure))
+
+    def poison(self, handle: int, failure: Failure) -> None:
+        if (entry := self._entries.get(handle)) and entry[1].failure is None:
+            entry[1].failure = failure
+
+    def free(self, handle: int) -> None:
+        if entry := self._entries.pop(handle, None):
+            storage = entry[1]
+            storage.handles -= 1
+            if not storage.handles:
+                self._storages.pop(storage.key, None)
+                self.memory_used -= storage.size

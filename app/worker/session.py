@@ -1,0 +1,222 @@
+"""Carries out a lease's commands in order. A failure poisons what it touches and is kept for the next wait."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from time import perf_counter
+from typing import Any, NamedTuple
+
+from ..protocol.codec import encode
+from ..protocol.errors import Error, Failure, OperationFailed, OutOfMemory, ProtocolError, Unsupported, familiar_type
+from ..protocol.lease import Call, Caller, Command, Define, Fetch, Free, Question, Reply, Synchronize, Upload
+from ..protocol.limits import INLINE_BYTES, MAX_TEMPLATE_BYTES, MAX_UNREPORTED_FAILURES
+from .engine import Engine, Prepared
+from .handles import Handles, Poisoned
+
+
+class _Template(NamedTuple):
+    operation: str
+    results: int | None
+    written: list[int]
+    ready: tuple[Engine, Prepared] | Failure
+
+
+@dataclass(slots=True)
+class _Arriving:
+    """An upload whose chunks are still coming. It has no handle yet, so nothing can read it half filled."""
+
+    handle: int
+    engine: Engine
+    array: Any
+    size: int
+    offset: int = 0
+
+
+class Session:
+    def __init__(self, engines: dict[str, Engine], lender: str, memory_limit: int | None) -> None:
+        self.device_s = 0.0  # spent in the engines
+        self._engines = engines
+        self._lender = lender
+        self._handles = Handles(memory_limit)
+        self._templates: dict[int, _Template] = {}
+        self._thread = 0
+        self._unreported: dict[int, Failure] = {}
+        self._arriving: _Arriving | None = None
+        self._steps: dict[type, Callable[[Any], object]] = {
+            Call: self._call,
+            Free: self._free,
+            Define: self._define,
+            Upload: self._upload,
+            Caller: self._switch_thread,
+        }
+
+    def execute(self, commands: list[Command]) -> None:
+        self._arriving = None  # the borrower was interrupted, and never learnt that handle
+        if commands:
+            self._mark(True)
+            for command in commands:
+                self._steps[type(command)](command)
+            self._mark(False)
+
+    def receive_chunk(self, data: bytes | memoryview) -> None:
+        arriving = self._arriving
+        if arriving is None:
+            return  # the upload has already failed
+        if arriving.offset + len(data) > arriving.size:
+            raise ProtocolError("An upload is longer than its array.")
+        try:
+            arriving.engine.write(arriving.array, arriving.offset, data)
+            arriving.offset += len(data)
+            if arriving.offset == arriving.size:
+                self._arriving = None
+                self._handles.put(arriving.handle, arriving.array, *arriving.engine.storage(arriving.array))
+        except Exception as error:
+            self._arriving = None
+            self._handles.put_poison(arriving.handle, self._note("An upload", error))
+
+    def answer(self, request: int, question: Question) -> tuple[Reply, Iterator[memoryview] | None]:
+        """Return the reply, and the chunks that follow it."""
+        reply, chunks = Reply(request), None
+        try:
+            self._raise_unreported(isinstance(question, Synchronize) and question.every_thread)
+            if isinstance(question, Call):
+                self._answer_call(question, reply)
+            reply.busy_total_s = self._synchronize()
+            if isinstance(question, Fetch):
+                chunks = self._fetch(question, reply)
+            elif isinstance(question, Synchronize):
+                reply.memory_used = self._handles.memory_used
+        except Exception as error:
+            reply.failure = self._failure("A wait", error)
+        reply.device_total_s = self.device_s
+        return reply, chunks
+
+    def _raise_unreported(self, every_thread: bool) -> None:
+        thread = next(iter(self._unreported), self._thread) if every_thread else self._thread
+        if failure := self._unreported.pop(thread, None):
+            raise Poisoned(failure)
+
+    def _answer_call(self, call: Call, reply: Reply) -> None:
+        self._mark(True)
+        result = self._call(call)
+        self._mark(False)
+        if isinstance(result, Failure):
+            self._unreported.pop(self._thread, None)
+            raise Poisoned(result)
+        engine, values = result
+        reply.sequence = type(values) is tuple
+        reply.results = [engine.describe(value) for value in (values if reply.sequence else (values,))]
+
+    def _fetch(self, fetch: Fetch, reply: Reply) -> Iterator[memoryview] | None:
+        (array,) = self._handles.values([fetch.handle])
+        chunks = self._engine(fetch.engine).read(array)
+        first = next(chunks, memoryview(b""))
+        if len(first) > INLINE_BYTES:
+            return itertools.chain((first,), chunks)
+        reply.data = first.tobytes()
+        return None
+
+    def _synchronize(self) -> float:
+        started = perf_counter()
+        timed = [busy for engine in self._engines.values() if (busy := engine.synchronize()) is not None]
+        if not timed:
+            return self.device_s
+        self.device_s += perf_counter() - started
+        return sum(timed)
+
+    def _mark(self, busy: bool) -> None:
+        for engine in self._engines.values():
+            try:
+                engine.mark(busy)
+            except Exception as error:  # a GPU reports an earlier kernel's fault on whatever touches it next
+                self._note("An earlier call", error)
+
+    def _engine(self, name: str) -> Engine:
+        if name not in self._engines:
+            raise Unsupported(f"There is no {name[:40]} engine. Update NearGPU on {self._lender}.")
+        return self._engines[name]
+
+    def _define(self, define: Define) -> None:
+        if len(encode(define)) > MAX_TEMPLATE_BYTES:
+            raise ProtocolError("A template is too large.")
+        ready: tuple[Engine, Prepared] | Failure
+        try:
+            engine = self._engine(define.engine)
+            ready = engine, engine.prepare(define)
+        except Exception as error:
+            ready = self._failure(define.operation, error)
+        results = None if define.results is None else len(define.results)
+        self._templates[define.slot] = _Template(define.operation, results, define.written, ready)
+
+    def _call(self, call: Call) -> tuple[Engine, Any] | Failure:
+        template = self._templates.get(call.slot)
+        if template is None:
+            raise ProtocolError(f"Template {call.slot} was never defined.")
+        handles, stored = self._handles, 0
+        try:
+            if isinstance(template.ready, Failure):
+                raise Poisoned(self._keep(template.ready))
+            engine, (run, needs) = template.ready
+            inputs = handles.values(call.inputs)
+            handles.check_room(needs)
+            started = perf_counter()
+            result = run(inputs, call.numbers)
+            self.device_s += perf_counter() - started
+            for value in result if type(result) is tuple else (result,):
+                handles.put(call.output + stored, value, *engine.storage(value))
+                stored += 1
+            return engine, result
+        except Poisoned as poisoned:
+            failure = poisoned.failure  # not news: it was kept when it first happened
+        except Exception as error:
+            failure = self._note(template.operation, error)
+        for offset in range(stored):
+            handles.free(call.output + offset)
+        for offset in range(template.results or 0):
+            handles.put_poison(call.output + offset, failure)
+        for position in template.written:
+            if position < len(call.inputs):
+                handles.poison(call.inputs[position], failure)
+        return failure
+
+    def _free(self, free: Free) -> None:
+        for handle in free.handles:
+            self._handles.free(handle)
+
+    def _upload(self, upload: Upload) -> None:
+        try:
+            engine = self._engine(upload.engine)
+            size = engine.size_of(upload.spec)
+            if upload.data is not None and len(upload.data) != size:
+                raise OperationFailed("Its bytes do not fit its shape.")
+            self._handles.check_room(size)
+            self._arriving = _Arriving(upload.handle, engine, engine.allocate(upload.spec), size)
+        except Exception as error:
+            self._arriving = None
+            self._handles.put_poison(upload.handle, self._note("An upload", error))
+        if upload.data is not None:
+            self.receive_chunk(upload.data)
+
+    def _switch_thread(self, caller: Caller) -> None:
+        self._thread = caller.thread
+
+    def _note(self, what: str, error: Exception) -> Failure:
+        return self._keep(self._failure(what, error))
+
+    def _keep(self, failure: Failure) -> Failure:
+        """Keep a thread's first failure for that thread's next wait."""
+        if len(self._unreported) < MAX_UNREPORTED_FAILURES:
+            self._unreported.setdefault(self._thread, failure)
+        return failure
+
+    def _failure(self, what: str, error: Exception) -> Failure:
+        if isinstance(error, Poisoned):
+            return error.failure
+        if isinstance(error, Error):
+            kind, advice = type(error), ""
+        elif isinstance(error, MemoryError):
+            kind, advice = OutOfMemory, ". Free some arrays, or use smaller ones."
+        else:
+            kind, advice = OperationFailed, ""
+        cause = str(error)[:1000] or type(error).__name__
+        return Failure(kind.__name__, f"{what[:80]} failed on {self._lender}: {cause}{advice}", familiar_type(error))
