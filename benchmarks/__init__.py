@@ -1,0 +1,1 @@
+"""Measurements of NearGPU beside their floors. Run `python -m benchmarks.link`."""

@@ -1,0 +1,139 @@
+"""One user on one host, driven as a person would: through the command line, with real processes."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any, TypeVar
+
+import psutil
+
+import neargpu
+from neargpu.client.control import Control
+from neargpu.protocol import control as api
+from neargpu.protocol.addresses import Address
+from neargpu.store.pairings import Pairings
+
+T = TypeVar("T")
+
+NEARGPU = [sys.executable, "-P", "-m", "neargpu"]
+
+
+def until(condition: Callable[[], T | None], timeout: float = 20.0) -> T:
+    """Return the first true value of `condition`."""
+    deadline = time.monotonic() + timeout
+    while not (value := condition()):
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"still {value!r} after {timeout} s")
+        time.sleep(0.02)
+    return value
+
+
+class Machine:
+    """Without `inside`, which enters a host's namespace, the machine is confined to loopback."""
+
+    def __init__(self, name: str, home: Path, inside: Callable[[], AbstractContextManager[None]] | None = None) -> None:
+        self.name = name
+        self.home = home
+        self.inside = inside or contextlib.nullcontext
+        self.node: subprocess.Popen[str] | None = None
+        self.variables = {"NEARGPU_HOME": str(home), "NEARGPU_INTERFACE": "" if inside else "127.0.0.1"}
+        self.log = home.with_suffix(".log")
+        self._processes: list[subprocess.Popen[str]] = []
+
+    def spawn(self, *command: str | Path, **options: Any) -> subprocess.Popen[str]:
+        inherited = {name: value for name, value in os.environ.items() if name not in ("VIRTUAL_ENV", "CONDA_PREFIX")}
+        options["env"] = inherited | self.variables | options.get("env", {})
+        pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+        with self.inside():
+            process: subprocess.Popen[str] = subprocess.Popen(command, encoding="utf-8", **pipes | options)
+        self._processes.append(process)
+        return process
+
+    def attempt(self, *arguments: str | Path, typed: str = "", **options: Any) -> subprocess.CompletedProcess[str]:
+        process = self.spawn(*NEARGPU, *arguments, **options)
+        out, errors = process.communicate(typed, timeout=90)
+        return subprocess.CompletedProcess(arguments, process.returncode, out, errors)
+
+    def cli(self, *arguments: str | Path, **options: Any) -> str:
+        result = self.attempt(*arguments, **options)
+        if result.returncode:
+            raise RuntimeError(f"neargpu {arguments} on {self.name} gave {result.returncode}: {result.stderr}")
+        return result.stdout
+
+    def json(self, command: str) -> Any:
+        return json.loads(self.cli(command, "--json"))
+
+    def ask(self, action: api.Action[T]) -> T:
+        with self.inside():
+            return Control(self.home)(action)
+
+    def running(self) -> bool:
+        with self.inside():
+            return Control(self.home).running()
+
+    def start(self, *options: str) -> "Machine":
+        self.log.parent.mkdir(parents=True, exist_ok=True)
+        with self.log.open("a") as log:
+            node = self.node = self.spawn(*NEARGPU, "serve", "--name", self.name, *options, stdout=log, stderr=log)
+        until(lambda: self.running() or node.poll() is not None)
+        if node.poll() is not None:
+            raise RuntimeError(self.log.read_text())
+        return self
+
+    def stop(self) -> None:
+        with self.inside():
+            Control(self.home).stop()
+        if self.node is not None:
+            self.node.wait(20)
+
+    def peer(self, name: str) -> api.Peer | None:
+        return next((peer for peer in self.ask(api.GetSnapshot()).peers if peer.name == name), None)
+
+    def pair_with(self, lender: "Machine") -> None:
+        exchange = self.ask(api.StartPairing(lender.ask(api.Invite())))
+        until(lambda: self.ask(api.GetPairing(exchange.id)).state == "paired")
+
+    def attach_to(self, lender: "Machine", device: str = "cpu") -> None:
+        lender.ask(api.Share(device))
+        self.pair_with(lender)
+        self.ask(api.Attach(f"{lender.name}/{device}"))
+
+    def reach_lender_at(self, address: Address) -> None:
+        """Send this machine's programs through a proxy. Its node is stopped, or it would find the direct way."""
+        self.stop()
+        with Pairings.edit(self.home) as pairings:
+            pairings.lenders[0].addresses = [address]
+
+    @contextlib.contextmanager
+    def borrow(self, target: str | None = None, **options: Any) -> Iterator[neargpu.Gpu]:
+        """Borrow in this very process, as a program on this machine."""
+        with self.inside():
+            before = os.environ.copy()
+            os.environ.update(self.variables)
+            try:
+                gpu = neargpu.borrow(target, **options)
+            finally:
+                os.environ.clear()
+                os.environ.update(before)
+            with gpu:
+                yield gpu
+
+    def close(self) -> None:
+        for process in self._processes:
+            if process.poll() is None:
+                psutil.Process(process.pid).resume()
+                process.terminate()
+        with contextlib.suppress(neargpu.Error):
+            self.stop()  # a node that some command started
+        for process in self._processes:
+            with process, contextlib.suppress(subprocess.TimeoutExpired):
+                try:
+                    process.wait(10)
+                finally:
+                    process.kill()
