@@ -79,7 +79,8 @@ class Lending:
     async def _probe_engines(self) -> None:
         try:
             interpreter = await asyncio.to_thread(Interpreter.prepare, self._settings.worker_python, self._home)
-            self._inventory.set_engines(await asyncio.to_thread(interpreter.probe_engines), interpreter.python)
+            kinds = {device.kind for device in await self._inventory.devices()}
+            self._inventory.set_engines(await asyncio.to_thread(interpreter.probe_engines, kinds), interpreter.python)
             self._interpreter = interpreter
         except Error as error:
             self._inventory.set_engines(Engines({}, dict.fromkeys(("cpu", "cuda"), str(error).rstrip("."))), "")
@@ -88,7 +89,6 @@ class Lending:
     async def devices(self, with_engines: bool = False) -> list[Device]:
         """List this machine's devices. Their engines are known a moment after the node starts."""
         if with_engines:
-            await self._inventory.devices()  # load needs two readings
             await self._probed.wait()
         limits = {share.uuid: share.memory_limit for share in self._shares}
         return [

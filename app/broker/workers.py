@@ -38,11 +38,11 @@ class Interpreter:
     def command(self) -> list[str]:
         return [self.python, "-P", "-m", "neargpu.worker"]
 
-    def probe_engines(self) -> Engines:
+    def probe_engines(self, kinds: set[str]) -> Engines:
         """The node itself never imports CuPy: that would hold memory, and a crash would take the node along."""
         try:
             result = subprocess.run(
-                [*self.command, "--probe"],
+                [*self.command, "--probe", *kinds],
                 env=self.variables,
                 stdin=subprocess.DEVNULL,
                 capture_output=True,

@@ -20,6 +20,8 @@ def run(
 ) -> NoReturn:
     if not arguments or arguments == ["-m"]:
         raise BadInput("Name a script to run: `neargpu run train.py`, or `neargpu run -m MODULE`.")
+    if arguments[0].startswith("--"):
+        raise BadInput(f"`neargpu run` has no option {arguments[0]}. See `neargpu run --help`.")
     if not arguments[0].startswith("-") and not Path(arguments[0]).exists():
         raise BadInput(f"There is no file {arguments[0]}. Check the path, or use -m for a module.")
     if report is not None:

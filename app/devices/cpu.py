@@ -1,19 +1,33 @@
 """The CPU as a device, so that NearGPU can be tried on any machine. Its name always says what it is."""
 
 import time
+from typing import NamedTuple
 
 import psutil
 
 from ..protocol.devices import Device
 
 _STALE_S = 10.0
+_GLANCE_S = 0.1
+
+
+class _Sample(NamedTuple):
+    at: float
+    idle_s: float
+    total_s: float
+
+
+def _sample() -> _Sample:
+    times = psutil.cpu_times()
+    guests = getattr(times, "guest", 0.0) + getattr(times, "guest_nice", 0.0)  # also counted in user time
+    return _Sample(time.monotonic(), times.idle + getattr(times, "iowait", 0.0), sum(times) - guests)
 
 
 class Cpu:
     def __init__(self) -> None:
         cores = psutil.cpu_count()
         self._name = f"CPU ({cores} core{'' if cores == 1 else 's'})" if cores else "CPU"
-        self._last: tuple[float, float, float] | None = None
+        self._last: _Sample | None = None
 
     def read(self) -> Device:
         memory = psutil.virtual_memory()
@@ -28,11 +42,12 @@ class Cpu:
         )
 
     def _load(self) -> float | None:
-        """Return the load since the last reading, if that was recent."""
-        times = psutil.cpu_times()
-        now, idle = time.monotonic(), times.idle + getattr(times, "iowait", 0.0)
-        total = sum(times) - getattr(times, "guest", 0.0) - getattr(times, "guest_nice", 0.0)  # also in user time
-        last, self._last = self._last, (now, idle, total)
-        if last is None or now - last[0] > _STALE_S or total <= last[2]:
+        """Return the load since the last reading, or over a short glance if that was long ago."""
+        if self._last is None or time.monotonic() - self._last.at > _STALE_S:
+            self._last = _sample()
+            time.sleep(_GLANCE_S)
+        before, self._last = self._last, _sample()
+        total = self._last.total_s - before.total_s
+        if total <= 0:
             return None
-        return round(100 * min(1.0, max(0.0, 1 - (idle - last[1]) / (total - last[2]))), 1)
+        return round(100 * min(1.0, max(0.0, 1 - (self._last.idle_s - before.idle_s) / total)), 1)

@@ -15,6 +15,7 @@ from .files import StoredFile
 _STRING = r'("(?:\\.|[^"\\\n])*")'
 _COMMENT = re.compile(_STRING + r"|(?://|#)[^\n]*|/\*.*?\*/", re.DOTALL)
 _TRAILING_COMMA = re.compile(_STRING + r"|,(?=\s*[}\]])")
+_WORD_PROCESSED = str.maketrans("\u201c\u201d\u201e\u00a0\u200b\ufeff", '"""   ')
 
 
 class Settings(StoredFile, forbid_unknown_fields=True):
@@ -31,10 +32,18 @@ class Settings(StoredFile, forbid_unknown_fields=True):
 
     @staticmethod
     def parse(text: str) -> Any:
-        """Read JSON as people write it: with comments, a trailing comma, stray spaces, or keys in any case."""
-        for extra in (_COMMENT, _TRAILING_COMMA):
-            text = extra.sub(lambda match: match[1] or "\n" * match[0].count("\n"), text.replace("\r\n", "\n"))
-        return json.loads(text.strip("\x1a\0").rstrip() or "{}", object_pairs_hook=_tidy)
+        """Read JSON as people write it: with comments, a trailing comma, curly quotes, or keys in any case."""
+        try:
+            return _loosely(text)
+        except json.JSONDecodeError:  # only now, since a name may hold such characters
+            return _loosely(text.translate(_WORD_PROCESSED))
+
+
+def _loosely(text: str) -> Any:
+    text = re.sub(r"\r\n?", "\n", text)
+    for extra in (_COMMENT, _TRAILING_COMMA):
+        text = extra.sub(lambda match: match[1] or "\n" * match[0].count("\n"), text)
+    return json.loads(text.strip("\x1a\0").rstrip() or "{}", object_pairs_hook=_tidy)
 
 
 def _tidy(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Starts a worker, or with --probe says which engines this interpreter has."""
+"""Starts a worker, or with `--probe KIND...` says which engines this interpreter has for such devices."""
 
 import contextlib
 import os
@@ -20,8 +20,10 @@ from .loop import serve
 from .session import Session
 
 
-def _probe() -> Engines:
+def _probe(kinds: list[str]) -> Engines:
     engines = Engines({"cpu": [ENGINE]}, {})
+    if "cuda" not in kinds:
+        return engines
     try:
         import cupy
 
@@ -49,7 +51,7 @@ def _start(assignment: Assignment) -> Session:
 def main() -> None:
     warnings.simplefilter("ignore")
     if "--probe" in sys.argv:
-        print(msgspec.json.encode(_probe()).decode())
+        print(msgspec.json.encode(_probe(sys.argv[2:])).decode())
         return
     assignment = msgspec.json.decode(sys.stdin.buffer.readline(), type=Assignment)
     die_with_parent()

@@ -1,0 +1,135 @@
+"""What a node keeps, and whom it lets in."""
+
+import http.client
+import json
+import socket
+import ssl
+import sys
+
+import msgspec
+import psutil
+import pytest
+
+import neargpu
+from neargpu.client.dial import dial, upgrade
+from neargpu.protocol import control as api
+from neargpu.protocol.frames import CALLS, END, FrameReader, pack
+from neargpu.protocol.lease import Open, Resume, decode_failure
+from neargpu.protocol.version import VERSIONS, Versions
+from neargpu.store.pairings import Pairings
+from neargpu.store.running import RunningNode
+from neargpu.store.settings import Settings
+from testbed.machine import until
+
+
+def listening(machine):
+    return {each.laddr for each in psutil.Process(machine.node.pid).net_connections("tcp") if each.status == "LISTEN"}
+
+
+def test_a_node_listens_only_while_it_shares_and_only_where_it_is_confined(machine):
+    lender = machine("den")
+    (control,) = listening(lender)
+    lender.ask(api.Share("cpu"))
+    assert listening(lender) == {control, ("127.0.0.1", lender.ask(api.GetStatus()).port)}
+    lender.ask(api.Unshare())
+    assert listening(lender) == {control} and control.ip == "127.0.0.1"
+
+
+def test_identity_pairings_shares_and_attachments_survive_a_crash(pair):
+    lender, laptop = pair
+    lender.cli("share", "cpu", "--memory", "1g")
+    before = [each.json("status") for each in pair]
+    for each in pair:
+        each.node.kill()
+        each.node.wait()
+    lender.json("status")  # any command starts a node; this one comes back on another port
+    until(lambda: laptop.json("status")["attached"][0]["online"])
+    for old, new in zip(before, [each.json("status") for each in pair], strict=True):
+        assert [old[key] for key in ("name", "id", "pairings", "attached")] == [
+            new[key] for key in ("name", "id", "pairings", "attached")
+        ]
+    assert [each["memory_limit"] for each in lender.json("status")["shared"]] == [2**30]
+    laptop.stop()
+    with laptop.borrow() as gpu:  # with no node of its own
+        assert gpu.xp.ones(2).sum() == 2
+
+
+def test_a_stranger_learns_only_the_name_and_the_devices_figures(machine):
+    lender, laptop = machine("den"), machine("laptop")
+    lender.ask(api.Share("cpu"))
+    (device,) = until(lambda: laptop.peer(lender.name)).devices
+    assert device.memory_total and (device.uuid, device.temperature, device.problem) == (None, None, None)
+
+
+@pytest.mark.parametrize("headers", [{}, {"Authorization": "Bearer wrong"}, {"Origin": "null", "Authorization": None}])
+def test_the_control_api_refuses_strangers_and_web_pages(machine, headers):
+    lender = machine("den")
+    node = RunningNode.load(lender.home)
+    connection = http.client.HTTPConnection("127.0.0.1", node.port)
+    connection.request("POST", api.Quit.path(), "{}", {k: v or f"Bearer {node.token}" for k, v in headers.items()})
+    assert connection.getresponse().status == 403
+    connection.close()
+    assert lender.running()
+
+
+def open_lease(laptop, request, **changes):
+    lender = msgspec.structs.replace(Pairings.load(laptop.home).lenders[0], **changes)
+    connection = dial(lender)
+    try:
+        return connection, upgrade(connection, lender, request, 30)
+    except BaseException:
+        connection.close()
+        raise
+
+
+def test_a_lease_needs_the_token_the_version_and_to_resume_the_secret(pair):
+    lender, laptop = pair
+    with pytest.raises(neargpu.NotPaired):
+        open_lease(laptop, Open(VERSIONS, []), token=b"x" * 32)
+    with pytest.raises(neargpu.VersionMismatch, match=f"protocol 1.*protocol 7.*Update NearGPU on {lender.name}"):
+        open_lease(laptop, Open(Versions(7, 7), []))
+    with pytest.raises(neargpu.NotShared, match="It shares: cpu"):
+        open_lease(laptop, Open(VERSIONS, [], "cuda:5"))
+    assert lender.ask(api.GetStatus()).leases == []
+    connection, opened = open_lease(laptop, Open(Versions(1, 7), ["resume", "telepathy"]))
+    with connection:
+        assert (opened.version, opened.features) == (1, ["resume"])
+        with pytest.raises(neargpu.LenderLost):
+            open_lease(laptop, Open(VERSIONS, [], resume=Resume(opened.lease, b"guess", 0)))
+
+
+@pytest.mark.parametrize("nonsense", [b"\xff" * 40, pack(CALLS, 5), pack(CALLS, 1, payload=b"\xc1")], ids=len)
+def test_nonsense_ends_that_lease_and_no_other(pair, nonsense):
+    laptop = pair[1]
+    with laptop.borrow() as gpu:
+        connection, _ = open_lease(laptop, Open(VERSIONS, []))
+        with connection:
+            connection.sendall(nonsense)
+            reader, frame = FrameReader(), None
+            while frame is None or frame[0] != END:
+                if (frame := reader.take()) is None:
+                    reader.filled(connection.recv_into(reader.space()) or pytest.fail("closed with no reason"))
+        assert decode_failure(frame[4]).kind == "LenderLost"
+        assert gpu.xp.ones(2).sum() == 2
+
+
+def test_only_tls_1_3_is_spoken(pair):
+    old = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    old.check_hostname, old.verify_mode, old.maximum_version = False, ssl.CERT_NONE, ssl.TLSVersion.TLSv1_2
+    with socket.create_connection(("127.0.0.1", pair[0].ask(api.GetStatus()).port)) as plain, pytest.raises(OSError):
+        old.wrap_socket(plain)
+
+
+def test_the_workers_interpreter_is_a_setting(machine, numpy_only):
+    lender, laptop = machine("den", start=False), machine("laptop")
+    Settings(worker_python=str(lender.home / "nowhere")).save(lender.home)
+    lender.start("--port", "0")
+    with pytest.raises(neargpu.Error, match=r"cannot be shared: There is no Python at .*nowhere"):
+        lender.ask(api.Share("cpu"))
+    lender.stop()
+    (lender.home / "settings.json").write_text(json.dumps({"worker_python": str(numpy_only), "port": 0}))
+    laptop.attach_to(lender.start())
+    with laptop.borrow() as gpu:
+        command = psutil.Process(lender.ask(api.GetStatus()).leases[0].pid).cmdline()
+        assert command[0].startswith(str(numpy_only)) and command[0] != sys.executable
+        assert gpu.xp.ones(2).sum() == 2

@@ -1,0 +1,107 @@
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from neargpu.system import python_in
+from testbed.machine import NEARGPU
+
+SCRIPT = """
+import sys
+heavy = "numpy" in sys.modules
+import app, neargpu
+with neargpu.borrow() as gpu:
+    total = int(gpu.xp.arange(int(input())).sum())
+print(__name__, sys.argv[1:], app.OWNER, heavy, total, sys.version_info[1], sys.prefix, sep="|")
+sys.exit(7)
+"""
+
+
+@pytest.fixture
+def project(tmp_path):
+    (tmp_path / "app.py").write_text("OWNER = 'the user'")
+    (tmp_path / "job.py").write_text(SCRIPT)
+    return tmp_path
+
+
+def run(laptop, project, *arguments, **options):
+    result = laptop.attempt("run", *arguments, typed="5\n", cwd=project, **options)
+    assert result.returncode == 7, result.stderr
+    return result.stdout.strip().split("|"), result.stderr
+
+
+def contents(folder):
+    return {path for path in Path(folder).rglob("*") if "__pycache__" not in path.parts}
+
+
+@pytest.mark.parametrize("program", [["job.py"], ["-m", "job"]])
+def test_streams_arguments_and_exit_code_are_the_programs(laptop, project, program):
+    out, errors = run(laptop, project, "--report", "report.json", *program, "--python", "--help", "-m")
+    assert out[:5] == ["__main__", "['--python', '--help', '-m']", "the user", "False", "10"]
+    report = json.loads((project / "report.json").read_text())
+    assert (report["ops"], report["waits"], report["wait_sites"][0]["site"]) == (2, 1, "job.py:6")
+    assert sum(report["seconds"].values()) == pytest.approx(report["wall_s"])
+    assert errors.startswith("NearGPU: ") and "overhead at most" in errors
+
+
+def test_the_activated_environment_is_used_and_left_unchanged(laptop, project, numpy_only):
+    before = contents(numpy_only)
+    out, _ = run(laptop, project, "job.py", env={"VIRTUAL_ENV": str(numpy_only)})
+    assert (out[4], out[6]) == ("10", str(numpy_only))
+    assert contents(numpy_only) == before
+
+
+def test_another_python_version_with_only_numpy(laptop, project):
+    """.ci/run makes this folder: `env` is the environment, and `wheels` stands in for the package index."""
+    folder = Path(os.environ.get("NEARGPU_TEST_OTHER_PYTHON", "unset"))
+    if not folder.is_dir():
+        pytest.skip("needs NEARGPU_TEST_OTHER_PYTHON, as .ci/run sets it")
+    python, before = python_in(folder / "env"), contents(folder / "env")
+    assert subprocess.run([python, "-c", "import msgspec"], capture_output=True).returncode
+    offline = {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": str(project), "PIP_CONFIG_FILE": os.devnull}
+    failed = laptop.attempt("run", "--python", python, "job.py", cwd=project, env=offline)
+    assert failed.returncode == 1 and "Could not fetch msgspec" in failed.stderr and "Traceback" not in failed.stderr
+    for links in (folder / "wheels", project):  # the second run needs no index
+        out, errors = run(laptop, project, "--python", python, "job.py", env=offline | {"PIP_FIND_LINKS": str(links)})
+        assert out[4] == "10" and int(out[5]) != sys.version_info[1] and "overhead at most" in errors
+    assert contents(folder / "env") == before
+
+
+def test_child_processes_can_borrow_and_print_no_summary(laptop, project, numpy_only):
+    child = "import neargpu; print(neargpu.borrow().xp.ones(3).sum())"
+    parent = f"import subprocess, sys; subprocess.run([sys.executable, '-c', {child!r}])"
+    result = laptop.attempt("run", "--python", numpy_only, "-c", parent, cwd=project)
+    assert (result.stdout, result.stderr.count("NearGPU:")) == ("3.0\n", 1)
+
+
+def test_the_environments_own_sitecustomize_still_runs(laptop, project):
+    (project / "sitecustomize.py").write_text("print('mine')")
+    assert laptop.cli("run", "-c", "pass", env={"PYTHONPATH": str(project)}).split() == ["mine", "mine"]
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs Unix signals")
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_signals_are_the_programs(laptop, number):
+    program = laptop.spawn(*NEARGPU, "run", "-c", "import neargpu; neargpu.borrow(); print(flush=True); input()")
+    program.stdout.readline()
+    program.send_signal(number)
+    assert program.wait(20) == -number
+
+
+@pytest.mark.parametrize(
+    ("arguments", "says"),
+    [
+        ([], "Name a script"),
+        (["missing.py"], "no file missing.py"),
+        (["--python", "nowhere/python", "job.py"], "no Python at nowhere/python"),
+        (["--report", "nowhere/report.json", "job.py"], "Cannot write a report"),
+        (["--reprot", "report.json", "job.py"], "no option --reprot"),
+    ],
+)
+def test_bad_arguments_are_refused_before_the_program_starts(laptop, project, arguments, says):
+    result = laptop.attempt("run", *arguments, cwd=project)
+    assert (result.returncode, result.stderr.count("\n")) == (1, 1) and says in result.stderr

@@ -1,0 +1,129 @@
+import copy
+import math
+
+import numpy as np
+import pytest
+
+import neargpu
+from neargpu.client.arrays.random import DISTRIBUTIONS
+from neargpu.protocol.limits import MAX_TEMPLATES
+
+
+def test_host_and_device_arrays_never_mix_in_silence(gpu):
+    a, host = gpu.xp.ones(3), np.ones(3)
+    for mix in (lambda: a + host, lambda: host + a, lambda: gpu.xp.sum(host), lambda: a.__setitem__(..., host)):
+        with pytest.raises(TypeError, match=r"gpu\.xp\.asarray"):
+            mix()
+    with pytest.raises(TypeError, match=r"\.get\(\)"):
+        np.asarray(a)
+    assert isinstance(a.sum(), gpu.xp.ndarray)
+
+
+def test_arrays_of_two_leases_do_not_mix(gpu, laptop):
+    with laptop.borrow() as other, pytest.raises(neargpu.Unsupported, match="another lease"):
+        gpu.xp.ones(3) + other.xp.ones(3)
+
+
+def test_an_unknown_operation_or_argument_is_named_with_the_next_step(gpu):
+    with pytest.raises(neargpu.Unsupported, match=r"xp\.linalg\.expm is not an operation.*NumPy"):
+        gpu.xp.linalg.expm  # noqa: B018
+    assert not hasattr(gpu.xp, "load")
+    with pytest.raises(neargpu.Unsupported, match=r"sum does not take initial=.*axis"):
+        gpu.xp.ones(3).sum(initial=1)
+    with pytest.raises(neargpu.Unsupported, match="function"):
+        gpu.xp.pad(gpu.xp.ones(3), 1, lambda *args: None)
+    with pytest.raises(neargpu.Unsupported, match="dtype object"):
+        gpu.xp.zeros(3, dtype=object)
+
+
+def test_a_bad_shape_raises_at_once_as_numpy_would_and_spoils_nothing(gpu):
+    a = gpu.xp.ones(3)
+    with pytest.raises(ValueError, match="broadcast"):
+        a += gpu.xp.ones(4)
+    with pytest.raises(IndexError):
+        a[3] = 0
+    assert a.tolist() == [1, 1, 1]
+
+
+def test_one_and_one_point_zero_and_true_are_different_calls(gpu):
+    a = gpu.xp.ones(2, bool)
+    assert [(a + number).dtype for number in (1, 1.0, True)] == [np.int64, np.float64, bool]
+    assert [gpu.xp.arange(0, 3, step).dtype for step in (1, 1.0)] == [np.int64, np.float64]
+
+
+def test_python_protocols(gpu):
+    a = gpu.xp.arange(6.0).reshape(2, 3)
+    assert (float(a[1, 1]), int(a[0, 2]), complex(a[0, 1]), bool(a[0, 0]), a.item(4)) == (4, 2, 1, False, 4)
+    assert ([row.tolist() for row in a], 5 in a, 6 in a) == ([[0, 1, 2], [3, 4, 5]], True, False)
+    assert ("abc"[a.argmin()], f"{a.mean():.2f}", math.sqrt(a[1, 1])) == ("a", "2.50", 2)
+    duplicate = copy.deepcopy(a)
+    duplicate += 1
+    assert a.sum() == 15
+    with pytest.raises(ValueError, match="any"):
+        bool(a)
+
+
+def test_printing_a_large_array_downloads_only_its_corners(gpu):
+    host = np.arange(500_000).reshape(5, 1000, 100)
+    on_device, before = gpu.xp.asarray(host), gpu.report().bytes_down
+    assert str(on_device) == str(host)
+    assert gpu.report().bytes_down - before < 4000
+
+
+def test_memory_is_freed_when_the_last_view_dies(gpu):
+    before = gpu.memory_used()
+    a = gpu.xp.zeros(2**20)
+    view = a[::2]
+    del a
+    assert gpu.memory_used() == before + 8 * 2**20
+    del view
+    assert gpu.memory_used() == before
+
+
+def test_new_memory_reads_as_zeros(gpu):
+    for _ in range(5):
+        gpu.xp.ones(1000)
+        assert not gpu.xp.empty(1000).any()
+
+
+def test_more_shapes_than_templates_stay_right(gpu):
+    a, total = gpu.xp.arange(2 * MAX_TEMPLATES), gpu.xp.zeros((), int)
+    for at in range(2 * MAX_TEMPLATES):
+        total += a[at]
+    assert total == sum(range(2 * MAX_TEMPLATES))
+
+
+def test_a_seed_repeats_and_generators_are_independent(gpu):
+    random = gpu.xp.random
+    random.seed(3)
+    first = random.randn(5).tolist()
+    one, other = random.default_rng(2**70), random.default_rng(2**70)
+    drawn = one.random(3).tolist()
+    random.seed(3)
+    assert random.randn(5).tolist() == first != random.randn(5).tolist()
+    assert other.random(3).tolist() == drawn != one.random(3).tolist()
+
+
+ARGUMENTS = {"beta": (2, 3), "binomial": (10, 0.3), "geometric": (0.3,), "normal": (5, 2), "uniform": (1, 3)}
+ARGUMENTS |= dict.fromkeys(("weibull", "pareto", "gamma", "chisquare", "standard_t", "poisson"), (5,))
+
+
+@pytest.mark.parametrize("name", DISTRIBUTIONS)
+def test_each_distribution_has_numpys_quartiles_and_does_not_wait(gpu, name):
+    arguments, waits = ARGUMENTS.get(name, ()), gpu.report().waits
+    drawn = getattr(gpu.xp.random.RandomState(1), name)(*arguments, size=(200, 200))
+    expected = getattr(np.random.RandomState(2), name)(*arguments, size=(200, 200))
+    assert (drawn.shape, drawn.dtype.kind, gpu.report().waits) == (expected.shape, expected.dtype.kind, waits)
+    np.testing.assert_allclose(*(np.percentile(each, [25, 50, 75]) for each in (drawn.get(), expected)), atol=0.1)
+
+
+def test_integers_choices_and_shuffles(gpu):
+    generator, a = gpu.xp.random.default_rng(0), gpu.xp.arange(50)
+    assert set(generator.integers(1, 3, 200, endpoint=True).tolist()) == {1, 2, 3}
+    assert set(gpu.xp.random.randint(2, size=200).tolist()) == {0, 1}
+    assert generator.choice([5, 6, 7], 9, p=[0, 1, 0]).tolist() == [6] * 9
+    assert sorted(generator.choice(50, 50, replace=False).tolist()) == [*range(50)]
+    generator.shuffle(a)
+    assert sorted(a.tolist()) == [*range(50)] != a.tolist()
+    halves = generator.random(100_000, np.float16)
+    assert halves.dtype == np.float16 and halves.max() < 1

@@ -1,0 +1,163 @@
+"""Keeps every test off the real network, and provides real nodes to test against."""
+
+import importlib.util
+import ipaddress
+import itertools
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import venv
+from pathlib import Path
+
+ISOLATED = False
+if sys.platform == "linux":
+    from testbed.namespaces import leave_the_network
+
+    try:
+        leave_the_network()  # first of all, since it needs a process with one thread
+        ISOLATED = True
+    except OSError:
+        pass
+
+# Where namespaces are not to be had, these two hold the line.
+os.environ["NEARGPU_INTERFACE"] = "127.0.0.1"
+
+
+def refuse_outside_addresses(event, args):
+    if event in ("socket.connect", "socket.sendto") and isinstance(args[1], tuple):
+        host = args[1][0]
+        if host != "localhost" and not ipaddress.ip_address(host).is_loopback:
+            raise RuntimeError(f"A test tried to reach {host}.")
+
+
+if not ISOLATED:
+    sys.addaudithook(refuse_outside_addresses)
+
+STRAY_HOME = tempfile.TemporaryDirectory()
+os.environ["NEARGPU_HOME"] = STRAY_HOME.name  # never the developer's own
+os.environ["QT_QPA_PLATFORM"] = "offscreen"
+for variable in ("DISPLAY", "WAYLAND_DISPLAY"):
+    os.environ.pop(variable, None)
+
+import pytest  # noqa: E402
+from hypothesis import HealthCheck, settings  # noqa: E402
+
+from testbed.machine import Machine  # noqa: E402
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+TRY_QT = [sys.executable, "-c", "from PySide6.QtWidgets import QApplication; QApplication([])"]
+HAS_QT = importlib.util.find_spec("pytestqt") and not subprocess.run(TRY_QT, capture_output=True).returncode
+pytest_plugins = ["pytestqt.plugin"] if HAS_QT else []
+
+NUMBERS = itertools.count()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--no-skips", action="store_true", help="fail if a test lacks a program or library that it needs")
+
+
+def pytest_sessionfinish(session):
+    if session.config.option.no_skips and session.config.pluginmanager.get_plugin("terminalreporter").stats.get(
+        "skipped"
+    ):
+        session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+
+@pytest.fixture
+def qt():
+    if not HAS_QT:
+        pytest.skip("Qt cannot start here")
+
+
+@pytest.fixture
+def isolated():
+    if not ISOLATED:
+        pytest.skip("needs Linux network namespaces")
+
+
+def machines(folder):
+    made = []
+
+    def make(name, start=True):
+        machine = Machine(f"{name}-{next(NUMBERS)}", folder / f"{name}{len(made)}")
+        made.append(machine)
+        return machine.start("--port", "0") if start else machine
+
+    yield make
+    for machine in made:
+        machine.close()
+    for machine in made:
+        check_logs(machine)
+
+
+def check_logs(machine):
+    for log in (machine.log, machine.home / "node.log"):
+        if log.exists():
+            text = log.read_text()
+            assert "Traceback" not in text and "never retrieved" not in text, text
+
+
+@pytest.fixture
+def machine(tmp_path):
+    """Makes machines on loopback. No node may log a traceback."""
+    yield from machines(tmp_path)
+
+
+@pytest.fixture
+def pair(machine):
+    """A lender and a borrower of this test's own, attached."""
+    lender, laptop = machine("den"), machine("laptop")
+    laptop.attach_to(lender)
+    return lender, laptop
+
+
+@pytest.fixture(scope="session")
+def lasting_machine(tmp_path_factory):
+    yield from machines(tmp_path_factory.mktemp("lasting"))
+
+
+@pytest.fixture(scope="session", params=["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
+def laptop(request, lasting_machine):
+    """An attached borrower that tests share. Under `-m gpu` its lender lends a real GPU."""
+    lender, laptop = lasting_machine("lender"), lasting_machine("borrower")
+    laptop.attach_to(lender, request.param)
+    laptop.lender = lender
+    return laptop
+
+
+@pytest.fixture(scope="module")
+def gpu(laptop):
+    with laptop.borrow() as gpu:
+        yield gpu
+
+
+@pytest.fixture
+def lan(isolated, tmp_path):
+    if not (shutil.which("ip") and shutil.which("tc") and shutil.which("nft")):
+        pytest.skip("needs iproute2 and nftables")
+    from testbed.lan import Lan
+
+    lan = Lan(tmp_path)
+    yield lan
+    lan.close()
+    for host in lan.hosts:
+        check_logs(host)
+
+
+@pytest.fixture(scope="session")
+def numpy_only(tmp_path_factory):
+    """An environment of this Python version that has NumPy and nothing else."""
+    import numpy
+
+    folder = tmp_path_factory.mktemp("numpy-only")
+    venv.create(folder, symlinks=sys.platform != "win32")
+    (packages,) = folder.glob("**/site-packages")
+    for part in Path(numpy.__file__).parents[1].glob("numpy*"):
+        shutil.copytree(part, packages / part.name)
+    return folder

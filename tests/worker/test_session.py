@@ -1,0 +1,68 @@
+"""What a worker does with commands that our own client would never send."""
+
+import numpy as np
+import pytest
+
+from neargpu.protocol.arguments import ARRAY, DTYPE, LIST, SCALAR, TUPLE
+from neargpu.protocol.errors import ProtocolError
+from neargpu.protocol.lease import Call, Define, Fetch, Spec, Upload
+from neargpu.worker.arrays import ArrayEngine
+from neargpu.worker.backends import NumpyBackend
+from neargpu.worker.session import Session
+
+PAIR = Spec("float64", (2,))
+
+
+@pytest.fixture
+def session():
+    with np.errstate():
+        session = Session({"arrays": ArrayEngine(NumpyBackend(None), "den")}, "den", None)
+        session.execute([Upload(1, "arrays", PAIR, np.ones(2).tobytes())])
+        yield session
+
+
+def fetch(session, handle):
+    return session.answer(1, Fetch(handle, "arrays"))[0]
+
+
+@pytest.mark.parametrize(
+    ("operation", "args", "kwargs", "says"),
+    [
+        ("load", ["/etc/passwd"], {}, "not an operation"),
+        ("lib.stride_tricks.as_strided", [[ARRAY]], {}, "not an operation"),
+        ("zeros", [2, "O"], {}, "by position"),
+        ("zeros", [2], {"like": [ARRAY]}, "takes no argument"),
+        ("zeros", [2], {"dtype": "O"}, "numeric or bool"),
+        ("view", [[ARRAY], "O"], {}, "numeric or bool"),
+        ("zeros", [2], {"dtype": [DTYPE, "object"]}, "cannot hold dtype"),
+        ("copy", [[SCALAR, "object", 1]], {}, "cannot hold dtype"),
+        ("copy", [[LIST, "a", None]], {}, "cannot hold dtype"),
+        ("copy", [{"a": 1}], {}, "not plain data"),
+        ("copy", [[TUPLE, *[[TUPLE] * 1]]], {}, "shape"),
+        ("zeros", [3], {}, r"shape (3,)"),
+    ],
+)
+def test_a_call_outside_the_allowlist_fails_and_the_lease_goes_on(session, operation, args, kwargs, says):
+    session.execute([Define(0, "arrays", operation, args, kwargs, [PAIR], []), Call(0, [1], [], 2)])
+    for _ in range(2):
+        assert says in fetch(session, 2).failure.message
+    assert fetch(session, 1).data == np.ones(2).tobytes()
+
+
+def test_an_unknown_handle_or_engine_is_reported(session):
+    assert "no array with handle 9" in fetch(session, 9).failure.message
+    assert "no torch engine" in session.answer(1, Fetch(1, "torch"))[0].failure.message
+
+
+def test_half_an_upload_is_never_readable(session):
+    session.execute([Upload(2, "arrays", PAIR, None)])
+    session.receive_chunk(bytes(8))
+    session.execute([])
+    session.receive_chunk(bytes(8))
+    assert "no array with handle 2" in fetch(session, 2).failure.message
+
+
+def test_an_upload_cannot_overrun_its_array(session):
+    session.execute([Upload(2, "arrays", PAIR, None)])
+    with pytest.raises(ProtocolError):
+        session.receive_chunk(bytes(17))
