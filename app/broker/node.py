@@ -4,6 +4,7 @@ import asyncio
 import logging
 import os
 from pathlib import Path
+from typing import Any
 
 from ..discovery.interfaces import confinement, own_addresses
 from ..discovery.neighbourhood import Neighbourhood
@@ -157,5 +158,12 @@ def serve(home: Path, name: str | None, port: int | None, background: bool) -> N
         asyncio.run(_run(home, settings))
 
 
+def _report(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+    # Python 3.11 closes a transport twice if its peer hangs up just as writing resumes. The second time is harmless.
+    if not (isinstance(context.get("exception"), AttributeError) and "_call_connection_lost" in context["message"]):
+        loop.default_exception_handler(context)
+
+
 async def _run(home: Path, settings: Settings) -> None:
+    asyncio.get_running_loop().set_exception_handler(_report)
     await Node(home, settings).run()

@@ -52,8 +52,7 @@ def open_window(control: Control) -> None:
             with contextlib.suppress(asyncio.CancelledError):
                 await following
         finally:
-            if model.started_node:
-                control.stop()
+            await model.stop_own_node()
 
     with asyncio.Runner(loop_factory=lambda: qasync.QEventLoop(application)) as runner:
         runner.run(show())

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import subprocess
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
 from typing import TypeVar
@@ -60,7 +61,7 @@ class Model:
         self.nearby: list[Nearby] = []
         self.message: str | None = None  # why the last action failed
         self.node_problem: str | None = None
-        self.started_node = False
+        self._starts: list[asyncio.Future[object]] = []
         self._control = control
         self._chosen: str | None = None
         self._subscribers: list[Callable[[], None]] = []
@@ -109,8 +110,15 @@ class Model:
         self.spawn(self._start_node())
 
     async def _start_node(self) -> None:
-        self.started_node = await asyncio.to_thread(self._control.start) is not None or self.started_node
+        self._starts.append(asyncio.ensure_future(asyncio.to_thread(self._control.start)))
+        await asyncio.shield(self._starts[-1])
         self._stale.set()
+
+    async def stop_own_node(self) -> None:
+        """Stop the node if this window started it, even if it is still starting."""
+        outcomes = await asyncio.gather(*self._starts, return_exceptions=True)
+        if any(isinstance(outcome, subprocess.Popen) and outcome.poll() is None for outcome in outcomes):
+            await asyncio.to_thread(self._control.stop)
 
     async def run(self) -> None:
         try:

@@ -91,7 +91,7 @@ class ArrayEngine(Engine):
                 "Compute this step on the host."
             )
         # CuPy and NumPy disagree on a few result dtypes. The borrower's NumPy decides.
-        return array if array.dtype == dtype else array.astype(dtype)
+        return array if array.dtype == dtype else self._as_array(array).astype(dtype)
 
     def _as_array(self, result: Any) -> Any:
         """Keep results on the device as arrays, as CuPy does where NumPy returns a scalar."""

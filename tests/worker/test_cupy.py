@@ -24,7 +24,7 @@ def test_cupy_has_the_operation_and_takes_its_keywords(cupy, name):
     keywords = [parameter for parameter in operation.marks if parameter not in operation.required]
     if isinstance(function, cupy.ufunc):
         assert function.nin == len(operation.required) and set(keywords) <= {"out", "dtype", "casting"}
-    elif name in DOCUMENTED:
+    elif name in DOCUMENTED or name == "setitem":
         assert set(keywords) <= set(re.findall(r"\w+", function.__doc__.splitlines()[0]))
     else:
         inspect.signature(function).bind(*operation.required, **dict.fromkeys(keywords))
