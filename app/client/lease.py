@@ -168,7 +168,9 @@ class Lease:
         except ProtocolError as error:
             raise channel.fail(LenderLost(f"The lease on {self.lender.name} broke. {error}")) from None
         except BaseException:
-            self.meter.blocked.network += perf_counter() - started  # no reply has said otherwise
+            # No reply has said where the time went. If one comes later, it moves the device's share out.
+            unexplained_s = perf_counter() - started
+            self.meter.book_sending(unexplained_s, stalled_s=unexplained_s)
             raise
         download_s = 0.0 if into is None or reply.data is not None else perf_counter() - replied
         self.meter.book_wait(replied - started, held_ns / 1e9, download_s, reply)

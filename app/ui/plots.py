@@ -9,7 +9,7 @@ from PySide6.QtWidgets import QSizePolicy
 
 from ..protocol.control import HISTORY_S
 from .theme import COLOURS
-from .widgets import Card, Text, row
+from .widgets import Card, Text, column, row
 
 _HEADROOM = 1.15
 
@@ -48,7 +48,9 @@ class Plot(Card):
             )
             legend.append(Text(style="muted"))
             legend[-1].say(name, colour)
-        self.fill(row(Text(title, "caption"), None, *legend), self._plot)
+        body = column(row(Text(title, "caption"), None, *legend), self._plot)
+        body.setStretch(1, 1)
+        self.fill(body)
 
     def show_series(self, ages_s: Sequence[float], *series: Sequence[float]) -> None:
         for curve, values in zip(self.curves.values(), series, strict=True):

@@ -94,7 +94,7 @@ class Window(QMainWindow):
     def _refresh(self) -> None:
         model, snapshot = self._model, self._model.snapshot
         self._follow_requests(snapshot.requests if snapshot else [])
-        self.message.setText(model.message or model.node_problem or "")
+        self.message.setText("\n".join(filter(None, [model.node_problem, model.message])))
         self._banner.setVisible(bool(self.message.text()))
         self.dismiss.setVisible(model.message is not None)
         self.restart.setVisible(model.node_problem is not None)

@@ -55,47 +55,57 @@ PREDICTED = """
     t.sum((0, 2)) | i.mean() | m.sum() | t.std(ddof=1) | xp.sum(t, 0, xp.float64) | xp.max(a, axis=0, out=v); v
     xp.average(a, 1, v) | xp.linalg.norm(a, 2) | xp.linalg.norm(t, 1, (1, 2)) | xp.sum(a, out=v[1, ...]); v
     xp.cumsum(a) | xp.cumprod(a, 0) | xp.nancumsum(a, 1) | xp.nancumprod(v) | xp.sort(a, None) | xp.argsort(a, axis=0)
-    xp.partition(v, 2)[2] | xp.argpartition(v, 1)[1] | a.sort(); a
-    xp.copy(a) | xp.astype(a * 9, 'int8') | xp.empty_like(a).shape | xp.ones_like(a, 'i4') | xp.zeros_like(a, shape=5)
-    xp.full_like(i, 2.5) | xp.roll(a, (1, 2), (0, 1)) | xp.tril(t) | xp.triu(a, 1) | xp.fft.fftshift(a) | xp.fft.ifftshift(a, 0)
+    xp.partition(v, 2)[2] | xp.argpartition(v, 1)[1] | a.sort(); a | xp.copy(a) | xp.astype(a * 9, 'int8')
+    xp.empty_like(a).shape | xp.ones_like(a, 'i4') | xp.zeros_like(a, shape=5) | xp.full_like(i, 2.5)
+    xp.roll(a, (1, 2), (0, 1)) | xp.tril(t) | xp.triu(a, 1) | xp.fft.fftshift(a) | xp.fft.ifftshift(a, 0)
     a[1] | a[-1, 2] | a[::-1, None, 1:3] | t[..., 0] | a[i[0], k] | t[:, k, 1] | t[[1, 0], :, [3, 2]] | a[[]] | z[()]
     xp.reshape(t, (4, -1)) | a.reshape(2, 6, order='F') | xp.ravel(a.T) | a.T.flatten() | a.view('int64') | t.mT
-    xp.ascontiguousarray(a.T) | xp.asfortranarray(a, 'f4') | xp.transpose(t, (1, 2, 0)) | xp.permute_dims(t) | t.transpose(2, 0, 1)
-    xp.swapaxes(t, 0, 1) | xp.moveaxis(t, 0, -1) | xp.squeeze(a[:1]) | xp.flip(t, 1) | xp.expand_dims(a, (0, 2))
-    xp.broadcast_to(v, (2, 4)) | xp.diagonal(t, 1, 1, 2) | xp.rot90(a) | xp.real(c) | xp.imag(c) | a.imag | xp.fliplr(a)
-    xp.flipud(a) | xp.matrix_transpose(t) | xp.split(a, 2, 1) | xp.array_split(v, 3) | xp.hsplit(a, [1]) | xp.vsplit(a, 3)
-    xp.dsplit(t, 2) | xp.atleast_1d(z) | xp.atleast_2d(v, z) | xp.atleast_3d(a) | xp.broadcast_arrays(a, v)
-    a[1:, ::2] = 5; a | a[m] = 0; a | a[[2, 0], 1] = v[:2]; a | a[0] = [1, 2, 3, 4]; a | a[1:] += v; a | c.imag = a; c
+    xp.ascontiguousarray(a.T) | xp.asfortranarray(a, 'f4') | xp.transpose(t, (1, 2, 0)) | xp.permute_dims(t)
+    t.transpose(2, 0, 1) | xp.swapaxes(t, 0, 1) | xp.moveaxis(t, 0, -1) | xp.squeeze(a[:1]) | xp.flip(t, 1)
+    xp.expand_dims(a, (0, 2)) | xp.broadcast_to(v, (2, 4)) | xp.diagonal(t, 1, 1, 2) | xp.rot90(a) | xp.real(c)
+    xp.imag(c) | a.imag | xp.fliplr(a) | xp.flipud(a) | xp.matrix_transpose(t) | xp.split(a, 2, 1)
+    xp.array_split(v, 3) | xp.hsplit(a, [1]) | xp.vsplit(a, 3) | xp.dsplit(t, 2) | xp.atleast_1d(z)
+    xp.atleast_2d(v, z) | xp.atleast_3d(a) | xp.broadcast_arrays(a, v) | a[1:, ::2] = 5; a | a[m] = 0; a
+    a[[2, 0], 1] = v[:2]; a | a[0] = [1, 2, 3, 4]; a | a[1:] += v; a | c.imag = a; c
     xp.copyto(a, v, where=m); a | xp.fill_diagonal(a, 9); a | xp.put(a, [0, 5], [7, 8]); a | a.fill(3); a | a @= s; a
-    xp.put_along_axis(a, i[:, :1], 9.0, 1); a | w = a.T[1]; w *= 2; a | w = a.reshape(-1); a += 1; w | w = a[k]; w += 1; a
-    xp.empty((2, 3)).shape | xp.ones(3, bool) | xp.zeros(()) | xp.full((2, 2), 7) | xp.full(4, v) | xp.full(2, 2**63) | xp.full(2, 1j)
-    xp.eye(3, 4, 1) | xp.tri(3) | xp.identity(2, 'i2') | xp.arange(5) | xp.arange(1, 2, 0.1) | xp.arange(5, 0, -2, 'f4') | xp.arange(3, 0)
-    xp.linspace(0, 1, 7, False) | xp.linspace(0, 1j, 3) | xp.logspace(0, 2, 3) | xp.bartlett(5) | xp.blackman(5) | xp.hamming(5) | xp.hanning(0)
-    xp.fft.fftfreq(6, 0.1) | xp.fft.rfftfreq(7) | xp.array([v, v * 2]) | xp.array([[z, 1], [2, 3]]) | xp.array(3, ndmin=2) | w = xp.array(a); w += 1; a
-    xp.matmul(t, b) | v @ b | a @ v | v @ v | xp.dot(t, b) | xp.dot(z, a) | xp.outer(a, v) | xp.inner(t, a) | xp.vdot(c, a) | xp.kron(a, v)
-    xp.tensordot(t, a) | xp.tensordot(t, b, ([2], [0])) | xp.einsum('ij,jk', a, b) | xp.einsum('...j,j->j...', t, v) | xp.einsum('ii', s)
-    xp.concatenate([a, i], 1) | xp.concat((a, v), axis=None) | xp.concatenate(t) | xp.stack([a, a], -1) | xp.hstack([v, z]) | xp.hstack([a, a])
-    xp.vstack([a, v]) | xp.dstack([a, a]) | xp.column_stack([v, b])
-    xp.linalg.cholesky(s) | xp.linalg.inv(s) | xp.linalg.det(s) | xp.linalg.slogdet(s).logabsdet | xp.linalg.pinv(a) | xp.linalg.matrix_power(s, 3)
-    xp.linalg.solve(s, v) | xp.linalg.solve(s, b) | xp.linalg.eigh(s).eigenvalues | abs(xp.linalg.eigh(s)[1]) | xp.linalg.eigvalsh(s)
-    q, r = xp.linalg.qr(b); q @ r | abs(xp.linalg.qr(b, 'r')) | xp.linalg.qr(b, 'complete').Q.shape | xp.linalg.svd(t, compute_uv=False)
+    xp.put_along_axis(a, i[:, :1], 9.0, 1); a | w = a.T[1]; w *= 2; a | w = a.reshape(-1); a += 1; w
+    w = a[k]; w += 1; a | xp.empty((2, 3)).shape | xp.ones(3, bool) | xp.zeros(()) | xp.full((2, 2), 7) | xp.full(4, v)
+    xp.full(2, 2**63) | xp.full(2, 1j) | xp.eye(3, 4, 1) | xp.tri(3) | xp.identity(2, 'i2') | xp.arange(5)
+    xp.arange(1, 2, 0.1) | xp.arange(5, 0, -2, 'f4') | xp.arange(3, 0) | xp.linspace(0, 1, 7, False)
+    xp.linspace(0, 1j, 3) | xp.logspace(0, 2, 3) | xp.bartlett(5) | xp.blackman(5) | xp.hamming(5) | xp.hanning(0)
+    xp.fft.fftfreq(6, 0.1) | xp.fft.rfftfreq(7) | xp.array([v, v * 2]) | xp.array([[z, 1], [2, 3]])
+    xp.array(3, ndmin=2) | w = xp.array(a); w += 1; a | xp.matmul(t, b) | v @ b | a @ v | v @ v | xp.dot(t, b)
+    xp.dot(z, a) | xp.outer(a, v) | xp.inner(t, a) | xp.vdot(c, a) | xp.kron(a, v)
+    xp.tensordot(t, a) | xp.tensordot(t, b, ([2], [0])) | xp.einsum('ij,jk', a, b) | xp.einsum('...j,j->j...', t, v)
+    xp.einsum('ii', s) | xp.concatenate([a, i], 1) | xp.concat((a, v), axis=None) | xp.concatenate(t)
+    xp.stack([a, a], -1) | xp.hstack([v, z]) | xp.hstack([a, a]) | xp.vstack([a, v]) | xp.dstack([a, a])
+    xp.column_stack([v, b]) | xp.linalg.cholesky(s) | xp.linalg.inv(s) | xp.linalg.det(s)
+    xp.linalg.slogdet(s).logabsdet | xp.linalg.pinv(a) | xp.linalg.matrix_power(s, 3)
+    xp.linalg.solve(s, v) | xp.linalg.solve(s, b) | xp.linalg.eigh(s).eigenvalues | abs(xp.linalg.eigh(s)[1])
+    xp.linalg.eigvalsh(s) | q, r = xp.linalg.qr(b); q @ r | abs(xp.linalg.qr(b, 'r'))
+    xp.linalg.qr(b, 'complete').Q.shape | xp.linalg.svd(t, compute_uv=False)
     u, d, w = xp.linalg.svd(a, False); u * d @ w | [part.shape for part in xp.linalg.svd(a)]
-    xp.take(a, k, 1) | xp.take(a, 5) | xp.take_along_axis(a, i[:, :2], 1) | xp.tile(a, (2, 1, 2)) | xp.repeat(a, 2, 0) | a.repeat(2)
-    xp.diag(v, -1) | xp.diag(a) | xp.trace(t) | xp.diff(a, 2) | xp.pad(a, ((1, 0), (2, 3)), constant_values=4) | xp.pad(v, 2, 'reflect')
-    xp.searchsorted(xp.sort(v), a) | xp.interp(a, xp.sort(v), v) | xp.meshgrid(v, a[:, 0]) | xp.meshgrid(v, a[:, 0], indexing='ij')
-    xp.allclose(a, a) | xp.array_equal(a, i) | xp.result_type(b, 'i1') | xp.finfo(b.dtype).eps | (xp.ndim(t), xp.size(t), t.nbytes, len(t))
-    b * 2.0 | b * np.float64(2) | np.float32(2) * i | 2 ** i | 1 / i | 7 // i | 7 % i | -a | +a | abs(c) | ~m | m ^ m[0] | i << 2 | b * 1j
-    a < v | 0.5 >= a | i == 1 | i != 1.0 | i + True | divmod(i, 2) | a + [1, 2, 3, 4] | xp.copysign(a, -0.0) | xp.copysign(a, 0.0)
+    xp.take(a, k, 1) | xp.take(a, 5) | xp.take_along_axis(a, i[:, :2], 1) | xp.tile(a, (2, 1, 2)) | xp.repeat(a, 2, 0)
+    a.repeat(2) | xp.diag(v, -1) | xp.diag(a) | xp.trace(t) | xp.diff(a, 2)
+    xp.pad(a, ((1, 0), (2, 3)), constant_values=4) | xp.pad(v, 2, 'reflect') | xp.searchsorted(xp.sort(v), a)
+    xp.interp(a, xp.sort(v), v) | xp.meshgrid(v, a[:, 0]) | xp.meshgrid(v, a[:, 0], indexing='ij')
+    xp.allclose(a, a) | xp.array_equal(a, i) | xp.result_type(b, 'i1') | xp.finfo(b.dtype).eps
+    (xp.ndim(t), xp.size(t), t.nbytes, len(t)) | b * 2.0 | b * np.float64(2) | np.float32(2) * i | 2 ** i | 1 / i
+    7 // i | 7 % i | -a | +a | abs(c) | ~m | m ^ m[0] | i << 2 | b * 1j | a < v | 0.5 >= a | i == 1 | i != 1.0
+    i + True | divmod(i, 2) | a + [1, 2, 3, 4] | xp.copysign(a, -0.0) | xp.copysign(a, 0.0)
 """
 # The shape of each of these depends on the data, or is rare enough to be left to the lender.
 WAITING = """
-    a[m] | a[True] | xp.nonzero(m) | xp.where(m) | xp.flatnonzero(m) | xp.argwhere(m) | xp.unique(i, return_counts=True) | a.view('f4')
-    xp.bincount(k, v) | xp.histogram(a, 3, (0, 1)) | xp.histogram(a, xp.sort(v)) | xp.digitize(a, xp.sort(v)) | xp.isin(k, i) | xp.union1d(k, i)
-    xp.intersect1d(k, i) | xp.setdiff1d(k, i) | xp.percentile(a, [10, 50], 1) | xp.quantile(a, 0.5) | xp.cov(a) | xp.corrcoef(a)
-    xp.gradient(a) | xp.trapezoid(a) | xp.unravel_index(k, (2, 2)) | xp.lexsort(a) | xp.polyval(v, a) | xp.polyfit(v, v * v, 1) | xp.vander(v)
-    xp.linalg.lstsq(b, v, rcond=None)[0] | xp.linalg.matrix_rank(a) | xp.linalg.cond(s) | xp.sort(xp.linalg.eig(s).eigenvalues.real)
-    xp.sort(xp.linalg.eigvals(s).real) | xp.append(a, v) | xp.cross(a[:, :3], v[:3]) | xp.convolve(v, v) | xp.correlate(v, v, 'same')
-    xp.diagflat(v) | xp.repeat(v, [1, 0, 2, 1]) | xp.diff(v, prepend=0.0) | a[: k[0]] | xp.linspace(a.min(), a.max(), 3) | xp.zeros(k[0])
+    a[m] | a[True] | xp.nonzero(m) | xp.where(m) | xp.flatnonzero(m) | xp.argwhere(m) | xp.unique(i, return_counts=True)
+    a.view('f4') | xp.bincount(k, v) | xp.histogram(a, 3, (0, 1)) | xp.histogram(a, xp.sort(v))
+    xp.digitize(a, xp.sort(v)) | xp.isin(k, i) | xp.union1d(k, i) | xp.intersect1d(k, i) | xp.setdiff1d(k, i)
+    xp.percentile(a, [10, 50], 1) | xp.quantile(a, 0.5) | xp.cov(a) | xp.corrcoef(a)
+    xp.gradient(a) | xp.trapezoid(a) | xp.unravel_index(k, (2, 2)) | xp.lexsort(a) | xp.polyval(v, a)
+    xp.polyfit(v, v * v, 1) | xp.vander(v) | xp.linalg.lstsq(b, v, rcond=None)[0] | xp.linalg.matrix_rank(a)
+    xp.linalg.cond(s) | xp.sort(xp.linalg.eig(s).eigenvalues.real) | xp.sort(xp.linalg.eigvals(s).real)
+    xp.append(a, v) | xp.cross(a[:, :3], v[:3]) | xp.convolve(v, v) | xp.correlate(v, v, 'same')
+    xp.diagflat(v) | xp.repeat(v, [1, 0, 2, 1]) | xp.diff(v, prepend=0.0) | a[: k[0]] | xp.linspace(a.min(), a.max(), 3)
+    xp.zeros(k[0])
 """
 
 
@@ -154,14 +164,17 @@ def test_every_allowlisted_operation_has_a_case():
 
 # Each is tried on arrays of any shape and dtype, so most calls are wrong in some way.
 ANY_SHAPE = """
-    x + y | x / y | x & y | x < y | x * 2.5 | x - 1 | xp.where(x, y, 0) | xp.maximum(x, y) | xp.sqrt(x) | x += y; x | xp.add(x, 1, out=y)
-    x.sum(n) | x.mean((0, n)) | x.max(n, keepdims=True) | x.argmin(n) | x.var() | xp.median(x, n) | xp.cumsum(x, n) | xp.sort(x, n) | x.any(n)
-    x @ y | xp.dot(x, y) | xp.inner(x, y) | xp.outer(x, y) | xp.kron(x, y) | xp.vdot(x, y) | xp.tensordot(x, y, 1) | xp.einsum('...i,i...', x, y)
-    xp.concatenate([x, y], n) | xp.stack([x, y], n) | xp.hstack([x, y]) | xp.vstack([x, y]) | xp.dstack([x, y]) | xp.column_stack([x, y])
-    x.reshape(n, 2) | x.ravel() | xp.squeeze(x, n) | xp.tile(x, (2, 1)) | xp.repeat(x, 2, n) | xp.diag(x, n) | xp.trace(x) | xp.diff(x, axis=n)
-    xp.roll(x, 1, n) | xp.tril(x) | xp.pad(x, 1) | xp.take(x, [0], n) | xp.ascontiguousarray(x) | x.imag | x[n] = y; x | x[..., [0]] = y; x
-    xp.fft.fft(x, axis=n) | xp.fft.irfft(x) | xp.fft.rfftn(x) | xp.fft.irfft2(x) | xp.fft.fftn(x) | xp.linalg.det(x) | xp.linalg.svd(x) | xp.linalg.qr(x)
-    xp.linalg.solve(x, y) | xp.linalg.norm(x, axis=n) | xp.linalg.pinv(x) | xp.meshgrid(x, y) | xp.full(x.shape, y) | xp.round(x) | xp.clip(x, y, 2)
+    x + y | x / y | x & y | x < y | x * 2.5 | x - 1 | xp.where(x, y, 0) | xp.maximum(x, y) | xp.sqrt(x) | x += y; x
+    xp.add(x, 1, out=y) | x.sum(n) | x.mean((0, n)) | x.max(n, keepdims=True) | x.argmin(n) | x.var() | xp.median(x, n)
+    xp.cumsum(x, n) | xp.sort(x, n) | x.any(n) | x @ y | xp.dot(x, y) | xp.inner(x, y) | xp.outer(x, y) | xp.kron(x, y)
+    xp.vdot(x, y) | xp.tensordot(x, y, 1) | xp.einsum('...i,i...', x, y) | xp.concatenate([x, y], n)
+    xp.stack([x, y], n) | xp.hstack([x, y]) | xp.vstack([x, y]) | xp.dstack([x, y]) | xp.column_stack([x, y])
+    x.reshape(n, 2) | x.ravel() | xp.squeeze(x, n) | xp.tile(x, (2, 1)) | xp.repeat(x, 2, n) | xp.diag(x, n)
+    xp.trace(x) | xp.diff(x, axis=n) | xp.roll(x, 1, n) | xp.tril(x) | xp.pad(x, 1) | xp.take(x, [0], n)
+    xp.ascontiguousarray(x) | x.imag | x[n] = y; x | x[..., [0]] = y; x | xp.fft.fft(x, axis=n) | xp.fft.irfft(x)
+    xp.fft.rfftn(x) | xp.fft.irfft2(x) | xp.fft.fftn(x) | xp.linalg.det(x) | xp.linalg.svd(x) | xp.linalg.qr(x)
+    xp.linalg.solve(x, y) | xp.linalg.norm(x, axis=n) | xp.linalg.pinv(x) | xp.meshgrid(x, y) | xp.full(x.shape, y)
+    xp.round(x) | xp.clip(x, y, 2)
 """
 ARRAYS = st.builds(
     lambda shape, dtype: (np.arange(np.prod(shape, dtype=int)) ** 2 % 7).reshape(shape).astype(dtype),
