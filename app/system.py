@@ -1,6 +1,5 @@
 """Everything that differs between Linux, macOS and Windows: locks, signals, processes and socket options."""
 
-import asyncio
 import contextlib
 import os
 import signal
@@ -8,9 +7,15 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import IO, NoReturn
+from typing import IO, TYPE_CHECKING, NoReturn, TypeVar
+
+if TYPE_CHECKING:
+    import asyncio
+
+T = TypeVar("T")
 
 _KEEPALIVE = {"TCP_KEEPIDLE": 4, "TCP_KEEPALIVE": 4, "TCP_KEEPINTVL": 2, "TCP_KEEPCNT": 3, "TCP_USER_TIMEOUT": 10_000}
 
@@ -19,6 +24,7 @@ def notice_dead_peer(connection: socket.socket) -> None:
     """Have the system end a connection about ten seconds after the other machine falls silent.
 
     The system answers for a program that sits in a debugger, so this tells a paused borrower from a vanished one.
+    One that is frozen in mid-download counts as vanished, and has the grace period to come back.
     """
     with contextlib.suppress(OSError):
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
@@ -34,6 +40,15 @@ def firewall_command(platform: str, port: int) -> str:
     if platform == "darwin":
         return "sudo /usr/libexec/ApplicationFirewall/socketfilterfw --unblockapp PATH-OF-PYTHON"
     return f"sudo ufw allow {port}/tcp || sudo firewall-cmd --add-port={port}/tcp"
+
+
+def patiently(operation: Callable[[], T]) -> T:
+    """Retry a file operation briefly on Windows, which refuses to replace a file that another process has open."""
+    for _ in range(20 if sys.platform == "win32" else 0):
+        with contextlib.suppress(PermissionError):
+            return operation()
+        time.sleep(0.025)
+    return operation()
 
 
 def has_display() -> bool:
@@ -74,7 +89,7 @@ if sys.platform == "win32":
         signal.signal(signal.SIGINT, lambda *_: None)
         sys.exit(subprocess.call(command, env=env))
 
-    def on_termination(loop: asyncio.AbstractEventLoop, stop: Callable[[], object]) -> None:
+    def on_termination(loop: "asyncio.AbstractEventLoop", stop: Callable[[], object]) -> None:
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGBREAK):
             signal.signal(number, lambda *_: loop.call_soon_threadsafe(stop))
 
@@ -140,7 +155,7 @@ else:
         """Run a program in place of this one, so that its streams, signals and exit code are its own."""
         os.execve(command[0], list(command), env)
 
-    def on_termination(loop: asyncio.AbstractEventLoop, stop: Callable[[], object]) -> None:
+    def on_termination(loop: "asyncio.AbstractEventLoop", stop: Callable[[], object]) -> None:
         """Call `stop` on Ctrl-C, on a request to end, and when the terminal closes (unless under nohup)."""
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:

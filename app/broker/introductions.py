@@ -36,10 +36,14 @@ class Introductions:
         invitation = parse_invitation(text) if is_invitation(text) else None
         neighbour = await self._invited(invitation) if invitation else await self._borrowing.locate(text)
         fingerprint, address = neighbour.fingerprint or "", neighbour.addresses[0]
+        for earlier in self.exchanges.records():
+            if earlier.peer_id == neighbour.id and not earlier.over:  # its terminal or window may have closed
+                await self.confirm(earlier.id, False)
         exchange = LiveExchange(neighbour.name, str(address))
         exchange.record.peer_id = peer_id(fingerprint)
         self.exchanges.add(exchange)
         if neighbour.paired and invitation is None:
+            exchange.record.new = False
             exchange.move("paired")
             return exchange.record
         side = BorrowerSide(self._name, fingerprint, invitation.secret if invitation else None)

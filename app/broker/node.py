@@ -148,12 +148,13 @@ def serve(home: Path, name: str | None, port: int | None, background: bool) -> N
         Pairings.load(home)
         if name is not None and not plain_text(name):
             raise BadInput("A name needs at least one visible character. Try --name den-pc.")
+        stored = settings.name, settings.port
         settings.name = settings.name if name is None else plain_text(name)
         settings.port = settings.port if port is None else port
         # Someone at a terminal hears of a taken port at once. In the background the node keeps trying.
         if port is not None or (shares and not background):
             bind(settings.port).close()
-        if name is not None or port is not None or not (home / Settings.FILE).exists():
+        if (settings.name, settings.port) != stored or not (home / Settings.FILE).exists():
             settings.save(home)
         asyncio.run(_run(home, settings))
 

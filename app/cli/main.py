@@ -2,6 +2,7 @@
 
 import io
 import logging
+import re
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -13,12 +14,18 @@ from ..client.control import Control
 from ..protocol import control as api
 from ..protocol.addresses import split_target
 from ..protocol.errors import Error, NotPaired
+from ..protocol.invitation import is_invitation
 from ..protocol.limits import INVITATION_MINUTES, MAX_GRACE_S
 from ..protocol.text import quoted
 from . import output, pairing
 from .output import note
 
-app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+app = typer.Typer(
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 PeerName = Annotated[str, typer.Argument(metavar="PEER", help="A name, an id or an address.")]
@@ -104,12 +111,16 @@ def status(as_json: AsJson = False) -> None:
 
 @app.command()
 def share(
-    device: DeviceName = None,
+    words: Annotated[list[str] | None, typer.Argument(metavar="[DEVICE]", help="As `neargpu gpus` lists it.")] = None,
     memory: Annotated[str | None, typer.Option(metavar="SIZE", help="A limit: 8G, 7.5 GB, 50%, or none.")] = None,
     port: Port = None,
 ) -> None:
     """Offer a device to the network: the best one, unless another is named."""
-    control = _node()
+    words = list(words or ())
+    if memory is not None and (units := [word for word in words if re.fullmatch(r"%|[kmgt]i?b?", word, re.IGNORECASE)]):
+        memory += units[0]  # --memory 8 GB, without quotes
+        words.remove(units[0])
+    device, control = " ".join(words) or None, _node()
     shared = control(api.Share(device, memory, port))
     if device is None and shared.kind == "cpu":
         print("No NVIDIA GPU was found, so the CPU is shared.")
@@ -138,7 +149,9 @@ def end(lease: Annotated[str, typer.Argument(help="Its id, from `neargpu status`
 def pair(peer: Annotated[list[str], typer.Argument(metavar="PEER|INVITATION")]) -> None:
     """Pair with a lender, by six digits or by its invitation."""
     exchange = pairing.pair(_node(), " ".join(peer))  # an e-mail may have wrapped the invitation
-    print(f"Paired with {exchange.peer}. Next: `neargpu attach {quoted(exchange.peer)}`.")
+    print(
+        f"{'Paired' if exchange.new else 'Already paired'} with {exchange.peer}. Next: `neargpu attach {quoted(exchange.peer)}`."
+    )
 
 
 @app.command()
@@ -164,13 +177,15 @@ def unpair(peer: PeerName) -> None:
 
 
 @app.command()
-def attach(target: Annotated[str, typer.Argument(help="PEER or PEER/DEVICE.")]) -> None:
+def attach(target: Annotated[str, typer.Argument(help="PEER, PEER/DEVICE, or an invitation.")]) -> None:
     """Make a peer's device this machine's GPU."""
     control = _node()
+    if is_invitation(target):
+        target = pairing.pair(control, target).peer_id or ""
     try:
         attached = control(api.Attach(target))
     except NotPaired:
-        if not sys.stdin.isatty():
+        if not (sys.stdin and sys.stdin.isatty()):
             raise
         pairing.pair(control, split_target(target)[0])
         attached = control(api.Attach(target))

@@ -40,7 +40,7 @@ def _load(device: Device) -> str:
 
 
 def limit_of(device: Device) -> str:
-    return "" if device.memory_limit is None else f", up to {format_size(device.memory_limit)}"
+    return "" if device.memory_limit is None else f", up to {format_size(device.memory_limit)} for each program"
 
 
 def print_gpus(devices: list[Device]) -> None:
@@ -86,5 +86,5 @@ def print_status(status: Status) -> None:
     }
     for title, lines in sections.items():
         print(f"{title}:" + ("".join(f"\n  {line}" for line in lines) or " none"))
-    if status.problem:
-        print(f"Not on offer: {status.problem}")
+    for problem in filter(None, [status.problem, *(device.problem for device in status.shared)]):
+        print(f"Not on offer: {problem}")

@@ -28,6 +28,8 @@ def _ask(prompt: str, abandon: Callable[[], bool]) -> str | None:
     """Read a line, unless the other side gives up first. Return None then, and at the end of input."""
     lines: queue.SimpleQueue[bytes] = queue.SimpleQueue()
     print(prompt, end=" ", file=sys.stderr, flush=True)
+    if sys.stdin is None:
+        return None
     # Unbuffered: a thread that still held the buffer's lock would abort the interpreter at exit.
     unbuffered = open(sys.stdin.fileno(), "rb", buffering=0, closefd=False)  # noqa: SIM115
     threading.Thread(target=lambda: lines.put(unbuffered.readline()), daemon=True).start()
@@ -53,6 +55,15 @@ def _outcome(exchange: Exchange, latest: Callable[[], Exchange], waiting_for: st
     return exchange
 
 
+def _confirmed(abandon: Callable[[], bool]) -> bool:
+    while True:
+        answer = _ask("When they have typed it in, press Enter. To cancel, type no:", abandon)
+        if answer is None or answer.lower() in ("n", "no", "cancel", "q", "quit"):
+            return False
+        if answer.lower() in ("", "y", "yes", "ok", "done"):
+            return True
+
+
 def pair(control: Control, peer: str) -> Exchange:
     exchange = control(StartPairing(peer))
     exchange_id = exchange.id
@@ -64,14 +75,12 @@ def pair(control: Control, peer: str) -> Exchange:
         while exchange.state == "starting":
             time.sleep(_POLL_S)
             exchange = latest()
-        if exchange.failure is None:
+        if exchange.failure is None and exchange.new:
             note(PAIRING_WARNING)
         if exchange.code is not None and not exchange.over:
             print(f"Pairing code: {format_code(exchange.code)}", flush=True)
             note(f"Give it to the owner of {exchange.peer}, who types it into their window or `neargpu requests`.")
-            answer = _ask("Have they typed it in? [Y/n]", lambda: latest().over)
-            confirmed = answer is not None and answer.lower() in ("", "y", "yes")
-            exchange = control(ConfirmPairing(exchange_id, confirmed))
+            exchange = control(ConfirmPairing(exchange_id, _confirmed(lambda: latest().over)))
         return _outcome(exchange, latest, f"the owner of {exchange.peer} to type the code")
     except KeyboardInterrupt:
         control(ConfirmPairing(exchange_id, False))
@@ -90,9 +99,11 @@ def answer_request(control: Control) -> Exchange:
 
     note(f"{request.peer} ({request.address}) asks to borrow from this machine.\n{PAIRING_WARNING}")
     while True:
-        code = _ask(
-            f"Type the six digits on the screen of {request.peer}, or nothing to decline:", lambda: latest().over
-        )
+        try:
+            code = _ask(f"Type the six digits that {request.peer} shows, or nothing to decline:", lambda: latest().over)
+        except KeyboardInterrupt:
+            control(AnswerRequest(request.id, None))
+            raise
         try:
             answered = control(AnswerRequest(request.id, code or None))
         except BadInput as error:

@@ -23,7 +23,10 @@ def run(
     if arguments[0].startswith("--"):
         raise BadInput(f"`neargpu run` has no option {arguments[0]}. See `neargpu run --help`.")
     if not arguments[0].startswith("-") and not Path(arguments[0]).exists():
-        raise BadInput(f"There is no file {arguments[0]}. Check the path, or use -m for a module.")
+        advice = "Check the path, or use -m for a module."
+        if arguments[0].startswith("python"):
+            advice = "Name only the script, and choose its interpreter with --python."
+        raise BadInput(f"There is no file {arguments[0]}. {advice}")
     if report is not None:
         report = report.expanduser().absolute()
         if report.is_dir() or not os.access(report.parent, os.W_OK):

@@ -9,7 +9,7 @@ import ssl
 import time
 from collections.abc import Callable
 
-from ..protocol.errors import Error, LenderLost, ProtocolError, Unreachable
+from ..protocol.errors import Error, IdentityChanged, LenderLost, ProtocolError, Unreachable
 from ..protocol.frames import ACK, CHUNK, END, PING, REPLY, Frame, FrameReader, Outbox, pack
 from ..protocol.lease import decode_failure
 from ..protocol.limits import ACK_EVERY_BYTES, HEARTBEAT_S, SILENCE_S
@@ -124,7 +124,7 @@ class Channel:
             self.outbox.check_resume(lender_has)
         except Refused:
             raise self._gone("stopped sharing or shut down") from None
-        except (OSError, Unreachable):
+        except (OSError, Unreachable, IdentityChanged):  # another machine may have taken over its address
             if time.monotonic() - self._down_since < self._grace_s:
                 return False
             raise self._gone(f"has not answered for {time.monotonic() - self._down_since:.0f} s") from None

@@ -44,43 +44,44 @@ def _connect(lender: Lender, address: Address) -> ssl.SSLSocket:
     return connection
 
 
-def dial(lender: Lender) -> ssl.SSLSocket:
+def dial(lender: Lender, last_used: Address | None = None) -> tuple[ssl.SSLSocket, Address]:
     """Return the first connection on which the lender shows its pinned certificate. Nothing has been sent on it."""
-    outcomes: queue.SimpleQueue[ssl.SSLSocket | Exception] = queue.SimpleQueue()
+    outcomes: queue.SimpleQueue[tuple[Address, ssl.SSLSocket | Exception]] = queue.SimpleQueue()
     first = threading.Lock()
 
     def attempt(address: Address) -> None:
         try:
             connection = _connect(lender, address)
         except (OSError, UnicodeError, Error) as error:
-            outcomes.put(error)
+            outcomes.put((address, error))
             return
         if first.acquire(blocking=False):
-            outcomes.put(connection)
+            outcomes.put((address, connection))
         else:
             connection.close()
 
-    waiting, failures = list(lender.addresses), list[Exception]()
+    addresses = list(dict.fromkeys([*lender.addresses, *([last_used] if last_used else [])]))
+    waiting, failures = list(addresses), dict[Address, Exception]()
     deadline = time.monotonic() + 2 * CONNECT_S + _HEAD_START_S * len(waiting)
-    while len(failures) < len(lender.addresses) and time.monotonic() < deadline:
+    while len(failures) < len(addresses) and time.monotonic() < deadline:
         if waiting:
             threading.Thread(target=attempt, args=(waiting.pop(0),), daemon=True).start()
         try:
-            outcome = outcomes.get(timeout=_HEAD_START_S)
+            address, outcome = outcomes.get(timeout=_HEAD_START_S)
         except queue.Empty:
             continue
         if isinstance(outcome, ssl.SSLSocket):
-            return outcome
-        failures.append(outcome)
-    raise _explain(lender, failures)
+            return outcome, address
+        failures[address] = outcome
+    # Only the latest address speaks for the lender. The others may have passed to other machines long ago.
+    raise _explain(lender, failures.get(last_used or addresses[0]) if addresses else None)
 
 
-def _explain(lender: Lender, failures: list[Exception]) -> Error:
-    if any(isinstance(failure, ConnectionRefusedError) for failure in failures):
+def _explain(lender: Lender, failure: Exception | None) -> Error:
+    if isinstance(failure, ConnectionRefusedError):
         return Refused(f"{lender.name} is not sharing anything. Ask its owner to click Share, or run `neargpu share`.")
-    for failure in failures:
-        if isinstance(failure, IdentityChanged):
-            return failure
+    if isinstance(failure, IdentityChanged):
+        return failure
     return Unreachable(
         f"{lender.name} does not answer at {', '.join(map(str, lender.addresses))}. Check that it is awake and on "
         "this network. If its address has changed, `neargpu peers` finds it again."

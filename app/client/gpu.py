@@ -116,6 +116,7 @@ def borrow(target: str | None = None, *, grace: float | None = None) -> Gpu:
     """
     meter = Meter(perf_counter())
     meter.enter()
+    program.begin_borrowing()
     folder = home()
     grace_s = parse_grace(os.environ.get(program.GRACE, DEFAULT_GRACE_S) if grace is None else grace)
     lender, device = resolve_target(folder, target or os.environ.get(program.TARGET) or None)
@@ -126,8 +127,12 @@ def borrow(target: str | None = None, *, grace: float | None = None) -> Gpu:
 
 @atexit.register
 def _close_all() -> None:
+    failing = hasattr(sys, "last_value")  # an exception is ending the program
     for gpu in list(_open):
-        gpu._close(finish=False)
+        try:
+            gpu._close(finish=not failing)
+        except Error as error:
+            print(f"neargpu: {error}", file=sys.stderr)
 
 
 def _disown_all() -> None:

@@ -18,6 +18,7 @@ from ..protocol.codec import encode
 from ..protocol.errors import Error, LenderLost, ProtocolError, Unreachable, Unsupported
 from ..protocol.frames import CALLS, CHUNK, REPLY, REQUEST
 from ..protocol.lease import (
+    Abandon,
     Caller,
     Command,
     Free,
@@ -58,7 +59,7 @@ class Lease:
         self.meter = meter
         self._home = home
         self._grace_s = grace_s
-        connection = dial(lender)
+        connection, self._address = dial(lender)
         try:
             self._opened = upgrade(connection, lender, Open(VERSIONS, [*FEATURES], device, grace_s), WORKER_START_S)
         except BaseException as error:
@@ -73,6 +74,8 @@ class Lease:
         self._batch: list[bytes] = []
         self._batch_bytes = 0
         self._thread = 0
+        self._turns = 0  # how often the calling thread has changed
+        self._unanswered = False
         self._next_handle = 1
         self._requests = 0
         self._watches: dict[int, _Watch] = {}
@@ -98,9 +101,13 @@ class Lease:
                 raise Unsupported("A borrowed device cannot be used from a signal handler or a finalizer.")
             try:
                 meter.enter()
+                if self._unanswered:
+                    self._queue(encode(Abandon(self._requests)))
+                    self._unanswered = False
                 if (thread := threading.get_ident()) != self._thread:
                     self._queue(encode(Caller(thread)))
                     self._thread = thread
+                    self._turns += 1
                 if self._dead:
                     # Before the call, not at the end of the batch: it may need the memory.
                     self._queue_frees()
@@ -153,6 +160,7 @@ class Lease:
         if channel.outbox.room <= 0 or self._batch_bytes >= _BATCH_BYTES:
             self._flush()
         self._requests += 1
+        self._unanswered = True
         channel.add(REQUEST, join_request(self._requests, self._batch, encoded), self._batch)
         self._batch_bytes = 0
         started = perf_counter()
@@ -174,8 +182,10 @@ class Lease:
             raise
         download_s = 0.0 if into is None or reply.data is not None else perf_counter() - replied
         self.meter.book_wait(replied - started, held_ns / 1e9, download_s, reply)
-        if reply.failure is not None:
-            raise reply.failure.error()
+        failure = None if reply.failure is None else reply.failure.error()
+        self._unanswered = False
+        if failure is not None:
+            raise failure
         return reply
 
     def _download(self, reply: Reply, into: memoryview) -> None:
@@ -258,7 +268,7 @@ class Lease:
         with contextlib.suppress(Error):  # our node may have found the lender at a new address
             self.lender = Pairings.load(self._home).lender(self.lender.fingerprint) or self.lender
         request = Open(VERSIONS, [*FEATURES], None, self._grace_s, Resume(self.id, self._opened.secret, received))
-        connection = dial(self.lender)
+        connection, self._address = dial(self.lender, self._address)
         try:
             return connection, upgrade(connection, self.lender, request, CONNECT_S).received
         except BaseException:
@@ -268,7 +278,8 @@ class Lease:
     def close(self, finish: bool) -> None:
         """End the lease. With `finish`, first wait for queued work, and raise any error that nobody has seen."""
         try:
-            if finish and not self.over and self.meter.ops > self.meter.ops_at_reply:
+            unsure = self.meter.ops > self.meter.ops_at_reply or self._turns > 1 or self._unanswered
+            if finish and unsure and not self.over:
                 self.within(self.ask, Synchronize(every_thread=True))
         finally:
             # Another thread may be deep in a wait. Closing the connection under it ends the lease as well.

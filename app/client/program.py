@@ -3,7 +3,18 @@
 import os
 import sys
 from pathlib import Path
+from types import TracebackType
 
+from ..protocol.errors import (
+    Busy,
+    IdentityChanged,
+    LenderLost,
+    NotPaired,
+    NotShared,
+    SetupError,
+    Unreachable,
+    VersionMismatch,
+)
 from .meter import Meter, combine
 
 TARGET = "NEARGPU_TARGET"
@@ -11,8 +22,26 @@ GRACE = "NEARGPU_GRACE"
 REPORT = "NEARGPU_REPORT"
 MAIN = "NEARGPU_MAIN"  # startup/sitecustomize.py takes it away, so that child processes print no summary
 
+_ABOUT_THE_LENDER = (Busy, IdentityChanged, LenderLost, NotPaired, NotShared, SetupError, Unreachable, VersionMismatch)
+
 _meters: list[Meter] = []
 _under_run = REPORT in os.environ
+_tried = False
+
+
+def begin_borrowing() -> None:
+    """Under `run`, a missing lender ends the program with a message. Errors in its own code keep their traceback."""
+    global _tried
+    if _under_run and not _tried:
+        _tried, previous = True, sys.excepthook
+
+        def explain(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
+            if isinstance(error, _ABOUT_THE_LENDER):
+                print(f"neargpu: {error}", file=sys.stderr)
+            else:
+                previous(kind, error, traceback)
+
+        sys.excepthook = explain
 
 
 def count(meter: Meter) -> None:
@@ -30,4 +59,5 @@ def finish(wall_s: float) -> None:
     if sys.stdout is not None and not sys.stdout.closed:
         sys.stdout.flush()
     unused = "NearGPU: this process opened no lease. A program reaches the attached GPU through neargpu.borrow()."
-    print(report if _meters else unused, file=sys.stderr)
+    if _meters or not _tried:
+        print(report if _meters else unused, file=sys.stderr)

@@ -92,8 +92,10 @@ N = TypeVar("N", bound=Named)
 
 
 def matching(peers: Iterable[N], text: str) -> list[N]:
-    """Return the peers that a name, id or address fits. A whole id wins, so that no name can shadow one."""
+    """Return the peers that a name, id or address fits. No name can shadow a whole id or an IP address."""
     word, address, peers = folded(text), address_or_none(text), list(peers)
+    if address is not None and (":" in address.host or address.host.replace(".", "").isdigit()):
+        return [peer for peer in peers if address in peer.addresses]
     return [peer for peer in peers if peer.id == word] or [
         peer
         for peer in peers

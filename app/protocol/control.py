@@ -79,6 +79,7 @@ class Exchange(msgspec.Struct):
     code: str | None = None  # only on the borrower's side
     peer_id: str | None = None
     failure: Failure | None = None
+    new: bool = True  # False if the two were paired already
 
     @property
     def over(self) -> bool:

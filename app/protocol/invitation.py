@@ -14,7 +14,7 @@ from .limits import MAX_ADDRESSES
 from .text import typed
 
 _FORMAT = 1
-_SHAPE = re.compile(r"neargpu([0-9]{1,4})-([a-z0-9]{24,})\.?")
+_SHAPE = re.compile(r"neargpu([0-9]{1,4})-([a-z0-9]{24,})")
 
 
 class Invitation(msgspec.Struct, frozen=True, array_like=True):
@@ -35,7 +35,8 @@ def _checksum(body: bytes) -> bytes:
 
 
 def _match(text: str) -> re.Match[str] | None:
-    return _SHAPE.fullmatch(typed(text).lower().replace(" ", ""))
+    """Look past the spaces and quoting marks that an e-mail adds, and whatever stands around it."""
+    return _SHAPE.search(re.sub("[ >]", "", typed(text).lower()))
 
 
 def is_invitation(text: str) -> bool:

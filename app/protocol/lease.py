@@ -122,7 +122,13 @@ class Synchronize(msgspec.Struct, tag=6, array_like=True):
     every_thread: bool = False  # also report a failure that another thread left behind
 
 
-Command = Define | Call | Free | Upload | Caller
+class Abandon(msgspec.Struct, tag=7, array_like=True):
+    """The wait for this request was interrupted: free its results, and report its earlier failure again."""
+
+    request: int
+
+
+Command = Define | Call | Free | Upload | Caller | Abandon
 Question = Call | Fetch | Synchronize
 
 

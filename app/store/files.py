@@ -12,6 +12,7 @@ from typing import Any, ClassVar, Self
 import msgspec
 
 from ..protocol.errors import StoreError
+from ..system import patiently
 
 
 def home() -> Path:
@@ -44,14 +45,14 @@ def write_atomically(path: Path, content: bytes) -> None:
                 file.write(content)
                 file.flush()
                 os.fsync(descriptor)
-            Path(temporary).replace(path)
+            patiently(lambda: Path(temporary).replace(path))
         finally:
             Path(temporary).unlink(missing_ok=True)
 
 
 def read_if_present(path: Path) -> bytes | None:
     try:
-        return path.read_bytes()
+        return patiently(path.read_bytes)
     except (FileNotFoundError, NotADirectoryError):
         return None
     except OSError as error:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import ClassVar
 
 from ..protocol.errors import SetupError
-from ..system import try_lock
+from ..system import patiently, try_lock
 from .files import StoredFile, writing
 
 LOG_FILE = "node.log"
@@ -31,4 +31,4 @@ def sole_node(folder: Path) -> Iterator[None]:
         try:
             yield
         finally:
-            (folder / RunningNode.FILE).unlink(missing_ok=True)
+            patiently(lambda: (folder / RunningNode.FILE).unlink(missing_ok=True))

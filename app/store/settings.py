@@ -15,6 +15,7 @@ from .files import StoredFile
 _STRING = r'("(?:\\.|[^"\\\n])*")'
 _COMMENT = re.compile(_STRING + r"|(?://|#)[^\n]*|/\*.*?\*/", re.DOTALL)
 _TRAILING_COMMA = re.compile(_STRING + r"|,(?=\s*[}\]])")
+_PASTED_PATH = re.compile(r'"[A-Za-z]:(\\[^"\\\n]+)+\\?"')  # from Windows, with its backslashes not doubled
 _WORD_PROCESSED = str.maketrans("\u201c\u201d\u201e\u00a0\u200b\ufeff", '"""   ')
 
 
@@ -40,7 +41,7 @@ class Settings(StoredFile, forbid_unknown_fields=True):
 
 
 def _loosely(text: str) -> Any:
-    text = re.sub(r"\r\n?", "\n", text)
+    text = _PASTED_PATH.sub(lambda match: match[0].replace("\\", "\\\\"), re.sub(r"\r\n?", "\n", text))
     for extra in (_COMMENT, _TRAILING_COMMA):
         text = extra.sub(lambda match: match[1] or "\n" * match[0].count("\n"), text)
     return json.loads(text.strip("\x1a\0").rstrip() or "{}", object_pairs_hook=_tidy)

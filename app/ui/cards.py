@@ -84,7 +84,7 @@ class OwnCard(_DeviceCard):
 
     def show_device(self, device: Device, status: Status, has_gpu: bool) -> None:
         shared = any(each.uuid == device.uuid for each in status.shared)
-        limit = f", up to {format_size(device.memory_limit)}" if device.memory_limit else ""
+        limit = f", up to {format_size(device.memory_limit)} a program" if device.memory_limit else ""
         heat = None if device.temperature is None else f"{device.temperature} °C"
         only_cpu = None if has_gpu else "no NVIDIA GPU was found"
         self.title.setText(device.name)

@@ -1,5 +1,6 @@
 """The array engine: one code path for CuPy and NumPy."""
 
+import functools
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
@@ -11,8 +12,9 @@ from ..protocol.errors import Unsupported
 from ..protocol.lease import Define, Spec
 from ..protocol.limits import MAX_RESULTS
 from ..protocol.operations import OPERATIONS, Operation, resolve, unknown_operation
+from .adapters import ADAPTERS, apart_from
 from .backends import Backend
-from .engine import Engine, Prepared
+from .engine import Engine, Prepared, Run
 
 
 def _check_signature(operation: Operation, define: Define) -> None:
@@ -39,7 +41,13 @@ class ArrayEngine(Engine):
         if operation is None:
             raise unknown_operation(define.operation, self._lender, f"Update NearGPU on {self._lender}.")
         _check_signature(operation, define)
-        call = self._bind(resolve(self._xp, operation.name), define)
+        function = resolve(self._xp, operation.name)
+        if adapter := ADAPTERS.get(operation.name):
+            function = functools.partial(adapter, self._backend, function)
+        call = self._bind(function, define)
+        # CuPy's ufuncs see to overlap themselves, as does the adapter of setitem.
+        if define.written and not (operation.name == "setitem" or isinstance(function, self._xp.ufunc)):
+            call = self._unaliased(call, define.written[0])
         if operation.name == "random.state":
             return Prepared(call, 0)
         if define.results is None:
@@ -48,7 +56,7 @@ class ArrayEngine(Engine):
         return Prepared(self._checked(call, define.results), needs)
 
     @staticmethod
-    def _bind(function: Callable[..., Any], define: Define) -> Callable[[list[Any], list[Any]], Any]:
+    def _bind(function: Callable[..., Any], define: Define) -> Run:
         args, kwargs = define.args, define.kwargs
         if not kwargs and all(arg == [ARRAY] for arg in args):
             # The commonest call has nothing to decode.
@@ -61,9 +69,17 @@ class ArrayEngine(Engine):
 
         return call
 
-    def _checked(
-        self, call: Callable[[list[Any], list[Any]], Any], specs: list[Spec]
-    ) -> Callable[[list[Any], list[Any]], Any]:
+    def _unaliased(self, call: Run, written: int) -> Run:
+        def run(inputs: list[Any], numbers: list[Any]) -> Any:
+            target = inputs[written]
+            apart = [
+                each if at == written else apart_from(self._backend, target, each) for at, each in enumerate(inputs)
+            ]
+            return call(apart, numbers)
+
+        return run
+
+    def _checked(self, call: Run, specs: list[Spec]) -> Run:
         """Hold a call to the borrower's prediction, on which the program has already acted."""
         expected = [(wire_dtype(spec.dtype), spec.shape) for spec in specs]
         conform = self._conform

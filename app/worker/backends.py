@@ -24,6 +24,12 @@ class NumpyBackend:
             owner = base
         return id(owner), getattr(owner, "nbytes", array.nbytes)
 
+    def address(self, array: Any) -> int:
+        return int(array.__array_interface__["data"][0])
+
+    def spread_seed(self, seed: int) -> int:
+        return seed
+
     def mark(self, busy: bool) -> None:
         """NumPy computes during the call."""
 
@@ -60,6 +66,13 @@ class CupyBackend:
     def storage(self, array: Any) -> tuple[Hashable, int]:
         memory = array.data.mem
         return id(memory), memory.size
+
+    def address(self, array: Any) -> int:
+        return int(array.data.ptr)
+
+    def spread_seed(self, seed: int) -> int:
+        # CuPy seeds element i with seed + i, so seeds 0 and 1 would give the same numbers, shifted by one.
+        return int(np.random.SeedSequence(seed).generate_state(1, np.uint64)[0] >> np.uint64(2))
 
     def mark(self, busy: bool) -> None:
         self._events.append(self._stream.record())

@@ -6,11 +6,14 @@ from typing import Any, NamedTuple
 
 from ..protocol.lease import Define, Spec
 
+Run = Callable[[list[Any], list[Any]], Any]
+"""Takes a call's inputs and numbers. Returns a value, or a tuple of values."""
+
 
 class Prepared(NamedTuple):
     """A template, ready to run."""
 
-    run: Callable[[list[Any], list[Any]], Any]  # takes inputs and numbers; returns a value or a tuple of values
+    run: Run
     needs: int  # bytes that the results are sure to take
 
 

@@ -1,6 +1,7 @@
 """Reads frames from the broker and answers them, all on one thread: a second busy one would add milliseconds."""
 
 import socket
+from collections.abc import Iterator
 from time import perf_counter_ns
 
 from ..protocol.codec import encode
@@ -11,12 +12,17 @@ from .session import Session
 
 
 class _Backlog:
-    """The batches that ran since the last reply, to tell how much of a wait was spent finishing them."""
+    """A run of frames, to tell how much of a wait was spent finishing them."""
 
     def __init__(self) -> None:
         self.ended_ns = 0
         self.elapsed_s = 0.0
         self.device_s = 0.0
+
+    def add(self, started_ns: int, device_s: float) -> None:
+        self.ended_ns = perf_counter_ns()
+        self.elapsed_s += max(self.ended_ns - started_ns, 1) / 1e9
+        self.device_s += device_s
 
     def device_s_after(self, moment_ns: int) -> float:
         if self.ended_ns <= moment_ns:
@@ -24,9 +30,15 @@ class _Backlog:
         return min(1.0, (self.ended_ns - moment_ns) / 1e9 / self.elapsed_s) * self.device_s
 
 
+def _send_chunks(connection: socket.socket, chunks: Iterator[memoryview]) -> None:
+    for chunk in chunks:
+        connection.sendall(pack(CHUNK, 0, 0, 0, chunk))
+
+
 def serve(connection: socket.socket, session: Session) -> None:
     """Return when the broker hangs up."""
-    reader, backlog = FrameReader(), _Backlog()
+    # The run since the last reply, and the one before it, which a wait meets only if that reply's was interrupted.
+    reader, backlog, earlier = FrameReader(), _Backlog(), _Backlog()
     while True:
         frame = reader.take()
         if frame is None:
@@ -36,23 +48,21 @@ def serve(connection: socket.socket, session: Session) -> None:
             reader.filled(count)
             continue
         kind, _, _, arrived_ns, payload = frame
-        device_before = session.device_s
+        device_before, started_ns = session.device_s, perf_counter_ns()
         if kind == REQUEST:
             request = decode_request(payload)
             session.execute(request.commands)
             reply, chunks = session.answer(request.id, request.question)
-            reply.device_s = session.device_s - device_before + backlog.device_s_after(arrived_ns)
+            own_s = session.device_s - device_before
+            reply.device_s = own_s + backlog.device_s_after(arrived_ns) + earlier.device_s_after(arrived_ns)
             connection.sendall(pack(REPLY, 0, 0, arrived_ns, encode(reply)))
-            for chunk in chunks or ():
-                connection.sendall(pack(CHUNK, 0, 0, 0, chunk))
-            # Let go of the array, which the next command may free.
-            chunks, chunk, backlog = None, payload, _Backlog()
+            backlog.add(started_ns, own_s)
+            backlog, earlier = _Backlog(), backlog
+            if chunks is not None:
+                _send_chunks(connection, chunks)
         elif kind == CALLS:
-            started_ns = perf_counter_ns()
             session.execute(decode_commands(payload))
-            backlog.ended_ns = perf_counter_ns()
-            backlog.elapsed_s += max(backlog.ended_ns - started_ns, 1) / 1e9
-            backlog.device_s += session.device_s - device_before
+            backlog.add(started_ns, session.device_s - device_before)
         elif kind == CHUNK:
             session.receive_chunk(payload)
         else:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from ..protocol.codec import encode
 from ..protocol.errors import Error, Failure, OperationFailed, OutOfMemory, ProtocolError, Unsupported, familiar_type
-from ..protocol.lease import Call, Caller, Command, Define, Fetch, Free, Question, Reply, Synchronize, Upload
+from ..protocol.lease import Abandon, Call, Caller, Command, Define, Fetch, Free, Question, Reply, Synchronize, Upload
 from ..protocol.limits import INLINE_BYTES, MAX_TEMPLATE_BYTES, MAX_UNREPORTED_FAILURES
 from .engine import Engine, Prepared
 from .handles import Handles, Poisoned
@@ -42,12 +42,14 @@ class Session:
         self._thread = 0
         self._unreported: dict[int, Failure] = {}
         self._arriving: _Arriving | None = None
+        self._answered: tuple[Reply, Question, int] | None = None  # the latest, with its thread
         self._steps: dict[type, Callable[[Any], object]] = {
             Call: self._call,
             Free: self._free,
             Define: self._define,
             Upload: self._upload,
             Caller: self._switch_thread,
+            Abandon: self._abandon,
         }
 
     def execute(self, commands: list[Command]) -> None:
@@ -89,6 +91,7 @@ class Session:
         except Exception as error:
             reply.failure = self._failure("A wait", error)
         reply.device_total_s = self.device_s
+        self._answered = reply, question, self._thread
         return reply, chunks
 
     def _raise_unreported(self, every_thread: bool) -> None:
@@ -152,7 +155,7 @@ class Session:
         template = self._templates.get(call.slot)
         if template is None:
             raise ProtocolError(f"Template {call.slot} was never defined.")
-        handles, stored = self._handles, 0
+        handles, stored, inputs = self._handles, 0, []
         try:
             if isinstance(template.ready, Failure):
                 raise Poisoned(self._keep(template.ready))
@@ -160,8 +163,10 @@ class Session:
             inputs = handles.values(call.inputs)
             handles.check_room(needs)
             started = perf_counter()
-            result = run(inputs, call.numbers)
-            self.device_s += perf_counter() - started
+            try:
+                result = run(inputs, call.numbers)
+            finally:
+                self.device_s += perf_counter() - started
             for value in result if type(result) is tuple else (result,):
                 handles.put(call.output + stored, value, *engine.storage(value))
                 stored += 1
@@ -169,7 +174,8 @@ class Session:
         except Poisoned as poisoned:
             failure = poisoned.failure  # not news: it was kept when it first happened
         except Exception as error:
-            failure = self._note(template.operation, error)
+            shapes = ", ".join(str(getattr(value, "shape", "")) for value in inputs[:3])
+            failure = self._note(f"{template.operation} of {shapes}" if shapes else template.operation, error)
         for offset in range(stored):
             handles.free(call.output + offset)
         for offset in range(template.results or 0):
@@ -196,6 +202,16 @@ class Session:
             self._handles.put_poison(upload.handle, self._note("An upload", error))
         if upload.data is not None:
             self.receive_chunk(upload.data)
+
+    def _abandon(self, abandon: Abandon) -> None:
+        if self._answered is None or self._answered[0].id != abandon.request:
+            return
+        (reply, question, thread), self._answered = self._answered, None
+        if reply.failure is not None:
+            self._unreported[thread] = reply.failure
+        if isinstance(question, Call):
+            for offset in range(len(reply.results or ())):
+                self._handles.free(question.output + offset)
 
     def _switch_thread(self, caller: Caller) -> None:
         self._thread = caller.thread

@@ -74,7 +74,7 @@ def test_the_control_api_refuses_strangers_and_web_pages(machine, headers):
 
 def open_lease(laptop, request, **changes):
     lender = msgspec.structs.replace(Pairings.load(laptop.home).lenders[0], **changes)
-    connection = dial(lender)
+    connection, _ = dial(lender)
     try:
         return connection, upgrade(connection, lender, request, 30)
     except BaseException:

@@ -1,6 +1,7 @@
 """The command line as a person uses it, and what it says to bad input."""
 
 import contextlib
+import os
 import re
 import socket
 import sys
@@ -62,8 +63,8 @@ def test_attached_devices_are_numbered_in_order(machine):
 def test_sizes_and_devices(machine):
     lender = machine("den")
     total = lender.json("gpus")[-1]["memory_total"]
-    for text, limit in (("0.5 GB", 2**29), ("50%", total // 2), ("None", None)):
-        lender.cli("share", "cpu", "--memory", text)
+    for text, limit in (("0.5 GB", 2**29), ("1 gib", 2**30), ("50%", total // 2), ("None", None)):
+        lender.cli("share", "cpu", "--memory", *text.split())
         assert lender.json("status")["shared"][0]["memory_limit"] == limit
     refused(lender, "share", "--memory", "lots", says="not a size.*8G")
     refused(lender, "share", "cuda:9", says="no device 'cuda:9'. It has: .*cpu")
@@ -90,6 +91,19 @@ def test_a_wrong_code_in_two_terminals(machine):
     # A slip that is not six digits is asked for again, and does not use up the one try.
     refused(lender, "requests", typed=f"12\n{(code + 1) % 10**6:06}\n", says="not the one shown.*again")
     assert asking.wait(20) == 1 and "not the one shown" in asking.stderr.read()
+
+
+def test_pairing_survives_a_closed_terminal_and_a_closed_input(machine):
+    lender, laptop = machine("den"), machine("laptop")
+    lender.cli("share", "cpu")
+    abandoned = laptop.spawn(*NEARGPU, "pair", lender.name)
+    abandoned.stdout.readline()
+    abandoned.kill()
+    closing = {"preexec_fn": lambda: os.close(0)} if sys.platform != "win32" else {}
+    refused(laptop, "pair", lender.name, says="cancelled", **closing)
+    refused(laptop, "attach", lender.name, says="not paired", **closing)
+    assert "as cuda:0" in laptop.cli("attach", lender.cli("invite"))
+    assert laptop.cli("pair", lender.name).startswith("Already paired")
 
 
 def test_a_used_or_damaged_invitation(pair, machine):

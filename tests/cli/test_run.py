@@ -78,6 +78,19 @@ def test_child_processes_can_borrow_and_print_no_summary(laptop, project, numpy_
     assert (result.stdout, result.stderr.count("NearGPU:")) == ("3.0\n", 1)
 
 
+def test_an_error_in_work_that_nobody_waited_for_is_shown_at_exit(laptop):
+    script = "import neargpu; xp = neargpu.borrow().xp; xp.linalg.inv(xp.zeros((2, 2)))"
+    assert "neargpu: linalg.inv of (2, 2) failed" in laptop.attempt("run", "-c", script).stderr
+
+
+def test_a_missing_lender_is_one_line_and_the_programs_own_error_keeps_its_traceback(pair):
+    lender, laptop = pair
+    assert "Traceback" in laptop.attempt("run", "-c", "import neargpu; neargpu.borrow().xp.ones(2)[5]").stderr
+    lender.cli("unshare")
+    result = laptop.attempt("run", "-c", "import neargpu; neargpu.borrow()")
+    assert (result.returncode, result.stderr.count("\n")) == (1, 1) and "is not sharing" in result.stderr
+
+
 def test_the_environments_own_sitecustomize_still_runs(laptop, project):
     (project / "sitecustomize.py").write_text("print('mine')")
     assert laptop.cli("run", "-c", "pass", env={"PYTHONPATH": str(project)}).split() == ["mine", "mine"]

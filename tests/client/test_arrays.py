@@ -1,5 +1,6 @@
 import copy
 import math
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -28,6 +29,9 @@ def test_an_unknown_operation_or_argument_is_named_with_the_next_step(gpu):
     with pytest.raises(neargpu.Unsupported, match=r"xp\.linalg\.expm is not an operation.*NumPy"):
         gpu.xp.linalg.expm  # noqa: B018
     assert not hasattr(gpu.xp, "load")
+    for owner, name, says in ((gpu.xp.add, "at", "xp.add.at"), (gpu.xp.ones(1), "strides", "ndarray.strides")):
+        with pytest.raises(neargpu.Unsupported, match=says):
+            getattr(owner, name)
     with pytest.raises(neargpu.Unsupported, match=r"sum does not take initial=.*axis"):
         gpu.xp.ones(3).sum(initial=1)
     with pytest.raises(neargpu.Unsupported, match="function"):
@@ -45,6 +49,14 @@ def test_a_bad_shape_raises_at_once_as_numpy_would_and_spoils_nothing(gpu):
     assert a.tolist() == [1, 1, 1]
 
 
+def test_a_number_that_does_not_fit_raises_at_once_and_spoils_nothing(gpu):
+    a = gpu.xp.ones(2, "uint8")
+    for misfit in (lambda: a.fill(300), lambda: a.__iadd__(-1), lambda: a.__setitem__(..., [1, 300])):
+        with pytest.raises(OverflowError):
+            misfit()
+    assert a.tolist() == [1, 1]
+
+
 def test_one_and_one_point_zero_and_true_are_different_calls(gpu):
     a = gpu.xp.ones(2, bool)
     assert [(a + number).dtype for number in (1, 1.0, True)] == [np.int64, np.float64, bool]
@@ -56,6 +68,7 @@ def test_python_protocols(gpu):
     assert (float(a[1, 1]), int(a[0, 2]), complex(a[0, 1]), bool(a[0, 0]), a.item(4)) == (4, 2, 1, False, 4)
     assert ([row.tolist() for row in a], 5 in a, 6 in a) == ([[0, 1, 2], [3, 4, 5]], True, False)
     assert ("abc"[a.argmin()], f"{a.mean():.2f}", math.sqrt(a[1, 1])) == ("a", "2.50", 2)
+    assert (round(a.mean() / 3, 2), round(a[1, 2])) == (0.83, 5)
     duplicate = copy.deepcopy(a)
     duplicate += 1
     assert a.sum() == 15
@@ -84,6 +97,8 @@ def test_new_memory_reads_as_zeros(gpu):
     for _ in range(5):
         gpu.xp.ones(1000)
         assert not gpu.xp.empty(1000).any()
+        gpu.xp.ones(1000)
+        assert not gpu.xp.pad(gpu.xp.zeros(2), 499, "empty").any()
 
 
 def test_more_shapes_than_templates_stay_right(gpu):
@@ -115,6 +130,26 @@ def test_each_distribution_has_numpys_quartiles_and_does_not_wait(gpu, name):
     expected = getattr(np.random.RandomState(2), name)(*arguments, size=(200, 200))
     assert (drawn.shape, drawn.dtype.kind, gpu.report().waits) == (expected.shape, expected.dtype.kind, waits)
     np.testing.assert_allclose(*(np.percentile(each, [25, 50, 75]) for each in (drawn.get(), expected)), atol=0.1)
+
+
+def test_threads_that_draw_first_at_the_same_moment_get_different_numbers(gpu):
+    a = gpu.xp.ones((300, 300))
+    with ThreadPoolExecutor(4) as threads:
+        for seed in range(30):
+            gpu.xp.random.seed(seed)
+            assert len(set(threads.map(lambda _: (a @ a).max().item() and gpu.xp.random.rand().item(), range(4)))) == 4
+
+
+def test_neighbouring_seeds_are_unrelated(gpu):
+    one, other = (gpu.xp.random.default_rng(seed).poisson(5, 1000).get() for seed in (0, 1))
+    assert max((one[1:] == other[:-1]).mean(), (one[:-1] == other[1:]).mean()) < 0.3
+
+
+def test_a_weighted_choice_without_replacement(gpu):
+    generator = gpu.xp.random.default_rng(0)
+    picks = np.array([generator.choice(4, 2, replace=False, p=[0.7, 0.2, 0.1, 0]).get() for _ in range(1000)])
+    assert (picks[:, 0] != picks[:, 1]).all() and picks.max() == 2
+    np.testing.assert_allclose(np.bincount(picks[:, 0]) / 1000, [0.7, 0.2, 0.1], atol=0.05)
 
 
 def test_integers_choices_and_shuffles(gpu):

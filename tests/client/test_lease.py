@@ -15,7 +15,9 @@ import pytest
 import neargpu
 from neargpu.protocol import control as api
 from neargpu.protocol.addresses import Address
+from neargpu.protocol.limits import CONNECT_S, SILENCE_S
 from neargpu.protocol.operations import OPERATIONS, _parse
+from neargpu.store.pairings import Pairings
 from testbed.machine import until
 from testbed.proxy import Proxy
 
@@ -40,7 +42,7 @@ def keep_busy(gpu):
 
 def test_an_error_surfaces_at_the_next_wait_and_names_its_call(gpu):
     good, _ = gpu.xp.ones(2), singular(gpu)
-    with pytest.raises(neargpu.OperationFailed, match=rf"linalg\.inv failed on {gpu.peer}") as raised:
+    with pytest.raises(neargpu.OperationFailed, match=rf"linalg\.inv of \(2, 2\) failed on {gpu.peer}") as raised:
         good.get()
     assert isinstance(raised.value, np.linalg.LinAlgError)
     assert good.tolist() == [1, 1]
@@ -73,6 +75,47 @@ def test_an_error_that_no_wait_met_is_raised_when_the_lease_closes(laptop):
         singular(gpu)
     with pytest.raises(neargpu.Error, match="lease is closed"):
         kept.get()
+
+
+def test_another_threads_error_is_raised_when_the_lease_closes(laptop):
+    with pytest.raises(np.linalg.LinAlgError), laptop.borrow() as gpu, ThreadPoolExecutor(1) as other:
+        other.submit(singular, gpu).result()
+        gpu.synchronize()
+
+
+@posix
+def test_an_interrupted_wait_loses_no_error_and_leaks_no_result(pair):
+    lender, laptop = pair
+
+    def interrupted(wait):
+        worker.suspend()
+        threading.Timer(0.3, signal.pthread_kill, (threading.get_ident(), signal.SIGUSR1)).start()
+        with pytest.raises(KeyboardInterrupt):
+            wait()
+        worker.resume()
+
+    previous = signal.signal(signal.SIGUSR1, signal.default_int_handler)
+    with laptop.borrow() as gpu:
+        worker, mask = worker_of(lender), gpu.xp.ones(1000, bool)
+        interrupted(mask.nonzero)
+        assert gpu.memory_used() == 1000
+        singular(gpu)
+        interrupted(gpu.synchronize)
+        with pytest.raises(np.linalg.LinAlgError):
+            gpu.synchronize()
+    signal.signal(signal.SIGUSR1, previous)
+
+
+def test_a_stale_address_that_refuses_does_not_cut_the_grace_period_short(pair):
+    lender, laptop = pair
+    laptop.stop()
+    with Pairings.edit(laptop.home) as pairings:
+        pairings.lenders[0].addresses.append(Address("127.0.0.1", 1))
+    with laptop.borrow() as gpu:
+        one, node = gpu.xp.ones(1), psutil.Process(lender.node.pid)
+        node.suspend()
+        threading.Timer(SILENCE_S + CONNECT_S + 3, node.resume).start()  # past the first failed attempt to resume
+        assert one.item() == 1
 
 
 def test_an_operation_that_only_the_borrower_knows_is_refused_by_the_lender(laptop, monkeypatch):

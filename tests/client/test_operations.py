@@ -40,8 +40,17 @@ REDUCTIONS = [
     if operation.family == "reduction"
     for options in ["", ", axis=-2", *[", axis=1, keepdims=True"] * ("keepdims" in operation.marks)]
 ]
+
+
+def transform_input(name, options):
+    """A transform to real values gets a true half spectrum: for any other, libraries may differ."""
+    if to_real := re.fullmatch(r"fft\.(?:irfft(.?)|hfft)", name):
+        return f"xp.fft.rfft{to_real[1] or ''}(a{options})"
+    return "t" if re.match(r"fft\.(rfft|ihfft)", name) else "c"
+
+
 TRANSFORMS = [
-    f"xp.{name}({'t' if re.search(r'[.](rfft|ihfft)', name) else 'c'}{options})"
+    f"xp.{name}({transform_input(name, options)}{options})"
     for name, operation in OPERATIONS.items()
     if operation.family == "fft"
     for options in (["", ", 5, 0, 'ortho'"] if "n" in operation.marks else ["", ", s=(5, 6), axes=(1, 0)"])
@@ -94,16 +103,32 @@ PREDICTED = """
     7 // i | 7 % i | -a | +a | abs(c) | ~m | m ^ m[0] | i << 2 | b * 1j | a < v | 0.5 >= a | i == 1 | i != 1.0
     i + True | divmod(i, 2) | a + [1, 2, 3, 4] | xp.copysign(a, -0.0) | xp.copysign(a, 0.0)
 """
+# Forms that CuPy by itself refuses or gets wrong.
+PREDICTED += """\
+    v[1:] = v[:-1]; v | v[[3, 0, 2, 1]] = v; v | xp.copyto(v[1:], v[:-1]); v | a[:] = a[::-1]; a | k[k] = k * 0; k
+    s[...] = s.T; s | xp.matmul(s, s, out=s) | xp.cumsum(v[::-1], out=v) | xp.interp(a[:, 0], xp.sort(v), v)
+    xp.sort(v, kind='quicksort') | xp.argsort(k, kind='mergesort') | xp.linalg.solve(xp.stack([s, s * 2]), b)
+    xp.linalg.pinv(a, rcond=None) | xp.expand_dims(a, [0, 1]) | xp.ones_like(a, shape=()) | xp.zeros_like(i, shape=0)
+    xp.full_like(i, 3, shape=[2, 1]) | xp.clip(i.astype('u1'), -5, 300)
+"""
+PREDICTED += """\
+    xp.isin(k, i) | xp.append(a, v) | xp.append(a, i, 1) | xp.digitize(a, xp.sort(v)) | xp.polyval(v, a)
+    w = xp.zeros(2, 'u8'); w[:] = [2**63 + 1, 1]; w | k[:2] = [2**60 + 1, 1.0]; k
+    xp.put(k, [0, 1], [2**60 + 1, 1.0]); k
+    w = xp.asarray(np.asfortranarray(np.ones((2, 3)))); w.T.ravel()[1] = 5; w
+"""
 # The shape of each of these depends on the data, or is rare enough to be left to the lender.
 WAITING = """
+    xp.tril_indices(3, -1) | xp.triu_indices(2, 0, 3) | xp.diag_indices(2) | xp.indices((2, 3)) | a[xp.ix_(k, k)]
+    xp.histogram2d(v, v, 2)
     a[m] | a[True] | xp.nonzero(m) | xp.where(m) | xp.flatnonzero(m) | xp.argwhere(m) | xp.unique(i, return_counts=True)
     a.view('f4') | xp.bincount(k, v) | xp.histogram(a, 3, (0, 1)) | xp.histogram(a, xp.sort(v))
-    xp.digitize(a, xp.sort(v)) | xp.isin(k, i) | xp.union1d(k, i) | xp.intersect1d(k, i) | xp.setdiff1d(k, i)
+    xp.union1d(k, i) | xp.intersect1d(k, i) | xp.setdiff1d(k, i)
     xp.percentile(a, [10, 50], 1) | xp.quantile(a, 0.5) | xp.cov(a) | xp.corrcoef(a)
-    xp.gradient(a) | xp.trapezoid(a) | xp.unravel_index(k, (2, 2)) | xp.lexsort(a) | xp.polyval(v, a)
+    xp.gradient(a) | xp.trapezoid(a) | xp.unravel_index(k, (2, 2)) | xp.lexsort(a)
     xp.polyfit(v, v * v, 1) | xp.vander(v) | xp.linalg.lstsq(b, v, rcond=None)[0] | xp.linalg.matrix_rank(a)
     xp.linalg.cond(s) | xp.sort(xp.linalg.eig(s).eigenvalues.real) | xp.sort(xp.linalg.eigvals(s).real)
-    xp.append(a, v) | xp.cross(a[:, :3], v[:3]) | xp.convolve(v, v) | xp.correlate(v, v, 'same')
+    xp.cross(a[:, :3], v[:3]) | xp.convolve(v, v) | xp.correlate(v, v, 'same')
     xp.diagflat(v) | xp.repeat(v, [1, 0, 2, 1]) | xp.diff(v, prepend=0.0) | a[: k[0]] | xp.linspace(a.min(), a.max(), 3)
     xp.zeros(k[0])
 """

@@ -1,5 +1,6 @@
 """The report's parts, against truths that the test sets up. Speed itself is the benchmark's business."""
 
+import signal
 import sys
 import threading
 import time
@@ -55,6 +56,20 @@ def test_work_that_overlaps_the_script_is_busy_time_and_not_waiting(pair):
         gpu.synchronize()
         report = gpu.report()
     assert report.seconds.device < 0.05 * report.device_busy_s
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs Unix signals")
+def test_failed_and_interrupted_work_is_still_the_devices(pair):
+    previous = signal.signal(signal.SIGUSR1, signal.default_int_handler)
+    with pair[1].borrow() as gpu:
+        singular = gpu.xp.linalg.inv(gpu.xp.zeros((3000, 3000)))
+        threading.Timer(0.1, signal.pthread_kill, (threading.get_ident(), signal.SIGUSR1)).start()
+        for error in (KeyboardInterrupt, np.linalg.LinAlgError):
+            with pytest.raises(error):
+                singular.get()
+        seconds = gpu.report().seconds
+    signal.signal(signal.SIGUSR1, previous)
+    assert seconds.lender + seconds.network + seconds.transfer < 0.15 * seconds.device
 
 
 def test_waits_that_overlap_count_once(pair):

@@ -91,9 +91,9 @@ def test_targets_split_at_the_slash():
 
 def test_a_peer_is_a_name_in_any_case_an_id_or_an_address():
     den = Lender("ab" * 32, "Mira’s Größe", b"", [Address("10.77.0.1")])
-    namesake_of_id = Lender("cd" * 32, den.id, b"", [])
+    impostors = [Lender("cd" * 32, name, b"", []) for name in (den.id, "10.77.0.1:24816")]
     for text in ("mira's GRÖSSE", den.id, den.id[:8].upper(), "10.77.0.1:24816"):
-        assert matching([den, namesake_of_id], text) == [den]
+        assert matching([den, *impostors], text) == [den]
     assert matching([den], "ab") == matching([den], "10.77.0.1:9") == []
 
 

@@ -59,7 +59,7 @@ def test_the_cuda_backend_uses_only_what_cupy_has(cupy):
         cupy.cuda.runtime: "getDeviceCount",
         cupy.cuda.Stream: "record synchronize",
         cupy.cuda.Event: "done",
-        cupy.cuda.MemoryPointer: "mem",
+        cupy.cuda.MemoryPointer: "mem ptr",
         cupy.cuda.BaseMemory: "size",
         cupy.ndarray: "data get set nbytes",
     }

@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import numpy as np
 
 from ...protocol.errors import BadInput, OperationFailed, Unsupported, blended
-from ...protocol.operations import OPERATIONS
+from ...protocol.operations import OPERATIONS, unknown_operation
 from .signature import ArrayType, Shape
 
 if TYPE_CHECKING:
     from .dispatch import Dispatcher
 
+ON_THE_HOST = "Compute this step with NumPy, on a copy made with .get()."
 _OPERANDS = (bool, int, float, complex, np.generic, np.ndarray, list, tuple)
 
 
@@ -58,6 +59,11 @@ class Array:
             raise blended(OperationFailed, "TypeError", "len() of unsized object")
         return self.shape[0]
 
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> NoReturn:
+            raise unknown_operation(f"ndarray.{name}", "NearGPU", ON_THE_HOST)
+
     # Reading
 
     def get(self, *, out: np.ndarray[Any, Any] | None = None) -> np.ndarray[Any, Any]:
@@ -96,6 +102,9 @@ class Array:
     def __complex__(self) -> complex:
         return complex(self.item())
 
+    def __round__(self, digits: int | None = None) -> Any:
+        return round(self.item(), digits)
+
     def __index__(self) -> int:
         if self.shape or self.dtype.kind not in "iu":
             raise blended(OperationFailed, "TypeError", "only integer scalar arrays can be converted to an index")
@@ -129,7 +138,16 @@ class Array:
         return self._call("getitem", index)
 
     def __setitem__(self, index: Any, value: Any) -> None:
+        self._check_fits(value)
         self._call("setitem", index, value)
+
+    def _check_fits(self, value: Any) -> None:
+        """Refuse a number that an integer array cannot hold. If the lender found that out, it would poison the array."""
+        if type(value) in (int, float) and self.dtype.kind in "iu":
+            try:
+                np.array(value, self.dtype)
+            except (OverflowError, ValueError) as error:
+                raise blended(OperationFailed, type(error).__name__, str(error)) from None
 
     def __iter__(self) -> Iterator["Array"]:
         return (self[row] for row in range(len(self)))
@@ -238,6 +256,12 @@ def _operator(name: str, arrange: Callable[[Array, Any], tuple[Any, ...]]) -> Ca
     return method
 
 
+def _in_place(self: Array, other: Any) -> tuple[Any, ...]:
+    if type(other) is int:
+        self._check_fits(other)
+    return self, other, self
+
+
 _METHODS = """all any argmax argmin argpartition argsort conj conjugate cumprod cumsum diagonal dot flatten max mean min
     nonzero prod put repeat round searchsorted squeeze std sum swapaxes take trace var"""
 _UNARY = {"neg": "negative", "pos": "positive", "abs": "absolute", "invert": "invert"}
@@ -276,7 +300,7 @@ def _add_methods() -> None:
     for symbol, name in (_ARITHMETIC | _NOT_IN_PLACE).items():
         setattr(Array, f"__r{symbol}__", _operator(name, lambda self, other: (other, self)))
     for symbol, name in _ARITHMETIC.items():
-        setattr(Array, f"__i{symbol}__", _operator(name, lambda self, other: (self, other, self)))
+        setattr(Array, f"__i{symbol}__", _operator(name, _in_place))
 
 
 _add_methods()

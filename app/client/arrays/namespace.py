@@ -9,13 +9,13 @@ from ...protocol.arrays import DTYPES
 from ...protocol.errors import BadInput
 from ...protocol.operations import OPERATIONS, Operation, unknown_operation
 from ..lease import Lease
-from .array import Array
+from .array import ON_THE_HOST, Array
 from .dispatch import Dispatcher
 from .random import random_members
 from .signature import phantom
 
-_FROM_NUMPY = """bool_ broadcast_shapes complexfloating double dtype e euler_gamma floating generic inexact inf int_
-    integer intp issubdtype nan newaxis number pi promote_types signedinteger single unsignedinteger"""
+_FROM_NUMPY = """bool_ broadcast_shapes complexfloating double dtype e errstate euler_gamma floating generic inexact
+    inf int_ integer intp issubdtype nan newaxis number pi promote_types signedinteger single unsignedinteger"""
 _ABOUT_TYPES = "can_cast iscomplexobj isrealobj isscalar ndim result_type shape size"
 _ONLY_METHODS = ("getitem", "setitem", "view", "flatten")
 
@@ -26,10 +26,10 @@ class Namespace:
 
     def __getattr__(self, member: str) -> Any:
         name = f"{vars(self).get('__name__')}.{member}"
-        raise unknown_operation(name, "NearGPU", "Compute this step with NumPy, on a copy made with .get().")
+        raise unknown_operation(name, "NearGPU", ON_THE_HOST)
 
     def __repr__(self) -> str:
-        return f"<namespace {self.__name__}>"
+        return f"<{self.__name__}>"
 
 
 class _Functions:
@@ -49,6 +49,8 @@ class _Functions:
             array = self._call("asfortranarray" if order == "F" else "ascontiguousarray", array)
         return array
 
+    asanyarray = asarray
+
     def array(
         self, a: Any, dtype: Any = None, *, copy: bool | None = True, order: str | None = None, ndmin: int = 0
     ) -> Any:
@@ -61,7 +63,10 @@ class _Functions:
     def astype(self, x: Array, dtype: Any, *, copy: bool = True) -> Array:
         return x.astype(dtype, copy=copy)
 
-    def arange(self, start: Any, stop: Any = None, step: Any = None, dtype: Any = None) -> Any:
+    def take_along_axis(self, arr: Any, indices: Any, axis: int | None = -1) -> Any:
+        return self._call("take_along_axis", arr, indices, axis)
+
+    def arange(self, start: Any = 0, stop: Any = None, step: Any = None, dtype: Any = None) -> Any:
         start, stop = (0, start) if stop is None else (start, stop)
         return self._call("arange", start, stop, 1 if step is None else step, dtype)
 
@@ -78,15 +83,17 @@ class _Functions:
         return np.iinfo(dtype.dtype if isinstance(dtype, Array) else dtype)
 
 
-def _forward(dispatcher: Dispatcher, operation: Operation) -> Callable[..., Any]:
-    within, run = dispatcher.lease.within, dispatcher.run
+class _Forwarded(Namespace):
+    """An allowlisted function. It is a namespace so that `xp.add.at` is refused by name like the rest."""
 
-    def function(*args: Any, **kwargs: Any) -> Any:
-        return within(run, operation, args, kwargs)
+    def __init__(self, dispatcher: Dispatcher, operation: Operation) -> None:
+        summary = f"{operation.name}({', '.join(operation.marks)}), as in NumPy, computed on the lender."
+        super().__init__(f"xp.{operation.name}", {"__doc__": summary})
+        self._dispatcher = dispatcher
+        self._operation = operation
 
-    function.__name__ = function.__qualname__ = operation.name
-    function.__doc__ = f"{operation.name}({', '.join(operation.marks)}), as in NumPy, computed on the lender."
-    return function
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._dispatcher.lease.within(self._dispatcher.run, self._operation, args, kwargs)
 
 
 def _on_types(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -101,7 +108,7 @@ def make_namespace(lease: Lease) -> Namespace:
     for name, operation in OPERATIONS.items():
         group, _, member = name.rpartition(".")
         if group in groups and name not in _ONLY_METHODS:
-            groups[group][member] = _forward(dispatcher, operation)
+            groups[group][member] = _Forwarded(dispatcher, operation)
     groups["random"] = random_members(dispatcher)
     functions = _Functions(dispatcher)
     members = {

@@ -353,13 +353,19 @@ def _pad(call: Signature) -> Prediction:
     return array_type(np.add(a.shape, np.broadcast_to(widths, (a.ndim, 2)).sum(1)), a.dtype)
 
 
-@_rule("searchsorted")
-def _searchsorted(call: Signature) -> Prediction:
-    return array_type(call.positional[1].shape, np.int64)
+@_rule("searchsorted polyval")
+def _like_the_second(call: Signature) -> Prediction:
+    return call.shaped(call.positional[1].shape)
 
 
-@_rule("interp")
-def _interp(call: Signature) -> Prediction:
+@_rule("append")
+def _append(call: Signature) -> Prediction:
+    axis = call.option("axis")
+    return call.shaped(shapes.joined([(a.size,) if axis is None else a.shape for a in call.positional], axis or 0))
+
+
+@_rule("interp digitize isin")
+def _like_the_first(call: Signature) -> Prediction:
     return call.shaped(call.positional[0].shape)
 
 

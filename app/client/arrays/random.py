@@ -29,13 +29,17 @@ class _Source:
 
     def _reseed(self, seed: Any) -> None:
         small = isinstance(seed, int | np.integer) and 0 <= seed < 2**32
-        self._seed = int(seed) if small else int(np.random.SeedSequence(seed).generate_state(1)[0])
+        sequence = seed if isinstance(seed, np.random.SeedSequence) else np.random.SeedSequence(seed)
+        self._seed = int(seed if small else sequence.generate_state(1)[0])
         self._state: Array | None = None  # made at the first draw
 
     def _draw(self, name: str, *args: Any, **kwargs: Any) -> Array:
-        if self._state is None:
-            self._state = self._dispatcher.call("random.state", self._seed)
-        drawn: Array = self._dispatcher.call(f"random.{name}", self._state, *args, **kwargs)
+        def draw() -> Any:  # in one turn of the lease, or two threads could each make the state
+            if self._state is None:
+                self._state = self._dispatcher.run_named("random.state", self._seed)
+            return self._dispatcher.run(OPERATIONS[f"random.{name}"], (self._state, *args), kwargs)
+
+        drawn: Array = self._dispatcher.lease.within(draw)
         return drawn
 
     def _on_device(self, value: Any) -> Array:

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 Key = tuple[str, tuple[Token, ...], tuple[tuple[str, Token], ...]]
 
 _INT64 = range(-(2**63), 2**63)
+_ASSIGNED = ("value", "values", "val", "v")
 _NUMBERS = {kind: (NUMBER, kind) for kind in (bool, int, float)}
 
 
@@ -74,6 +75,9 @@ class Tokenizer:
         mark = self._operation.marks[name]
         if type(value) is Array and mark in ("#", "@", "!", "*", "?"):
             return self._array(value)
+        if name in _ASSIGNED and isinstance(value, list | tuple | range) and self._operation.family == "in_place":
+            # Straight to the target's dtype, since one guessed from the list could lose digits.
+            return self._array(self._dispatcher.convert(value, self.arrays[0].dtype))
         if mark == "#":
             return self._number(value)
         if mark in ("@", "*"):
@@ -88,7 +92,10 @@ class Tokenizer:
                 return self._argument(name, value[0])
             raise type_error(f"{self._operation.name} can write only into an array on the device.")
         if name == "dtype":
-            return DTYPE, wire_dtype(np.dtype(value).name).name
+            try:
+                return DTYPE, wire_dtype(np.dtype(value).name).name
+            except TypeError as error:
+                raise error if isinstance(error, Error) else type_error(f"{self._operation.name}: {error}") from None
         return self._constant(value)
 
     def _unstacked(self, array: Array) -> list[Array]:
