@@ -149,9 +149,8 @@ def end(lease: Annotated[str, typer.Argument(help="Its id, from `neargpu status`
 def pair(peer: Annotated[list[str], typer.Argument(metavar="PEER|INVITATION")]) -> None:
     """Pair with a lender, by six digits or by its invitation."""
     exchange = pairing.pair(_node(), " ".join(peer))  # an e-mail may have wrapped the invitation
-    print(
-        f"{'Paired' if exchange.new else 'Already paired'} with {exchange.peer}. Next: `neargpu attach {quoted(exchange.peer)}`."
-    )
+    outcome = "Paired" if exchange.new else "Already paired"
+    print(f"{outcome} with {exchange.peer}. Next: `neargpu attach {quoted(exchange.peer)}`.")
 
 
 @app.command()

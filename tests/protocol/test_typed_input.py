@@ -120,7 +120,16 @@ INVITATION = Invitation(b"f" * 32, b"s" * 16, [Address("10.77.0.1"), Address("fd
 
 def test_an_invitation_survives_being_pasted():
     text = str(INVITATION)
-    for pasted in (text, f' "{text}"\r\n', text.upper(), f"{text[:50]}\n  {text[50:]}", f"<{text}>", f"\ufeff{text}."):
+    for pasted in (
+        text,
+        f' "{text}"\r\n',
+        text.upper(),
+        f"> {text[:50]}\n> {text[50:]}",
+        f'neargpu pair "{text}".',
+        f"{text[:50]}\n  {text[50:]}",
+        f"<{text}>",
+        f"\ufeff{text}.",
+    ):
         assert is_invitation(pasted) and parse_invitation(pasted) == INVITATION
 
 

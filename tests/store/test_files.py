@@ -34,6 +34,12 @@ def test_settings_as_editors_save_them(tmp_path, content):
     assert Settings.load(tmp_path) == Settings(name="Büro // 2", port=9000)
 
 
+@pytest.mark.parametrize("written", [r"C:\new\env", r"C:\\new\\env"])
+def test_a_windows_path_may_be_pasted_as_it_is(tmp_path, written):
+    (tmp_path / "settings.json").write_text(f'{{"worker_python": "{written}"}}')
+    assert Settings.load(tmp_path).worker_python == r"C:\new\env"
+
+
 @pytest.mark.parametrize(
     ("content", "says"),
     [

@@ -142,7 +142,7 @@ class Array:
         self._call("setitem", index, value)
 
     def _check_fits(self, value: Any) -> None:
-        """Refuse a number that an integer array cannot hold. If the lender found that out, it would poison the array."""
+        """Refuse a number that an integer array cannot hold. Found by the lender, that would poison the array."""
         if type(value) in (int, float) and self.dtype.kind in "iu":
             try:
                 np.array(value, self.dtype)

@@ -120,7 +120,7 @@ class Dispatcher:
         except (ValueError, TypeError, OverflowError) as error:
             raise blended(OperationFailed, familiar_type(error), f"asarray: {error}") from None
         if host.flags.f_contiguous and not host.flags.c_contiguous:  # keep the order, and copy nothing
-            return self.run_named("transpose", self._upload(host.T))
+            return self.convert(self.run_named("transpose", self._upload(host.T)), None)
         return self._upload(host)
 
     def _upload(self, host: np.ndarray[Any, Any]) -> Array:
