@@ -122,7 +122,8 @@ class Leases:
     async def _report_crash(self, lease: Lease) -> None:
         code: int | str = "unknown"
         with contextlib.suppress(TimeoutError):
-            code = await asyncio.wait_for(lease.worker.exit_code(), 1.0)
+            async with asyncio.timeout(1.0):
+                code = await lease.worker.exit_code()
         self._end(
             lease,
             LenderLost(
@@ -140,4 +141,5 @@ class Leases:
 async def _give_time(closed: asyncio.Event) -> None:
     """Let a borrower read why its lease ended before the port closes."""
     with contextlib.suppress(TimeoutError):
-        await asyncio.wait_for(closed.wait(), _LAST_WORDS_S)
+        async with asyncio.timeout(_LAST_WORDS_S):
+            await closed.wait()

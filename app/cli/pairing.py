@@ -26,10 +26,10 @@ _POLL_S = 0.1
 
 def _ask(prompt: str, abandon: Callable[[], bool]) -> str | None:
     """Read a line, unless the other side gives up first. Return None then, and at the end of input."""
-    lines: queue.SimpleQueue[bytes] = queue.SimpleQueue()
-    print(prompt, end=" ", file=sys.stderr, flush=True)
     if sys.stdin is None:
         return None
+    lines: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+    print(prompt, end=" ", file=sys.stderr, flush=True)
     # Unbuffered: a thread that still held the buffer's lock would abort the interpreter at exit.
     unbuffered = open(sys.stdin.fileno(), "rb", buffering=0, closefd=False)  # noqa: SIM115
     threading.Thread(target=lambda: lines.put(unbuffered.readline()), daemon=True).start()

@@ -130,7 +130,8 @@ class Model:
                 self._stale.clear()
                 await self._refresh()
                 with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(self._stale.wait(), _REFRESH_S)
+                    async with asyncio.timeout(_REFRESH_S):
+                        await self._stale.wait()
         finally:
             for task in self._tasks:
                 task.cancel()

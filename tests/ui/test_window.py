@@ -1,7 +1,6 @@
 """The window, by clicks and keys, against real nodes."""
 
 import asyncio
-import contextlib
 import sys
 import time
 from pathlib import Path
@@ -76,8 +75,7 @@ def drive(qt, request):
             finally:
                 for user in users:
                     user.following.cancel()
-                    with contextlib.suppress(asyncio.CancelledError):
-                        await user.following
+                    await until(user.following.cancelled)
 
         with asyncio.Runner(loop_factory=lambda: qasync.QEventLoop(application)) as runner:
             runner.run(main())
