@@ -1,6 +1,6 @@
 """What the link costs, between two hosts on a LAN of network namespaces. Every result is checked.
 
-python -m benchmarks.link [--device cuda:0] [SECTION ...]
+python -m benchmarks.link [--device cuda:0] [--loopback] [SECTION ...]
 """
 
 import argparse
@@ -18,7 +18,7 @@ from typing import Any
 
 from testbed.namespaces import leave_the_network
 
-if __name__ == "__main__":
+if __name__ == "__main__" and "--loopback" not in sys.argv:
     leave_the_network()  # before NumPy starts its threads
 
 import numpy as np
@@ -27,20 +27,21 @@ import neargpu
 from neargpu.protocol import control as api
 from neargpu.protocol.addresses import Address
 from testbed.lan import Host, Lan
-from testbed.machine import until
+from testbed.machine import Machine, until
 from testbed.proxy import Proxy
 
 from .floor import RawTls, start_server
 
 MB = 1_000_000
+VERDICTS = {True: "met", False: "**missed**", None: ""}
 
-Row = tuple[str, str, str, bool]  # what, figure, target, met
+Row = tuple[str, str, str, bool | None]  # what, figure, target, met
 
 
 @dataclass
 class Bench:
-    lender: Host
-    laptop: Host
+    lender: Machine
+    laptop: Machine
     device: str
     floor_port: int
 
@@ -52,11 +53,21 @@ class Bench:
 
     @contextlib.contextmanager
     def shaped(self, rate: str, burst: str) -> Iterator[None]:
-        for host in (self.lender, self.laptop):
+        hosts = [host for host in (self.lender, self.laptop) if isinstance(host, Host)]
+        for host in hosts:
             host.shape(rate, burst=burst)
         yield
-        for host in (self.lender, self.laptop):
+        for host in hosts:
             host.namespace.run("tc qdisc delete dev eth0 root")
+
+    @contextlib.contextmanager
+    def delayed(self, round_trip_s: float) -> Iterator[Address]:
+        """Send leases through a delaying proxy, and yield the address of one for raw TLS."""
+        direct, floor = Address(self.lender.address), Address(self.lender.address, self.floor_port)
+        self.laptop.reach_lender_at(Proxy(self.laptop, direct, round_trip_s).address)
+        yield Proxy(self.laptop, floor, round_trip_s).address
+        self.laptop.reach_lender_at(direct)
+        self.laptop.start()
 
 
 def timed(work: Callable[[], object]) -> float:
@@ -90,24 +101,34 @@ def discovery(bench: Bench) -> Iterator[Row]:
     yield "Share until an unpaired neighbour lists it, worst of 5", f"{max(times):.2f} s", "2 s", max(times) <= 2
 
 
+def _against_floor(floor: RawTls, each_round: int, trips: dict[str, Callable[[], object]]) -> Iterator[Row]:
+    """Take turns in short rounds, so that all meet the same noise."""
+    times: dict[str, list[float]] = {what: [] for what in ("floor", *trips)}
+    for _ in range(20):
+        for what, trip in ({"floor": floor.exchange} | trips).items():
+            times[what] += [timed(trip) for _ in range(each_round)]
+    floor_s = statistics.median(times.pop("floor"))
+    for what, samples in times.items():
+        ratio = statistics.median(samples) / floor_s
+        figure = f"{ratio:.2f} times raw TLS ({ratio * floor_s * 1e6:,.0f} against {floor_s * 1e6:,.0f} µs)"
+        yield (what, figure, "3 times", ratio <= 3) if what.startswith("A waited") else (what, figure, "", None)
+
+
 def waits(bench: Bench) -> Iterator[Row]:
-    with bench.both() as (gpu, floor):
+    relay_port = start_server(bench.lender, bench.lender.address, "relay")
+    with bench.both() as (gpu, floor), contextlib.closing(RawTls(relay_port, bench.lender.address)) as relayed:
         x = gpu.xp.asarray(7.0)
-        raw, fetched, computed = [], [], []
-        for _ in range(20):
-            raw += [floor.exchange() for _ in range(250)]
-            fetched += [timed(x.get) for _ in range(250)]
-            computed += [timed(lambda: (x + x).get()) for _ in range(250)]
+        trips = {
+            "A waited call, `x.get()`": x.get,
+            "  with an operation, `(x + x).get()`": lambda: (x + x).get(),
+            "  for comparison, an asyncio relay that does nothing": relayed.exchange,
+        }
+        yield from _against_floor(floor, 250, trips)
         check(x.get() == 7 and (x + x).get() == 14)
-    floor_s = statistics.median(raw)
-    for what, times in (("A waited call, x.get()", fetched), ("A waited operation, (x + x).get()", computed)):
-        ratio = statistics.median(times) / floor_s
-        yield (
-            what,
-            f"{ratio:.2f} times raw TLS ({ratio * floor_s * 1e6:.0f} against {floor_s * 1e6:.0f} µs)",
-            "3",
-            ratio <= 3,
-        )
+    with bench.delayed(0.001) as floor_at, bench.both(floor_at) as (gpu, floor):
+        x = gpu.xp.asarray(7.0)
+        yield from _against_floor(floor, 25, {"A waited call through a proxy that adds 1 ms": x.get})
+        check(x.get() == 7)
 
 
 def chain(bench: Bench) -> Iterator[Row]:
@@ -127,10 +148,12 @@ def chain(bench: Bench) -> Iterator[Row]:
 def throughput(bench: Bench) -> Iterator[Row]:
     host = noise(400 * MB)
     with bench.shaped("1gbit", "256kb"), bench.both() as (gpu, floor):
-        arrays, back = [], np.ones_like(host)
-        up_s = timed(lambda: (arrays.append(gpu.xp.asarray(host)), gpu.synchronize()))  # type: ignore[func-returns-value]
+        back, started = np.ones_like(host), time.perf_counter()
+        on_device = gpu.xp.asarray(host)
+        gpu.synchronize()
+        up_s = time.perf_counter() - started
         raw_up_s = floor.exchange(up=host.nbytes)
-        down_s = timed(lambda: arrays[0].get(out=back))
+        down_s = timed(lambda: on_device.get(out=back))
         raw_down_s = floor.exchange(down=host.nbytes)
         check(np.array_equal(back, host))
     for way, seconds, raw_s in (("Upload", up_s, raw_up_s), ("Download", down_s, raw_down_s)):
@@ -187,15 +210,15 @@ def report(bench: Bench) -> Iterator[Row]:
                 time.sleep(0.05)
             yield from _judge("at 100 Mbit/s", "transfer", gpu, truth_s, time.perf_counter() - started)
 
-    with bench.both(Proxy(bench.laptop, Address(bench.lender.address, bench.floor_port), 0.010).address) as (_, floor):
-        truth_s = sum(floor.exchange() for _ in range(200))
-    bench.laptop.reach_lender_at(Proxy(bench.laptop, Address(bench.lender.address), 0.010).address)
-    started = time.perf_counter()
-    with bench.laptop.borrow() as gpu:
-        a = gpu.xp.ones((200, 200))
-        for _ in range(200):
-            check(float((a @ a).max()) == 200)
-        yield from _judge("through 10 ms", "network", gpu, truth_s, time.perf_counter() - started)
+    with bench.delayed(0.010) as floor_at:
+        with bench.both(floor_at) as (_, floor):
+            truth_s = sum(floor.exchange() for _ in range(200))
+        started = time.perf_counter()
+        with bench.laptop.borrow() as gpu:
+            a = gpu.xp.ones((200, 200))
+            for _ in range(200):
+                check(float((a @ a).max()) == 200)
+            yield from _judge("through 10 ms", "network", gpu, truth_s, time.perf_counter() - started)
 
 
 SECTIONS = {section.__name__: section for section in (discovery, waits, chain, throughput, memory, report)}
@@ -205,11 +228,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu", help="the lender's device")
     parser.add_argument("sections", nargs="*", metavar="SECTION", help=", ".join(SECTIONS))
+    parser.add_argument("--loopback", action="store_true", help="need no namespaces, and skip the shaped links")
     options = parser.parse_args()
-    if unknown := set(options.sections) - set(SECTIONS):
-        parser.error(f"there is no section {unknown.pop()}; choose from {', '.join(SECTIONS)}")
-    with tempfile.TemporaryDirectory() as folder, contextlib.closing(Lan(Path(folder))) as lan:
-        lender, laptop = lan.host("lender"), lan.host("laptop")
+    possible = [name for name in SECTIONS if not (options.loopback and name in ("throughput", "report"))]
+    if unknown := set(options.sections) - set(possible):
+        parser.error(f"there is no section {unknown.pop()}; choose from {', '.join(possible)}")
+    with contextlib.ExitStack() as stack:
+        folder, names = Path(stack.enter_context(tempfile.TemporaryDirectory())), ("lender", "laptop")
+        if options.loopback:
+            lender, laptop = (stack.enter_context(contextlib.closing(Machine(name, folder / name))) for name in names)
+        else:
+            lender, laptop = map(stack.enter_context(contextlib.closing(Lan(folder))).host, names)
         shared = lender.start().ask(api.Share(options.device))
         laptop.start()
         bench = Bench(lender, laptop, options.device, start_server(lender, lender.address))
@@ -218,9 +247,9 @@ def main() -> None:
         for name, section in SECTIONS.items():
             if section is waits:  # discovery comes first, while the two are strangers
                 laptop.attach_to(lender, options.device)
-            if name in (options.sections or SECTIONS):
+            if name in (options.sections or possible):
                 for what, figure, target, met in section(bench):
-                    print(f"| {what} | {figure} | {target} | {'met' if met else 'MISSED'} |", flush=True)
+                    print(f"| {what} | {figure} | {target} | {VERDICTS[met]} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -37,6 +37,8 @@ def until(condition: Callable[[], T | None], timeout: float = 20.0) -> T:
 class Machine:
     """Without `inside`, which enters a host's namespace, the machine is confined to loopback."""
 
+    address = "127.0.0.1"
+
     def __init__(self, name: str, home: Path, inside: Callable[[], AbstractContextManager[None]] | None = None) -> None:
         self.name = name
         self.home = home
