@@ -38,9 +38,10 @@ class Relay:
         self._stalled_since: int | None = None
         self._stalled_ns = 0
         self._worker_paused = False
+        self._link_congested = False
         self._expiry: asyncio.TimerHandle | None = None
         worker.transport.set_write_buffer_limits(_WORKER_BUFFER)
-        worker.on_data, worker.on_congestion = self._from_worker, self._on_congestion
+        worker.on_data, worker.on_congestion = self._from_worker, self._on_worker_congestion
         self._expire_in(HANG_UP_S)
 
     @property
@@ -59,6 +60,7 @@ class Relay:
         self._link, self._resume_after = link, borrower_has
         notice_dead_peer(link.transport.get_extra_info("socket"))
         link.on_data, link.on_lost = self._from_borrower, self._on_link_lost
+        link.on_congestion, self._link_congested = self._on_link_congestion, False
 
     def close(self, reason: Error) -> FrameStream | None:
         """Tell the borrower why. Return its connection, which closes shortly."""
@@ -104,8 +106,7 @@ class Relay:
             or (self._unacknowledged_bytes and self._loop.time() - self._spoke_at > HEARTBEAT_S)
         ):
             self._acknowledge()
-        if self._worker_paused and self._outbox.room > 0:
-            self._from_worker()
+        self._carry_on()
 
     def _to_worker(self, kind: int, number: int, payload: memoryview) -> None:
         if kind == REPLY or number != self.received + 1:
@@ -124,7 +125,7 @@ class Relay:
     def _from_worker(self) -> None:
         outbox, reader = self._outbox, self._worker.reader
         try:
-            while outbox.room > 0 and (frame := reader.take()) is not None:
+            while self._can_send() and (frame := reader.take()) is not None:
                 kind, _, _, arrived_ns, payload = frame
                 if kind == END:
                     self._end(LenderLost(f"{self._lender} ended the lease. {decode_failure(payload).error()}"))
@@ -136,9 +137,22 @@ class Relay:
         except ProtocolError as error:
             self._end(LenderLost(f"{self._lender} ended the lease. {error}"))
             return
-        if self._worker_paused != (outbox.room <= 0):
+        if self._worker_paused == self._can_send():
             self._worker_paused = not self._worker_paused
             (self._worker.transport.pause_reading if self._worker_paused else self._worker.transport.resume_reading)()
+
+    def _can_send(self) -> bool:
+        # Writing to a congested link would hold the window a second time, in the transport's buffer.
+        return self._outbox.room > 0 and not self._link_congested
+
+    def _on_link_congestion(self, congested: bool) -> None:
+        self._link_congested = congested
+        if not congested:
+            self._loop.call_soon(self._carry_on)  # not from within the transport's own write
+
+    def _carry_on(self) -> None:
+        if self._link is not None and self._worker_paused:
+            self._from_worker()
 
     def _to_borrower(self, frame: bytes) -> None:
         if self._link is None or self._resume_after is not None or self._link.transport.is_closing():
@@ -152,7 +166,7 @@ class Relay:
         self._to_borrower(pack(ACK, 0, self._acknowledged, stalled_ns))
         self._unacknowledged_bytes, self._spoke_at = 0, self._loop.time()
 
-    def _on_congestion(self, congested: bool) -> None:
+    def _on_worker_congestion(self, congested: bool) -> None:
         if congested:
             self._stalled_since = perf_counter_ns()
         elif self._stalled_since is not None:

@@ -56,7 +56,7 @@ def window(context: typer.Context, version: Annotated[bool, typer.Option("--vers
 def demo(
     headless: Annotated[bool, typer.Option("--headless", help="Print the report; open no window.")] = False,
 ) -> None:
-    """Lend and borrow on this one machine, with real work and its report."""
+    """Try it on this one machine, with real work and its report."""
     from .demo import run_demo
 
     run_demo(headless)
@@ -115,7 +115,7 @@ def share(
     memory: Annotated[str | None, typer.Option(metavar="SIZE", help="A limit: 8G, 7.5 GB, 50%, or none.")] = None,
     port: Port = None,
 ) -> None:
-    """Offer a device to the network: the best one, unless another is named."""
+    """Offer the best device, or a named one, to the network."""
     words = list(words or ())
     if memory is not None and (units := [word for word in words if re.fullmatch(r"%|[kmgt]i?b?", word, re.IGNORECASE)]):
         memory += units[0]  # --memory 8 GB, without quotes
@@ -164,7 +164,7 @@ def requests(as_json: Annotated[bool, typer.Option("--json", help="List recent r
 
 @app.command()
 def invite(minutes: Annotated[int, typer.Option(help="How long it stays valid.")] = INVITATION_MINUTES) -> None:
-    """Print an invitation that pairs one borrower, with no code to type."""
+    """Print an invitation that pairs one borrower with no code."""
     print(_node()(api.Invite(minutes)), flush=True)
     note(f"It works once, within {minutes} minutes: `neargpu pair INVITATION` on the borrower.\n{api.PAIRING_WARNING}")
 

@@ -62,8 +62,9 @@ def environment_for(python: str, home: Path) -> dict[str, str]:
     version, suffix, numpy, msgspec = _survey(python)
     if version < _OLDEST_PYTHON:
         raise SetupError(f"{python} is Python {version[0]}.{version[1]}. Use an environment with Python 3.11 or later.")
-    if numpy is None:
-        raise SetupError(f"{python} has no NumPy. Install it there with `{python} -m pip install numpy`.")
+    if numpy is None or numpy.startswith("1."):
+        has = f"NumPy {numpy}" if numpy else "no NumPy"
+        raise SetupError(f"{python} has {has}, and NearGPU needs NumPy 2. Run `{python} -m pip install -U numpy`.")
     if tuple(map(int, re.findall(r"\d+", msgspec or "0")[:2])) < _OLDEST_MSGSPEC:
         variables["NEARGPU_LIBRARIES"] = os.pathsep.join([suffix, str(_supply_msgspec(python, suffix, home))])
     return variables

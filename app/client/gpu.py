@@ -11,10 +11,11 @@ from types import TracebackType
 from typing import Any, Self
 
 import msgspec
+import numpy as np
 
 from ..protocol.control import PostFigures
 from ..protocol.devices import Device
-from ..protocol.errors import BadInput, Error
+from ..protocol.errors import BadInput, Error, SetupError
 from ..protocol.lease import Synchronize
 from ..protocol.limits import DEFAULT_GRACE_S, MAX_GRACE_S
 from ..protocol.report import Report
@@ -117,6 +118,8 @@ def borrow(target: str | None = None, *, grace: float | None = None) -> Gpu:
     meter = Meter(perf_counter())
     meter.enter()
     program.begin_borrowing()
+    if np.__version__.startswith("1."):  # it picks dtypes by value, so its predictions could lose digits
+        raise SetupError(f"This program has NumPy {np.__version__}, and NearGPU needs NumPy 2. Upgrade it.")
     folder = home()
     grace_s = parse_grace(os.environ.get(program.GRACE, DEFAULT_GRACE_S) if grace is None else grace)
     lender, device = resolve_target(folder, target or os.environ.get(program.TARGET) or None)

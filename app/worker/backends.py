@@ -75,7 +75,7 @@ class CupyBackend:
         return int(np.random.SeedSequence(seed).generate_state(1, np.uint64)[0] >> np.uint64(2))
 
     def mark(self, busy: bool) -> None:
-        self._events.append(self._stream.record())
+        self._events.append(self._stream.record(self.xp.cuda.Event()))
         if not busy:
             self._collect()
 

@@ -57,6 +57,12 @@ def test_a_number_that_does_not_fit_raises_at_once_and_spoils_nothing(gpu):
     assert a.tolist() == [1, 1]
 
 
+def test_numpy_1_is_refused_since_it_would_predict_other_dtypes(laptop, monkeypatch):
+    monkeypatch.setattr(np, "__version__", "1.26.4")
+    with pytest.raises(neargpu.Error, match="needs NumPy 2"), laptop.borrow():
+        pass
+
+
 def test_one_and_one_point_zero_and_true_are_different_calls(gpu):
     a = gpu.xp.ones(2, bool)
     assert [(a + number).dtype for number in (1, 1.0, True)] == [np.int64, np.float64, bool]
