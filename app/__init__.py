@@ -21,6 +21,7 @@ from .protocol.errors import (
 )
 
 if TYPE_CHECKING:
+    from .client.activation import activate, load_ipython_extension, report
     from .client.gpu import Gpu, borrow
     from .protocol.report import Report
 
@@ -42,11 +43,18 @@ __all__ = [
     "Unreachable",
     "Unsupported",
     "VersionMismatch",
+    "activate",
     "borrow",
+    "load_ipython_extension",
+    "report",
 ]
 
 # Loaded on first use, so that the node and the command line start without NumPy.
-_LAZY = {"borrow": ".client.gpu", "Gpu": ".client.gpu", "Report": ".protocol.report"}
+_LAZY = {
+    **dict.fromkeys(("activate", "load_ipython_extension", "report"), ".client.activation"),
+    **dict.fromkeys(("borrow", "Gpu"), ".client.gpu"),
+    "Report": ".protocol.report",
+}
 
 if not TYPE_CHECKING:
 

@@ -57,6 +57,13 @@ def has_display() -> bool:
     return any(os.environ.get(name) for name in ("DISPLAY", "WAYLAND_DISPLAY", "QT_QPA_PLATFORM"))
 
 
+def available_memory() -> int | None:
+    """Return the bytes of main memory to be had now, where the standard library can tell."""
+    with contextlib.suppress(OSError, IndexError, ValueError):
+        return int(Path("/proc/meminfo").read_text().split("MemAvailable:")[1].split()[0]) * 1024
+    return None
+
+
 def python_in(environment: Path) -> Path | None:
     """Return the interpreter of a virtual or conda environment."""
     places = ("bin/python", "bin/python3", "Scripts/python.exe", "python.exe")

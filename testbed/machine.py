@@ -22,6 +22,7 @@ from neargpu.store.pairings import Pairings
 T = TypeVar("T")
 
 NEARGPU = [sys.executable, "-P", "-m", "neargpu"]
+_NAMES = ("lender", "laptop")
 
 
 def until(condition: Callable[[], T | None], timeout: float = 20.0) -> T:
@@ -116,15 +117,28 @@ class Machine:
     def borrow(self, target: str | None = None, **options: Any) -> Iterator[neargpu.Gpu]:
         """Borrow in this very process, as a program on this machine."""
         with self.inside():
-            before = os.environ.copy()
-            os.environ.update(self.variables)
-            try:
+            with self._as_its_user():
                 gpu = neargpu.borrow(target, **options)
-            finally:
-                os.environ.clear()
-                os.environ.update(before)
             with gpu:
                 yield gpu
+
+    def activate(self) -> None:
+        """Make "cuda" mean this machine's attached device in this very process, for good."""
+        import torch
+
+        with self._as_its_user():
+            neargpu.activate()
+            torch.cuda.init()
+
+    @contextlib.contextmanager
+    def _as_its_user(self) -> Iterator[None]:
+        before = os.environ.copy()
+        os.environ.update(self.variables)
+        try:
+            yield
+        finally:
+            os.environ.clear()
+            os.environ.update(before)
 
     def close(self) -> None:
         for process in self._processes:
@@ -139,3 +153,12 @@ class Machine:
                     process.wait(10)
                 finally:
                     process.kill()
+
+
+@contextlib.contextmanager
+def attached_pair(folder: Path, device: str) -> Iterator[tuple[Machine, Machine]]:
+    """Start a lender and a borrower on loopback."""
+    with contextlib.ExitStack() as stack:
+        lender, laptop = (stack.enter_context(contextlib.closing(Machine(name, folder / name))) for name in _NAMES)
+        laptop.start().attach_to(lender.start("--port", "0"), device)
+        yield lender, laptop

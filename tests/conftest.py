@@ -5,6 +5,7 @@ import ipaddress
 import itertools
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -34,6 +35,9 @@ def refuse_outside_addresses(event, args):
 
 if not ISOLATED:
     sys.addaudithook(refuse_outside_addresses)
+
+# A shell starts background jobs with Ctrl-C ignored, and the programs under test would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 STRAY_HOME = tempfile.TemporaryDirectory()
 os.environ["NEARGPU_HOME"] = STRAY_HOME.name  # never the developer's own

@@ -15,6 +15,7 @@ from aiohttp import web
 from ..protocol.control import Action
 from ..protocol.errors import BadInput, Error, Failure, NoNode, VersionMismatch
 from ..store.running import RunningNode
+from .streams import stop_accepting
 
 Handlers = Mapping[type[Action[Any]], Callable[[Any], Any]]
 
@@ -55,10 +56,11 @@ async def serving_control(home: Path, handlers: Handlers) -> AsyncIterator[None]
     app.router.add_post("/{path:.*}", _route(handlers, token))
     runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.2)
     await runner.setup()
+    listener = socket.create_server(("127.0.0.1", 0))
     try:
-        listener = socket.create_server(("127.0.0.1", 0))
         await web.SockSite(runner, listener).start()
         RunningNode(port=listener.getsockname()[1], token=token).save(home)
         yield
     finally:
+        await stop_accepting(listener)
         await runner.cleanup()

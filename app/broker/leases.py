@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from ..protocol import control
 from ..protocol.devices import Device
 from ..protocol.errors import Busy, Error, LenderLost, SetupError
-from ..protocol.lease import Resume
+from ..protocol.lease import Open, Resume
 from ..protocol.limits import MAX_ENDED_LEASES, MAX_LEASES
 from ..store.pairings import Borrower
 from .relay import Relay
@@ -57,12 +57,12 @@ class Leases:
         ]
 
     async def open(
-        self, interpreter: Interpreter, borrower: Borrower, device: Device, grace_s: float
+        self, interpreter: Interpreter, borrower: Borrower, device: Device, request: Open
     ) -> tuple[Lease, Relay]:
         if len(self._open) >= MAX_LEASES:
             raise Busy(f"{self._lender} is already serving {MAX_LEASES} programs. Try again when one has finished.")
         try:
-            lease = Lease(borrower, device, Worker(interpreter, self._lender, device))
+            lease = Lease(borrower, device, Worker(interpreter, self._lender, device, request.engines))
         except OSError as error:
             raise SetupError(f"{self._lender} cannot start a worker: {error.strerror}. Tell its owner.") from None
         self._open[lease.id] = lease
@@ -77,7 +77,7 @@ class Leases:
         if lease.ended is not None:
             stream.transport.abort()
             raise lease.ended
-        lease.relay = Relay(stream, self._lender, grace_s, lambda reason: self._end(lease, reason))
+        lease.relay = Relay(stream, self._lender, request.grace_s, lambda reason: self._end(lease, reason))
         stream.on_lost = lambda _: self._chore(self._report_crash(lease))
         log.info("%s is borrowing %s (lease %s).", borrower.name, device.name, lease.id)
         return lease, lease.relay

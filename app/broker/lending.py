@@ -206,4 +206,4 @@ class Lending:
             )
         if self._interpreter is None or not device.engines:
             raise SetupError(f"{self.name} has no engine for its {device.name}. Its owner should run `neargpu gpus`.")
-        return await self.leases.open(self._interpreter, borrower, device, request.grace_s)
+        return await self.leases.open(self._interpreter, borrower, device, request)

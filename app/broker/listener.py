@@ -23,7 +23,7 @@ from ..store.pairings import Borrower
 from .admission import Admission
 from .leases import Lease
 from .relay import Relay
-from .streams import take_over
+from .streams import stop_accepting, take_over
 
 _PROBE_SILENCE_S = 30.0
 
@@ -71,6 +71,7 @@ class Listener:
 
     async def stop(self) -> None:
         if self._site is not None:
+            await stop_accepting(self._socket)
             await self._site.stop()
         await asyncio.gather(*(each.close() for each in self._conversations), return_exceptions=True)
         await self._runner.cleanup()

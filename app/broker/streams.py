@@ -1,6 +1,8 @@
 """A stream of frames on an asyncio transport, and the takeover of an aiohttp connection to carry one."""
 
 import asyncio
+import contextlib
+import socket
 from collections.abc import Callable
 from typing import cast
 
@@ -67,3 +69,10 @@ async def take_over(request: web.Request, headers: dict[str, str], use: Callable
     finally:
         transport.abort()
         http.connection_lost(None)
+
+
+async def stop_accepting(listener: socket.socket) -> None:
+    """Call before closing a server: asyncio leaves a connection half made if it was accepted in the same turn."""
+    with contextlib.suppress(NotImplementedError):  # on Windows, which accepts in another way
+        asyncio.get_running_loop().remove_reader(listener)
+    await asyncio.sleep(0)

@@ -39,7 +39,7 @@ class Interpreter:
         return [self.python, "-P", "-m", "neargpu.worker"]
 
     def probe_engines(self, kinds: set[str]) -> Engines:
-        """The node itself never imports CuPy: that would hold memory, and a crash would take the node along."""
+        """The node itself never imports CuPy or torch, which would hold memory and could take it down."""
         try:
             result = subprocess.run(
                 [*self.command, "--probe", *kinds],
@@ -56,17 +56,18 @@ class Interpreter:
 class Worker:
     """One lease's process. It connects back over loopback, which works alike on every system."""
 
-    def __init__(self, interpreter: Interpreter, lender: str, device: Device) -> None:
+    def __init__(self, interpreter: Interpreter, lender: str, device: Device, engines: list[str]) -> None:
         self._lender = lender
         self._secret = secrets.token_bytes(32)
         self._listener = socket.create_server(("127.0.0.1", 0))
         self._listener.setblocking(False)
-        visible = device.uuid if device.kind == "cuda" else ""
-        variables = {**interpreter.variables, "CUDA_VISIBLE_DEVICES": visible or ""}
+        variables = dict(interpreter.variables)
+        if device.kind != "rocm":  # ROCm reads this variable too, and its worker picks by the probe's numbering
+            variables["CUDA_VISIBLE_DEVICES"] = (device.uuid or "") if device.kind == "cuda" else ""
         self._process = start_apart(interpreter.command, variables, subprocess.PIPE)
         self._let_go = hold_child(self._process.pid)
         self.pid = self._process.pid
-        assignment = Assignment(self._listener.getsockname()[1], self._secret, lender, device)
+        assignment = Assignment(self._listener.getsockname()[1], self._secret, lender, device, engines)
         if self._process.stdin is not None:
             with contextlib.suppress(OSError):  # it has died already, as `ready` will find
                 self._process.stdin.write(msgspec.json.encode(assignment) + b"\n")

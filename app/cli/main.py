@@ -201,17 +201,18 @@ def detach(target: Annotated[str | None, typer.Argument(help="PEER, PEER/DEVICE 
 @app.command(context_settings={"allow_interspersed_args": False, "ignore_unknown_options": True})
 def run(
     arguments: Annotated[list[str] | None, typer.Argument(metavar="SCRIPT|-m MODULE [ARGS]...")] = None,
-    on: Annotated[str | None, typer.Option(metavar="TARGET", help="In place of the first attached device.")] = None,
+    on: Annotated[str | None, typer.Option(metavar="TARGET", help="In place of the attached devices.")] = None,
     python: Annotated[str | None, typer.Option(metavar="PATH", help="An interpreter or its environment.")] = None,
     report: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the overhead report as JSON.")] = None,
     grace: Annotated[
         float | None, typer.Option(metavar="SECONDS", min=0, max=MAX_GRACE_S, help="How long to wait for a lost link.")
     ] = None,
+    sync: Annotated[bool, typer.Option("--sync", help="Wait for every call, to pin an error to its line.")] = False,
 ) -> None:
-    """Run a Python program that borrows, and summarise its overhead."""
+    """Run a Python program with the attached GPUs as its "cuda" devices, and summarise its overhead."""
     from .run import run as run_program
 
-    run_program(arguments or [], on, python, report, grace)
+    run_program(arguments or [], on, python, report, grace, sync)
 
 
 def main() -> None:

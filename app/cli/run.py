@@ -16,7 +16,7 @@ from ..system import become
 
 
 def run(
-    arguments: list[str], target: str | None, python: str | None, report: Path | None, grace: float | None
+    arguments: list[str], target: str | None, python: str | None, report: Path | None, grace: float | None, sync: bool
 ) -> NoReturn:
     if not arguments or arguments == ["-m"]:
         raise BadInput("Name a script to run: `neargpu run train.py`, or `neargpu run -m MODULE`.")
@@ -35,7 +35,9 @@ def run(
     resolve_target(control.home, target)
     interpreter = find_python(python) if python else activated_python() or sys.executable
     variables = environment_for(interpreter, control.home)
-    variables |= {program.MAIN: "1", program.REPORT: str(report or "")}
+    variables |= {program.MAIN: "1", program.REPORT: str(report or ""), program.ACTIVE: target or ""}
+    if sync:
+        variables[program.SYNC] = "1"
     if target is not None:
         variables[program.TARGET] = target
     if grace is not None:

@@ -13,7 +13,7 @@ from ..protocol.errors import Error, IdentityChanged, LenderLost, ProtocolError,
 from ..protocol.frames import ACK, CHUNK, END, PING, REPLY, Frame, FrameReader, Outbox, pack
 from ..protocol.lease import decode_failure
 from ..protocol.limits import ACK_EVERY_BYTES, HEARTBEAT_S, SILENCE_S
-from .dial import Refused
+from .dial import Refused, clear_tls_errors
 
 _TICK_S = 0.2  # the longest that one socket call blocks
 _NOT_NOW = (TimeoutError, ssl.SSLWantReadError, ssl.SSLWantWriteError, BlockingIOError)
@@ -96,6 +96,8 @@ class Channel:
                 self._listen(0)
                 self._write(0)
                 self._torn = False
+            if self._torn:
+                clear_tls_errors()
 
     def close(self, say_goodbye: bool) -> None:
         if say_goodbye and not (self._torn or self._rest or self.lost):
@@ -103,10 +105,11 @@ class Channel:
                 self._set_timeout(_TICK_S)
                 self._connection.send(pack(END))
         self._connection.close()
+        clear_tls_errors()
 
     def fail(self, error: Error) -> Error:
         self.lost = error
-        self._connection.close()
+        self.close(say_goodbye=False)
         return error
 
     def _begin(self) -> None:

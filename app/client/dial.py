@@ -29,6 +29,15 @@ def identity_changed(name: str, address: object) -> IdentityChanged:
     )
 
 
+def clear_tls_errors() -> None:
+    """OpenSSL can keep a broken connection's error for the thread, and Python then raises it on healthy ones.
+
+    Making a TLS object is the only way that the ssl module offers to empty that queue.
+    """
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.wrap_bio(ssl.MemoryBIO(), ssl.MemoryBIO(), server_hostname="neargpu")
+
+
 def _connect(lender: Lender, address: Address) -> ssl.SSLSocket:
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.minimum_version = ssl.TLSVersion.TLSv1_3
@@ -46,6 +55,7 @@ def _connect(lender: Lender, address: Address) -> ssl.SSLSocket:
 
 def dial(lender: Lender, last_used: Address | None = None) -> tuple[ssl.SSLSocket, Address]:
     """Return the first connection on which the lender shows its pinned certificate. Nothing has been sent on it."""
+    clear_tls_errors()
     outcomes: queue.SimpleQueue[tuple[Address, ssl.SSLSocket | Exception]] = queue.SimpleQueue()
     first = threading.Lock()
 

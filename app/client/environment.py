@@ -15,6 +15,7 @@ from pathlib import Path
 from ..protocol.errors import SetupError
 from ..store.files import writing
 from ..system import python_in
+from .program import ACTIVE
 
 _OLDEST_PYTHON = (3, 11)
 _OLDEST_MSGSPEC = (0, 19)
@@ -50,13 +51,20 @@ def activated_python() -> str | None:
     return None
 
 
+def startup_path() -> str:
+    """Return a PYTHONPATH on which startup/sitecustomize.py comes first."""
+    inherited = os.environ.get("PYTHONPATH", "").split(os.pathsep)
+    return os.pathsep.join(dict.fromkeys(filter(None, [str(Path(__file__).parent / "startup"), *inherited])))
+
+
 def environment_for(python: str, home: Path) -> dict[str, str]:
     """Return the variables under which `python` can import neargpu."""
     variables = {
         **os.environ,
         "NEARGPU_HOME": str(home),
-        "PYTHONPATH": os.pathsep.join(filter(None, [str(Path(__file__).parent / "startup"), os.getenv("PYTHONPATH")])),
+        "PYTHONPATH": startup_path(),
     }
+    variables.pop(ACTIVE, None)  # a node that a borrowing program started still lends this machine's own devices
     if python == sys.executable:
         return variables
     version, suffix, numpy, msgspec = _survey(python)

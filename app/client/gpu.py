@@ -16,10 +16,12 @@ import numpy as np
 from ..protocol.control import PostFigures
 from ..protocol.devices import Device
 from ..protocol.errors import BadInput, Error, SetupError
-from ..protocol.lease import Synchronize
+from ..protocol.lease import ARRAYS, Open, Synchronize
 from ..protocol.limits import DEFAULT_GRACE_S, MAX_GRACE_S
 from ..protocol.report import Report
+from ..protocol.version import FEATURES, VERSIONS
 from ..store.files import home
+from ..store.pairings import Lender
 from ..system import after_fork
 from . import program
 from .arrays.namespace import make_namespace
@@ -115,15 +117,22 @@ def borrow(target: str | None = None, *, grace: float | None = None) -> Gpu:
 
     A broken connection is resumed for up to `grace` seconds. After that, calls raise `LenderLost`.
     """
+    return open_gpu(target or os.environ.get(program.TARGET) or None, grace, ARRAYS)
+
+
+def open_gpu(target: str | tuple[Lender, str | None] | None, grace: float | None, engine: str) -> Gpu:
     meter = Meter(perf_counter())
     meter.enter()
     program.begin_borrowing()
-    if np.__version__.startswith("1."):  # it picks dtypes by value, so its predictions could lose digits
+    if engine == ARRAYS and np.__version__.startswith(
+        "1."
+    ):  # it picks dtypes by value, so its predictions could lose digits
         raise SetupError(f"This program has NumPy {np.__version__}, and NearGPU needs NumPy 2. Upgrade it.")
     folder = home()
     grace_s = parse_grace(os.environ.get(program.GRACE, DEFAULT_GRACE_S) if grace is None else grace)
-    lender, device = resolve_target(folder, target or os.environ.get(program.TARGET) or None)
-    lease = Lease(folder, lender, device, grace_s, meter)
+    lender, device = target if isinstance(target, tuple) else resolve_target(folder, target)
+    request = Open(VERSIONS, [*FEATURES], device, grace_s, engines=[engine])
+    lease = Lease(folder, lender, request, meter, sync=bool(os.environ.get(program.SYNC)))
     program.count(meter)
     return Gpu(lease, Control(folder))
 

@@ -9,7 +9,7 @@ import ssl
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from pathlib import Path
 from time import perf_counter, sleep
 from typing import Any, TypeVar
@@ -21,6 +21,7 @@ from ..protocol.lease import (
     Abandon,
     Caller,
     Command,
+    Define,
     Free,
     Open,
     Question,
@@ -32,7 +33,15 @@ from ..protocol.lease import (
     join_commands,
     join_request,
 )
-from ..protocol.limits import CONNECT_S, HEARTBEAT_S, MAX_PAYLOAD, WORKER_START_S
+from ..protocol.limits import (
+    CONNECT_S,
+    HEARTBEAT_S,
+    MAX_PAYLOAD,
+    MAX_RESULTS,
+    MAX_TEMPLATE_BYTES,
+    MAX_TEMPLATES,
+    WORKER_START_S,
+)
 from ..protocol.version import FEATURES, VERSIONS
 from ..store.pairings import Lender, Pairings
 from .channel import Channel
@@ -45,23 +54,32 @@ _FREES_PER_COMMAND = 4096
 _QUIET_S = 0.002  # how often the keeper looks for a batch that nobody is filling
 _DOZE_AFTER_S = 0.25
 
+FORKED = (
+    "A forked process cannot use its parent's lease. Start it with the spawn method, or call neargpu.borrow() in it."
+)
+
 R = TypeVar("R")
 
 
-class _Watch(weakref.ref[Any]):
-    __slots__ = ("handle",)
+class Watch(weakref.ref[Any]):
+    """Notices that the owner of a handle has died."""
+
+    __slots__ = ("handle", "note")
     handle: int
+    note: Any  # if not None, it is passed to `Lease.on_free`
 
 
 class Lease:
-    def __init__(self, home: Path, lender: Lender, device: str | None, grace_s: float, meter: Meter) -> None:
+    def __init__(self, home: Path, lender: Lender, request: Open, meter: Meter, sync: bool = False) -> None:
         self.lender = lender
         self.meter = meter
+        self.sync = sync  # every call waits, so that an error is raised at its own line
+        self.on_free: Callable[[Any], None] = lambda note: None
         self._home = home
-        self._grace_s = grace_s
+        self._grace_s = request.grace_s
         connection, self._address = dial(lender)
         try:
-            self._opened = upgrade(connection, lender, Open(VERSIONS, [*FEATURES], device, grace_s), WORKER_START_S)
+            self._opened = upgrade(connection, lender, request, WORKER_START_S)
         except BaseException as error:
             connection.close()
             if isinstance(error, OSError):
@@ -69,7 +87,7 @@ class Lease:
             raise
         self.id = self._opened.lease
         self.device = self._opened.device
-        self._channel = Channel(connection, self._resume, lender.name, grace_s)
+        self._channel = Channel(connection, self._resume, lender.name, request.grace_s)
         self._lock = threading.RLock()
         self._batch: list[bytes] = []
         self._batch_bytes = 0
@@ -78,8 +96,10 @@ class Lease:
         self._unanswered = False
         self._next_handle = 1
         self._requests = 0
-        self._watches: dict[int, _Watch] = {}
-        self._dead: deque[_Watch] = deque()
+        self._watches: dict[int, Watch] = {}
+        self._dead: deque[Watch] = deque()
+        self._slots: dict[int, tuple[dict[Any, Any], Hashable]] = {}
+        self._defined = 0
         self._wake = threading.Event()
         self._dozing = False
         pinged = perf_counter()
@@ -127,11 +147,27 @@ class Lease:
         self._next_handle += count
         return first
 
-    def free_with(self, owner: object, handle: int) -> None:
+    def free_with(self, owner: object, handle: int, note: Any = None) -> None:
         # The callback is written in C, so no Python runs in a finalizer, where Ctrl-C would be swallowed.
-        watch = _Watch(owner, self._dead.append)
+        watch = Watch(owner, self._dead.append)
         watch.handle = handle
+        watch.note = note
         self._watches[handle] = watch
+
+    def define(self, define: Define, templates: dict[Any, Any], key: Hashable) -> int:
+        """Send a template, and return its slot. When the slot is next used, `key` is taken out of `templates`.
+
+        Slots are reused in turn, so a program with ever-changing shapes grows neither side.
+        """
+        if len(encode(define)) >= MAX_TEMPLATE_BYTES - 8 or len(define.results or ()) > MAX_RESULTS:
+            raise Unsupported(f"{define.operation} has too many arguments or results for one call. Split the work.")
+        define.slot = self._defined % MAX_TEMPLATES
+        self._defined += 1
+        evicted_from, evicted = self._slots.get(define.slot, (templates, key))
+        evicted_from.pop(evicted, None)
+        self._slots[define.slot] = templates, key
+        self.send(define)
+        return define.slot
 
     def send(self, command: Command) -> None:
         """Queue a command. It is on its way within milliseconds."""
@@ -216,9 +252,11 @@ class Lease:
         """Queue one command's worth. Any more follow with the next calls, or from the keeper."""
         handles: list[int] = []
         while self._dead and len(handles) < _FREES_PER_COMMAND:
-            handle = self._dead.popleft().handle
-            self._watches.pop(handle, None)
-            handles.append(handle)
+            watch = self._dead.popleft()
+            self._watches.pop(watch.handle, None)
+            handles.append(watch.handle)
+            if watch.note is not None:
+                self.on_free(watch.note)
         self._queue(encode(Free(handles)))
 
     def _flush(self) -> None:
@@ -291,7 +329,7 @@ class Lease:
     def disown(self) -> None:
         """In a forked child: leave the parent's lease alone."""
         self._lock = threading.RLock()
-        self._end("A forked process cannot use its parent's lease. Call neargpu.borrow() in the child.", False)
+        self._end(FORKED, False)
 
     def _end(self, message: str, say_goodbye: bool) -> None:
         self._channel.close(say_goodbye)

@@ -4,12 +4,14 @@ Everything is booked under the lease's lock, so waits that overlap count once. D
 ever subtracted from durations measured here: the two clocks are never compared.
 """
 
+import os
 import statistics
 import sys
 from collections import Counter, deque
 from collections.abc import Sequence
 from pathlib import Path
 from time import perf_counter
+from types import FrameType
 
 import msgspec
 
@@ -18,6 +20,7 @@ from ..protocol.limits import INLINE_BYTES
 from ..protocol.report import Parts, Report, WaitSite
 
 _PACKAGE = str(Path(__file__).parent)
+_LIBRARIES = (_PACKAGE, os.path.dirname(os.__file__) + os.sep, "<frozen")  # noqa: PTH120
 _MAX_SITES = 1000
 _SITES_SHOWN = 10
 
@@ -101,10 +104,14 @@ class Meter:
         self._book_site(seconds + download_s)
 
     def _book_site(self, seconds: float) -> None:
-        frame = sys._getframe(3)
-        while frame.f_back is not None and frame.f_code.co_filename.startswith(_PACKAGE):
-            frame = frame.f_back
-        key = frame.f_code.co_filename, frame.f_lineno
+        frame: FrameType | None = sys._getframe(3)
+        key = _PACKAGE, 0
+        while frame is not None:
+            file = frame.f_code.co_filename
+            own = not (file.startswith(_LIBRARIES) or "-packages" in file)
+            if own or (key[0] == _PACKAGE and not file.startswith(_PACKAGE)):  # a library's line, if there is no other
+                key = file, frame.f_lineno
+            frame = None if own else frame.f_back
         if site := self._sites.get(key):
             site[0] += 1
             site[1] += seconds

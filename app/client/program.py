@@ -1,5 +1,6 @@
 """What `neargpu run` tells a program through its environment, and the report that the program leaves behind."""
 
+import functools
 import os
 import sys
 from pathlib import Path
@@ -7,6 +8,7 @@ from types import TracebackType
 
 from ..protocol.errors import (
     Busy,
+    Error,
     IdentityChanged,
     LenderLost,
     NotPaired,
@@ -20,6 +22,8 @@ from .meter import Meter, combine
 TARGET = "NEARGPU_TARGET"
 GRACE = "NEARGPU_GRACE"
 REPORT = "NEARGPU_REPORT"
+SYNC = "NEARGPU_SYNC"
+ACTIVE = "NEARGPU_ACTIVE"  # the targets that "cuda" stands for, one to a line; empty for all that are attached
 MAIN = "NEARGPU_MAIN"  # startup/sitecustomize.py takes it away, so that child processes print no summary
 
 _ABOUT_THE_LENDER = (Busy, IdentityChanged, LenderLost, NotPaired, NotShared, SetupError, Unreachable, VersionMismatch)
@@ -30,10 +34,16 @@ _tried = False
 
 
 def begin_borrowing() -> None:
-    """Under `run`, a missing lender ends the program with a message. Errors in its own code keep their traceback."""
     global _tried
-    if _under_run and not _tried:
-        _tried, previous = True, sys.excepthook
+    _tried = True
+    explain_errors()
+
+
+@functools.cache
+def explain_errors() -> None:
+    """Under `run`, a missing lender ends the program with a message. Errors in its own code keep their traceback."""
+    if _under_run:
+        previous = sys.excepthook
 
         def explain(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
             if isinstance(error, _ABOUT_THE_LENDER):
@@ -58,6 +68,6 @@ def finish(wall_s: float) -> None:
             print(f"neargpu: Cannot write the report to {path}: {error.strerror}.", file=sys.stderr)
     if sys.stdout is not None and not sys.stdout.closed:
         sys.stdout.flush()
-    unused = "NearGPU: this process opened no lease. A program reaches the attached GPU through neargpu.borrow()."
-    if _meters or not _tried:
+    unused = 'NearGPU: this process opened no lease. Use PyTorch\'s "cuda" device, or neargpu.borrow().'
+    if _meters or not (_tried or isinstance(getattr(sys, "last_value", None), Error)):
         print(report if _meters else unused, file=sys.stderr)

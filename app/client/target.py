@@ -13,14 +13,18 @@ def alias(position: int) -> str:
     return f"cuda:{position}"
 
 
-def resolve_target(home: Path, target: str | None) -> tuple[Lender, str | None]:
-    """Return the lender, and its device's UUID or id (None for its best)."""
+def attached_devices(home: Path) -> list[tuple[Lender, str | None]]:
     pairings = Pairings.load(home)
-    attached = [
+    return [
         (lender, attachment.uuid)
         for attachment in Choices.load(home).attachments
         if (lender := pairings.lender(attachment.fingerprint))
     ]
+
+
+def resolve_target(home: Path, target: str | None) -> tuple[Lender, str | None]:
+    """Return the lender, and its device's UUID or id (None for its best)."""
+    pairings, attached = Pairings.load(home), attached_devices(home)
     if target is None:
         if not attached:
             raise NotAttached(

@@ -3,8 +3,10 @@
 import asyncio
 import time
 
+import msgspec
+
 from ..protocol.devices import Device
-from ..protocol.lease import Engines
+from ..protocol.lease import ARRAYS, Engines
 from .cpu import Cpu
 from .nvidia import NvidiaGpus
 
@@ -23,21 +25,23 @@ class Inventory:
 
     def set_engines(self, engines: Engines, python: str) -> None:
         self._engines, self._python = engines, python
-        for device in self._devices:
-            self._fit_engines(device)
+        self._read_at = -_FRESH_S
 
     async def devices(self) -> list[Device]:
         async with self._reading:
             if time.monotonic() - self._read_at > _FRESH_S:
                 # NVML can take tens of milliseconds, which a relayed call must not wait for.
-                self._devices = await asyncio.to_thread(lambda: [*self._nvidia.read(), self._cpu.read()])
+                self._devices = await asyncio.to_thread(self._read)
                 self._read_at = time.monotonic()
                 for device in self._devices:
                     self._fit_engines(device)
         return self._devices
 
+    def _read(self) -> list[Device]:
+        return [*self._nvidia.read(), *map(msgspec.structs.replace, self._engines.devices), self._cpu.read()]
+
     def _fit_engines(self, device: Device) -> None:
         device.engines = self._engines.usable.get(device.kind, [])
         device.problem = self._engines.problems.get(device.kind)
-        if device.problem and device.kind == "cuda" and "cpu" in self._engines.usable:
+        if device.problem and device.kind == "cuda" and ARRAYS not in device.engines and "cpu" in self._engines.usable:
             device.problem += f'. Run: {self._python} -m pip install "{self._nvidia.cupy_package()}"'

@@ -15,7 +15,7 @@ class Device(msgspec.Struct, kw_only=True):
 
     id: str  # cuda:0, cpu
     name: str
-    kind: str  # cuda, cpu
+    kind: str  # cuda, rocm, mps, xpu, cpu
     memory_total: Count | None = None
     memory_free: Count | None = None
     utilization: Annotated[float, msgspec.Meta(ge=0, le=100)] | None = None  # per cent
@@ -23,7 +23,7 @@ class Device(msgspec.Struct, kw_only=True):
     uuid: str | None = None  # what shares and attachments store; withheld from unpaired neighbours
     temperature: int | None = None  # degrees Celsius; for the owner only
     memory_limit: Count | None = None  # set by the owner of a shared device
-    problem: str | None = None  # why it has no engine; for the owner only
+    problem: str | None = None  # why it lacks an engine; for the owner only
 
     def __post_init__(self) -> None:
         self.id, self.name, self.kind = plain_text(self.id), plain_text(self.name), plain_text(self.kind)

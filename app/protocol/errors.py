@@ -5,6 +5,7 @@ A message says what happened, on which machine, and what to do next.
 
 import builtins
 import functools
+import sys
 from importlib import import_module
 
 import msgspec
@@ -69,7 +70,7 @@ class Unsupported(Error):
 
 
 class OperationFailed(Error):
-    """An operation raised an error. It is also of the type that NumPy would have raised."""
+    """An operation raised an error. It is also of the type that NumPy or PyTorch would have raised."""
 
 
 class ProtocolError(Error):
@@ -90,22 +91,24 @@ class NoNode(SetupError):
 
 _KINDS = {kind.__name__: kind for kind in Error.__subclasses__()} | {"Error": Error, "NoNode": NoNode}
 
-# The types that programs catch around array code, most specific first, with the module that holds each.
+_BUILT_IN = "IndexError OverflowError ZeroDivisionError ValueError TypeError AttributeError NotImplementedError"
+
+# The types that programs catch around array code, by class name, with the module and the name that reach each.
 _FAMILIAR = {
-    "LinAlgError": "numpy.linalg",
-    "AxisError": "numpy.exceptions",
-    **dict.fromkeys(
-        ("IndexError", "OverflowError", "ZeroDivisionError", "ValueError", "TypeError", "AttributeError"),
-        builtins.__name__,
-    ),
-    "NotImplementedError": builtins.__name__,
+    "LinAlgError": ("numpy.linalg", "LinAlgError"),
+    "AxisError": ("numpy.exceptions", "AxisError"),
+    "_LinAlgError": ("torch.linalg", "LinAlgError"),
+    "OutOfMemoryError": ("torch", "OutOfMemoryError"),
+    "AcceleratorError": ("torch", "AcceleratorError"),
+    **{name: (builtins.__name__, name) for name in [*_BUILT_IN.split(), "RuntimeError"]},
 }
 
 
 @functools.cache
 def _blend(name: str, familiar: str) -> type[Error]:
     kind = _KINDS[name]
-    other = getattr(import_module(_FAMILIAR[familiar]), familiar)
+    module, attribute = _FAMILIAR[familiar]
+    other = getattr(import_module(module), attribute)
     if issubclass(kind, other):
         return kind
 
@@ -117,8 +120,10 @@ def _blend(name: str, familiar: str) -> type[Error]:
 
 
 def blended(kind: type[Error], familiar: str | None, message: str) -> Error:
-    """Make an error of `kind` that is also of the named Python or NumPy type."""
-    return _blend(kind.__name__, familiar)(message) if familiar in _FAMILIAR else kind(message)
+    """Make an error of `kind` that is also of the named Python, NumPy or PyTorch type."""
+    if familiar not in _FAMILIAR or (_FAMILIAR[familiar][0].startswith("torch") and "torch" not in sys.modules):
+        return kind(message)
+    return _blend(kind.__name__, familiar)(message)
 
 
 def familiar_type(error: BaseException) -> str | None:

@@ -19,6 +19,8 @@ PATH = "/lease"
 UPGRADE = "neargpu-lease"
 HEADER = "NearGPU-Lease"  # holds Open in the request and Opened in the response, in base64
 
+ARRAYS, TORCH = "arrays", "torch"  # the engines
+
 Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e9)]
 Slot = Annotated[int, msgspec.Meta(ge=0, lt=MAX_TEMPLATES)]
 
@@ -40,6 +42,8 @@ class Open(Introduction):
     device: str | None = None  # a UUID or an id; None for the best shared device
     grace_s: Annotated[float, msgspec.Meta(ge=0, le=MAX_GRACE_S)] = DEFAULT_GRACE_S
     resume: Resume | None = None
+    # Started before the lease opens, so that their faults show then. Any other starts when it is first used.
+    engines: Annotated[list[str], msgspec.Meta(max_length=8)] = []
 
 
 class Opened(msgspec.Struct):
@@ -68,8 +72,9 @@ def from_header(text: str, shape: type[H]) -> H:
 class Spec(msgspec.Struct, frozen=True, array_like=True, gc=False):
     """An array's dtype and shape."""
 
-    dtype: str
+    dtype: str  # empty for a result that is None, and takes no handle
     shape: Annotated[tuple[Count, ...], msgspec.Meta(max_length=MAX_DIMENSIONS)]
+    strides: Annotated[tuple[Count, ...], msgspec.Meta(max_length=MAX_DIMENSIONS)] = ()  # of a tensor, in elements
 
 
 Specs = Annotated[list[Spec], msgspec.Meta(max_length=MAX_RESULTS)]
@@ -116,6 +121,7 @@ class Caller(msgspec.Struct, tag=4, array_like=True):
 class Fetch(msgspec.Struct, tag=5, array_like=True, gc=False):
     handle: int
     engine: str
+    part: tuple[Count, Count] | None = None  # of a storage: the first byte, and how many
 
 
 class Synchronize(msgspec.Struct, tag=6, array_like=True):
@@ -148,6 +154,7 @@ class Reply(msgspec.Struct, array_like=True, gc=False):
     device_total_s: Seconds = 0.0  # in the engine since the lease opened
     busy_total_s: Seconds = 0.0  # the same, by the device's own clock
     memory_used: Count | None = None  # by this lease's arrays; in answer to Synchronize
+    value: Any = None  # of a Call that returns plain data and no arrays
 
 
 def join_commands(commands: list[bytes]) -> bytes:
@@ -173,6 +180,7 @@ class Assignment(msgspec.Struct):
     secret: bytes  # the worker's first bytes on that connection
     lender: str
     device: Device
+    engines: list[str]  # to start at once
 
 
 class Engines(msgspec.Struct):
@@ -180,3 +188,4 @@ class Engines(msgspec.Struct):
 
     usable: dict[str, list[str]]
     problems: dict[str, str]
+    devices: list[Device] = []  # GPUs that only PyTorch can see

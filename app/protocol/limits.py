@@ -15,7 +15,8 @@ MAX_TEMPLATES = 4096  # distinct call signatures at a time; the borrower reuses 
 MAX_TEMPLATE_BYTES = 256 * 1024  # one signature, encoded
 MAX_RESULTS = 65_536  # arrays that one call returns
 MAX_NESTING = 8  # depth of tuples and lists in an argument
-MAX_DIMENSIONS = 32  # CuPy's own limit
+MAX_DIMENSIONS = 64  # NumPy's and PyTorch's own limit; CuPy's is 32
+MAX_HOST_VALUES = 65_536  # in a CPU tensor that is an argument, such as a packed sequence's batch sizes
 MAX_UNREPORTED_FAILURES = 256  # one for each of the borrower's threads
 
 # What one node holds

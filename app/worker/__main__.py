@@ -1,6 +1,7 @@
 """Starts a worker, or with `--probe KIND...` says which engines this interpreter has for such devices."""
 
 import contextlib
+import functools
 import os
 import socket
 import sys
@@ -8,58 +9,32 @@ import warnings
 
 import msgspec
 
-from ..protocol.arrays import ENGINE
 from ..protocol.codec import encode
-from ..protocol.errors import Error, Failure, SetupError
+from ..protocol.errors import Error, Failure
 from ..protocol.frames import ACK, END, pack
-from ..protocol.lease import Assignment, Engines
+from ..protocol.lease import Assignment
 from ..system import die_with_parent
-from .arrays import ArrayEngine
-from .backends import BACKENDS
 from .loop import serve
+from .probe import probe
 from .session import Session
-
-
-def _probe(kinds: list[str]) -> Engines:
-    engines = Engines({"cpu": [ENGINE]}, {})
-    if "cuda" not in kinds:
-        return engines
-    try:
-        import cupy
-
-        cupy.cuda.runtime.getDeviceCount()
-    except ModuleNotFoundError:
-        engines.problems["cuda"] = "CuPy is not installed"
-    except Exception as error:
-        engines.problems["cuda"] = f"CuPy cannot start ({str(error).strip()[:300]})"
-    else:
-        engines.usable["cuda"] = [ENGINE]
-    return engines
-
-
-def _start(assignment: Assignment) -> Session:
-    device = assignment.device
-    try:
-        backend = BACKENDS[device.kind](device.memory_limit)
-    except Exception as error:
-        raise SetupError(
-            f"{assignment.lender} could not start its {device.name}: {error}. Its owner should check `neargpu gpus`."
-        ) from error
-    return Session({ENGINE: ArrayEngine(backend, assignment.lender)}, assignment.lender, device.memory_limit)
+from .start import start_engine
 
 
 def main() -> None:
     warnings.simplefilter("ignore")
     if "--probe" in sys.argv:
-        print(msgspec.json.encode(_probe(sys.argv[2:])).decode())
+        print(msgspec.json.encode(probe(sys.argv[2:])).decode())
         return
     assignment = msgspec.json.decode(sys.stdin.buffer.readline(), type=Assignment)
+    lender, device = assignment.lender, assignment.device
     die_with_parent()
     with contextlib.suppress(ConnectionError), socket.create_connection(("127.0.0.1", assignment.port)) as connection:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         connection.sendall(assignment.secret)
         try:
-            session = _start(assignment)
+            session = Session(functools.partial(start_engine, lender, device), lender, device.memory_limit)
+            for name in assignment.engines:
+                session.engine(name)
             connection.sendall(pack(ACK))
             serve(connection, session)
         except Error as error:

@@ -133,7 +133,7 @@ class ArrayEngine(Engine):
             target = array.reshape(-1).view(np.uint8)[offset : offset + len(data)]
             self._backend.from_host(target, np.frombuffer(data, np.uint8))
 
-    def read(self, array: Any) -> Iterator[memoryview]:
+    def read(self, array: Any, part: tuple[int, int] | None) -> Iterator[memoryview]:
         for block in blocks(array):
             yield bytes_of(self._backend.to_host(block))
 

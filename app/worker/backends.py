@@ -1,10 +1,11 @@
 """The few things that differ between NumPy on the CPU and CuPy on an NVIDIA GPU."""
 
-from collections import deque
 from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
+
+from .clock import EventClock
 
 
 class NumpyBackend:
@@ -51,8 +52,9 @@ class CupyBackend:
             # The session counts live arrays. This covers what an operation takes while it runs.
             cupy.get_default_memory_pool().set_limit(size=memory_limit)
         self._stream = cupy.cuda.get_current_stream()
-        self._events: deque[Any] = deque()  # start, end, start, end, ...
-        self._busy_s = 0.0
+        self._clock = EventClock(
+            lambda: self._stream.record(cupy.cuda.Event()), lambda event: event.done, cupy.cuda.get_elapsed_time
+        )
         cupy.zeros(1).get()  # makes the context, so that a driver's fault shows when the lease opens
 
     def to_host(self, array: Any) -> np.ndarray[Any, Any]:
@@ -75,19 +77,11 @@ class CupyBackend:
         return int(np.random.SeedSequence(seed).generate_state(1, np.uint64)[0] >> np.uint64(2))
 
     def mark(self, busy: bool) -> None:
-        self._events.append(self._stream.record(self.xp.cuda.Event()))
-        if not busy:
-            self._collect()
+        self._clock.mark(busy)
 
     def synchronize(self) -> float | None:
         self._stream.synchronize()
-        self._collect()
-        return self._busy_s
-
-    def _collect(self) -> None:
-        while len(self._events) >= 2 and self._events[1].done:
-            start, end = self._events.popleft(), self._events.popleft()
-            self._busy_s += self.xp.cuda.get_elapsed_time(start, end) / 1000
+        return self._clock.busy_s()
 
 
 Backend = NumpyBackend | CupyBackend

@@ -7,7 +7,13 @@ from typing import Any, NamedTuple
 from ..protocol.lease import Define, Spec
 
 Run = Callable[[list[Any], list[Any]], Any]
-"""Takes a call's inputs and numbers. Returns a value, or a tuple of values."""
+"""Takes a call's inputs and numbers. Returns a value, a tuple of values, or an Answer."""
+
+
+class Answer(NamedTuple):
+    """Plain data for the reply, in place of results."""
+
+    value: Any
 
 
 class Prepared(NamedTuple):
@@ -33,8 +39,8 @@ class Engine(ABC):
     def write(self, array: Any, offset: int, data: bytes | memoryview) -> None: ...
 
     @abstractmethod
-    def read(self, array: Any) -> Iterator[memoryview]:
-        """Yield the array's bytes in C order, at most a chunk at a time."""
+    def read(self, array: Any, part: tuple[int, int] | None) -> Iterator[memoryview]:
+        """Yield the array's bytes in C order, or part of a storage's, at most a chunk at a time."""
 
     @abstractmethod
     def describe(self, array: Any) -> Spec: ...
@@ -42,6 +48,9 @@ class Engine(ABC):
     @abstractmethod
     def storage(self, value: Any) -> tuple[Hashable, int]:
         """Return what a value has in common with its views, and how many bytes that holds."""
+
+    def is_out_of_memory(self, error: Exception) -> bool:
+        return isinstance(error, MemoryError)
 
     @abstractmethod
     def mark(self, busy: bool) -> None:

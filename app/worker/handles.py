@@ -27,7 +27,8 @@ class Poisoned(Exception):
 class Handles:
     def __init__(self, memory_limit: int | None) -> None:
         self.memory_used = 0
-        self._limit = memory_limit
+        self.memory_peak = 0
+        self.limit = memory_limit
         self._entries: dict[int, tuple[Any, Storage]] = {}
         self._storages: dict[Hashable, Storage] = {}
 
@@ -43,10 +44,10 @@ class Handles:
         return found
 
     def check_room(self, size: int) -> None:
-        if self._limit is not None and self.memory_used + size > self._limit:
+        if self.limit is not None and self.memory_used + size > self.limit:
             raise OutOfMemory(
                 f"It needs {format_size(size)}, and {format_size(self.memory_used)} of the "
-                f"{format_size(self._limit)} that the owner lends is in use. Free some arrays, or use smaller ones."
+                f"{format_size(self.limit)} that the owner lends is in use. Free some arrays, or use smaller ones."
             )
 
     def put(self, handle: int, value: Any, key: Hashable, size: int) -> None:
@@ -55,10 +56,16 @@ class Handles:
         if len(self._entries) >= MAX_HANDLES:
             raise OutOfMemory(f"A lease holds at most {MAX_HANDLES:,} arrays. Free some.")
         storage = self._storages.get(key)
+        added = size if storage is None else size - storage.size  # a tensor's storage can grow
+        if added > 0:
+            self.check_room(added)
+            self.memory_used += added
+            if self.memory_used > self.memory_peak:
+                self.memory_peak = self.memory_used
         if storage is None:
-            self.check_room(size)
             storage = self._storages[key] = Storage(key, size)
-            self.memory_used += size
+        elif added > 0:
+            storage.size = size
         storage.handles += 1
         self._entries[handle] = (value, storage)
 

@@ -7,10 +7,10 @@ from time import perf_counter
 from typing import Any, NamedTuple
 
 from ..protocol.codec import encode
-from ..protocol.errors import Error, Failure, OperationFailed, OutOfMemory, ProtocolError, Unsupported, familiar_type
+from ..protocol.errors import Error, Failure, OperationFailed, OutOfMemory, ProtocolError, familiar_type
 from ..protocol.lease import Abandon, Call, Caller, Command, Define, Fetch, Free, Question, Reply, Synchronize, Upload
 from ..protocol.limits import INLINE_BYTES, MAX_TEMPLATE_BYTES, MAX_UNREPORTED_FAILURES
-from .engine import Engine, Prepared
+from .engine import Answer, Engine, Prepared
 from .handles import Handles, Poisoned
 
 
@@ -33,9 +33,10 @@ class _Arriving:
 
 
 class Session:
-    def __init__(self, engines: dict[str, Engine], lender: str, memory_limit: int | None) -> None:
+    def __init__(self, start: Callable[[str, Handles], Engine], lender: str, memory_limit: int | None) -> None:
         self.device_s = 0.0  # spent in the engines
-        self._engines = engines
+        self._start = start
+        self._engines: dict[str, Engine] = {}
         self._lender = lender
         self._handles = Handles(memory_limit)
         self._templates: dict[int, _Template] = {}
@@ -101,18 +102,21 @@ class Session:
 
     def _answer_call(self, call: Call, reply: Reply) -> None:
         self._mark(True)
-        result = self._call(call)
+        result = self._call(call, unseen=False)
         self._mark(False)
         if isinstance(result, Failure):
             self._unreported.pop(self._thread, None)
             raise Poisoned(result)
         engine, values = result
-        reply.sequence = type(values) is tuple
-        reply.results = [engine.describe(value) for value in (values if reply.sequence else (values,))]
+        if type(values) is Answer:
+            reply.value = values.value
+        elif self._templates[call.slot].results is None:
+            reply.sequence = type(values) is tuple
+            reply.results = [engine.describe(value) for value in (values if reply.sequence else (values,))]
 
     def _fetch(self, fetch: Fetch, reply: Reply) -> Iterator[memoryview] | None:
         (array,) = self._handles.values([fetch.handle])
-        chunks = self._engine(fetch.engine).read(array)
+        chunks = self.engine(fetch.engine).read(array, fetch.part)
         first = next(chunks, memoryview(b""))
         if len(first) > INLINE_BYTES:
             return itertools.chain((first,), chunks)
@@ -134,9 +138,9 @@ class Session:
             except Exception as error:  # a GPU reports an earlier kernel's fault on whatever touches it next
                 self._note("An earlier call", error)
 
-    def _engine(self, name: str) -> Engine:
+    def engine(self, name: str) -> Engine:
         if name not in self._engines:
-            raise Unsupported(f"There is no {name[:40]} engine. Update NearGPU on {self._lender}.")
+            self._engines[name] = self._start(name, self._handles)
         return self._engines[name]
 
     def _define(self, define: Define) -> None:
@@ -144,14 +148,15 @@ class Session:
             raise ProtocolError("A template is too large.")
         ready: tuple[Engine, Prepared] | Failure
         try:
-            engine = self._engine(define.engine)
+            engine = self.engine(define.engine)
             ready = engine, engine.prepare(define)
         except Exception as error:
             ready = self._failure(define.operation, error)
-        results = None if define.results is None else len(define.results)
+        results = None if define.results is None else sum(bool(spec.dtype) for spec in define.results)
         self._templates[define.slot] = _Template(define.operation, results, define.written, ready)
 
-    def _call(self, call: Call) -> tuple[Engine, Any] | Failure:
+    def _call(self, call: Call, unseen: bool = True) -> tuple[Engine, Any] | Failure:
+        """Only a failure that is `unseen` poisons. One that the program is waiting for stops it at that line."""
         template = self._templates.get(call.slot)
         if template is None:
             raise ProtocolError(f"Template {call.slot} was never defined.")
@@ -168,8 +173,9 @@ class Session:
             finally:
                 self.device_s += perf_counter() - started
             for value in result if type(result) is tuple else (result,):
-                handles.put(call.output + stored, value, *engine.storage(value))
-                stored += 1
+                if value is not None and type(value) is not Answer:
+                    handles.put(call.output + stored, value, *engine.storage(value))
+                    stored += 1
             return engine, result
         except Poisoned as poisoned:
             failure = poisoned.failure  # not news: it was kept when it first happened
@@ -178,6 +184,8 @@ class Session:
             failure = self._note(f"{template.operation} of {shapes}" if shapes else template.operation, error)
         for offset in range(stored):
             handles.free(call.output + offset)
+        if not unseen:
+            return failure
         for offset in range(template.results or 0):
             handles.put_poison(call.output + offset, failure)
         for position in template.written:
@@ -191,7 +199,7 @@ class Session:
 
     def _upload(self, upload: Upload) -> None:
         try:
-            engine = self._engine(upload.engine)
+            engine = self.engine(upload.engine)
             size = engine.size_of(upload.spec)
             if upload.data is not None and len(upload.data) != size:
                 raise OperationFailed("Its bytes do not fit its shape.")
@@ -230,7 +238,7 @@ class Session:
             return error.failure
         if isinstance(error, Error):
             kind, advice = type(error), ""
-        elif isinstance(error, MemoryError):
+        elif any(engine.is_out_of_memory(error) for engine in self._engines.values()):
             kind, advice = OutOfMemory, ". Free some arrays, or use smaller ones."
         else:
             kind, advice = OperationFailed, ""

@@ -1,14 +1,16 @@
 """What a worker does with commands that our own client would never send."""
 
+import functools
+
 import numpy as np
 import pytest
 
 from neargpu.protocol.arguments import ARRAY, DTYPE, LIST, SCALAR, TUPLE
+from neargpu.protocol.devices import Device
 from neargpu.protocol.errors import ProtocolError
 from neargpu.protocol.lease import Call, Define, Fetch, Spec, Upload
-from neargpu.worker.arrays import ArrayEngine
-from neargpu.worker.backends import NumpyBackend
 from neargpu.worker.session import Session
+from neargpu.worker.start import start_engine
 
 PAIR = Spec("float64", (2,))
 
@@ -16,7 +18,7 @@ PAIR = Spec("float64", (2,))
 @pytest.fixture
 def session():
     with np.errstate():
-        session = Session({"arrays": ArrayEngine(NumpyBackend(None), "den")}, "den", None)
+        session = Session(functools.partial(start_engine, "den", Device(id="cpu", name="CPU", kind="cpu")), "den", None)
         session.execute([Upload(1, "arrays", PAIR, np.ones(2).tobytes())])
         yield session
 
@@ -51,7 +53,7 @@ def test_a_call_outside_the_allowlist_fails_and_the_lease_goes_on(session, opera
 
 def test_an_unknown_handle_or_engine_is_reported(session):
     assert "no array with handle 9" in fetch(session, 9).failure.message
-    assert "no torch engine" in session.answer(1, Fetch(1, "torch"))[0].failure.message
+    assert "no quantum engine" in session.answer(1, Fetch(1, "quantum"))[0].failure.message
 
 
 def test_half_an_upload_is_never_readable(session):

@@ -7,10 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...protocol.arrays import ENGINE, blocks, bytes_of, wire_dtype
-from ...protocol.codec import encode
 from ...protocol.errors import Error, OperationFailed, ProtocolError, Unsupported, blended, familiar_type
 from ...protocol.lease import Call, Define, Fetch, Upload
-from ...protocol.limits import INLINE_BYTES, MAX_DIMENSIONS, MAX_RESULTS, MAX_TEMPLATE_BYTES, MAX_TEMPLATES
+from ...protocol.limits import INLINE_BYTES, MAX_DIMENSIONS, MAX_RESULTS
 from ...protocol.operations import OPERATIONS, Operation
 from ..lease import Lease
 from .array import Array
@@ -34,8 +33,6 @@ class Dispatcher:
     def __init__(self, lease: Lease) -> None:
         self.lease = lease
         self._templates: dict[Key, _Template] = {}
-        self._keys: dict[int, Key] = {}  # by slot
-        self._defined = 0
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> Any:
         return self.lease.within(self.run, OPERATIONS[name], args, kwargs)
@@ -60,7 +57,7 @@ class Dispatcher:
         else:
             # Made before the call is queued, so that an interruption cannot leave results that nothing frees.
             arrays = [Array(self, first + offset, result) for offset, result in enumerate(results)]
-            lease.send(call)
+            (lease.ask if lease.sync else lease.send)(call)
         if out is not None:
             return tokenizer.arrays[out]
         return arrays[0] if gather is None else gather(arrays)
@@ -88,23 +85,11 @@ class Dispatcher:
             results, gather = list(prediction), getattr(prediction, "_make", type(prediction))
         specs = None if results is None else [result.spec for result in results]
         define = Define(0, ENGINE, operation.name, signature.args, signature.kwargs, specs, signature.written)
-        if len(encode(define)) >= MAX_TEMPLATE_BYTES - 8 or len(results or ()) > MAX_RESULTS:
-            raise Unsupported(f"{operation.name} has too many arguments or results for one call. Split the work.")
         for result in results or ():
             _check_dimensions(result)
-
-        define.slot = self._free_slot(key)
-        self.lease.send(define)
-        template = self._templates[key] = _Template(define.slot, results, gather, out)
+        slot = self.lease.define(define, self._templates, key)
+        template = self._templates[key] = _Template(slot, results, gather, out)
         return template
-
-    def _free_slot(self, key: Key) -> int:
-        """Slots are reused in turn, so a program with ever-changing shapes grows neither side."""
-        slot = self._defined % MAX_TEMPLATES
-        self._defined += 1
-        self._templates.pop(self._keys.get(slot, key), None)
-        self._keys[slot] = key
-        return slot
 
     def convert(self, value: Any, dtype: Any) -> Array:
         """Make a device array of host data, or of nested sequences that may hold device arrays."""

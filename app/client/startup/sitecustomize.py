@@ -1,7 +1,8 @@
 """Runs first in a process that NearGPU starts in another Python environment, and leaves that environment unchanged.
 
 It makes `neargpu` importable if it is not installed there, adds libraries that the environment lacks, and under
-`neargpu run` arranges the summary. It imports nothing heavy, so a script can still set up NumPy's environment.
+`neargpu run` arranges the summary and activates PyTorch when that is imported. It imports nothing heavy, so a script
+can still set up NumPy's environment.
 """
 
 import atexit
@@ -47,6 +48,10 @@ def _arrange_summary() -> None:
     atexit.register(finish)
 
 
+def _activate() -> None:
+    importlib.import_module("neargpu.client.activation").activate_inherited()
+
+
 def _run_shadowed() -> None:
     """Run the environment's own sitecustomize, which this one hides."""
     others = [entry for entry in sys.path if os.path.realpath(entry) != os.path.realpath(_HERE)]
@@ -60,4 +65,6 @@ if __name__ == "sitecustomize":
     _add_libraries()
     if os.environ.pop("NEARGPU_MAIN", None):
         _arrange_summary()
+    if "NEARGPU_ACTIVE" in os.environ:
+        importlib.import_module("neargpu_imports").after_import("torch", _activate)
     _run_shadowed()

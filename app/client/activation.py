@@ -1,0 +1,98 @@
+"""`neargpu.activate()`: makes "cuda" mean the attached GPUs, in this process and in those that it starts."""
+
+import os
+import sys
+import threading
+from time import perf_counter
+from typing import Any
+
+from ..protocol.errors import BadInput, SetupError
+from ..protocol.lease import TORCH
+from ..protocol.report import Report
+from ..protocol.tensors import REQUIREMENT, SUPPORTED, supported
+from ..store.files import home
+from ..store.pairings import Lender
+from ..system import after_fork
+from . import program
+from .environment import startup_path
+from .gpu import Gpu, open_gpu
+from .lease import Lease
+from .meter import Meter, combine
+from .startup.neargpu_imports import after_import
+from .target import attached_devices, resolve_target
+
+
+class Borrowed:
+    """The devices that "cuda" stands for. Each gets its lease when it is first used."""
+
+    def __init__(self, targets: list[tuple[Lender, str | None]]) -> None:
+        self.targets = targets
+        self.gpus: dict[int, Gpu] = {}
+        self.started = perf_counter()
+        self.forked = False
+        self.lock = threading.RLock()
+        after_fork(self._note_fork)
+
+    def lease(self, index: int) -> Lease:
+        with self.lock:
+            if index not in self.gpus:
+                self.gpus[index] = open_gpu(self.targets[index], None, TORCH)
+            return self.gpus[index]._lease
+
+    def _note_fork(self) -> None:
+        self.forked, self.lock = bool(self.gpus), threading.RLock()
+
+
+_borrowed: Borrowed | None = None
+
+
+def activate(*targets: str) -> None:
+    """From here on, PyTorch's "cuda" devices are the attached GPUs, or `targets`, in order. No lease opens yet."""
+    global _borrowed
+    if _borrowed is None and not targets:
+        targets = tuple(os.environ.get(program.ACTIVE, "").splitlines())
+    folder = home()
+    chosen = [resolve_target(folder, target) for target in targets]
+    if _borrowed is not None:
+        if chosen and _identities(chosen) != _identities(_borrowed.targets):
+            raise BadInput("NearGPU is already active with other devices. Restart Python to change them.")
+        return
+    borrowed = Borrowed(chosen or attached_devices(folder) or [resolve_target(folder, None)])
+    after_import("torch", lambda: _install(borrowed))
+    _borrowed = borrowed
+    os.environ |= {program.ACTIVE: "\n".join(targets), "PYTHONPATH": startup_path()}
+
+
+def _identities(targets: list[tuple[Lender, str | None]]) -> list[tuple[str, str | None]]:
+    return [(lender.id, device) for lender, device in targets]
+
+
+def _install(borrowed: Borrowed) -> None:
+    version = sys.modules["torch"].__version__
+    if not supported(version):
+        raise SetupError(
+            f"This program has PyTorch {version}, and NearGPU works with {SUPPORTED}. "
+            f'Run: {sys.executable} -m pip install "{REQUIREMENT}"'
+        )
+    from .pytorch import install
+
+    install(borrowed)
+
+
+def activate_inherited() -> None:
+    """Activate as `neargpu run`, or the parent process, has asked."""
+    program.explain_errors()
+    activate()
+
+
+def report() -> Report:
+    """Return the overhead report on the devices that "cuda" stands for, since NearGPU was activated."""
+    if _borrowed is None:
+        raise BadInput("NearGPU is not active here. Call neargpu.activate(), or gpu.report() on what you borrowed.")
+    meters = [gpu._lease.meter for gpu in _borrowed.gpus.values()]
+    return combine(meters, perf_counter() - _borrowed.started, Meter.inside_any_s)
+
+
+def load_ipython_extension(shell: Any) -> None:
+    """`%load_ext neargpu`"""
+    activate()

@@ -1,0 +1,31 @@
+"""The PyTorch device: plain tensors whose storages are on a lender. docs/pytorch.md tells how it works."""
+
+import torch
+
+from ...protocol.errors import SetupError
+from ..activation import Borrowed
+from . import autocast, cuda, foreign, generators, guard, kernels, layers, streams, tensors
+from .devices import Devices
+from .storages import Storages
+from .transfers import Transfers
+
+
+def install(borrowed: Borrowed) -> None:
+    if torch.cuda.is_initialized():
+        raise SetupError("This program has already used its own GPU. Restart Python, and activate NearGPU first.")
+    if not guard.install():
+        raise SetupError(
+            "Another library has taken PyTorch's one slot for an outside device. Run without it, or with "
+            "TORCH_DEVICE_BACKEND_AUTOLOAD=0."
+        )
+    devices = Devices(borrowed)
+    storages, transfers = Storages(devices), Transfers(devices)
+    cuda.install(devices)
+    tensors.install(devices)
+    generators.install(devices)
+    streams.install(devices)
+    storages.install()
+    transfers.install()
+    kernels.install(devices, transfers.kernels() | storages.kernels() | layers.install(devices))
+    autocast.install()
+    foreign.install()

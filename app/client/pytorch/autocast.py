@@ -1,0 +1,116 @@
+"""`torch.autocast("cuda")`, with PyTorch's policy for CUDA. A test holds these lists against PyTorch's own."""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ...protocol.errors import OperationFailed, blended
+from . import internals
+from .arguments import tensors_in
+
+# An operator that CUDA's autocast handles and that is in none of these runs in float32.
+_LOW_PRECISION = """
+_convolution _scaled_dot_product_flash_attention _thnn_fused_gru_cell _thnn_fused_lstm_cell addbmm addmm addmv addr
+baddbmm bmm chain_matmul conv1d conv2d conv3d conv_tbc conv_transpose1d conv_transpose2d conv_transpose3d convolution
+cudnn_convolution cudnn_convolution_transpose einsum gru_cell linalg_multi_dot linalg_vecdot linear lstm_cell matmul mm
+mv prelu rnn_relu_cell rnn_tanh_cell scaled_dot_product_attention
+""".split()
+_WIDEST = """
+addcdiv addcmul atan2 bilinear cross dot grid_sampler index_put scatter_add tensordot vdot
+""".split()
+_FLOAT32_RESULT = """
+cumprod cumsum linalg_matrix_norm linalg_vector_norm log_softmax prod softmax sum
+""".split()
+_WITH_DTYPE = {"norm.Scalar": "norm.ScalarOpt_dtype", "norm.ScalarOpt_dim": "norm.ScalarOpt_dim_dtype"}
+
+# On CUDA these reach autocast through cuDNN's kernel.
+_RECURRENT = [f"{cell}.{form}" for cell in ("lstm", "gru", "rnn_tanh", "rnn_relu") for form in ("input", "data")]
+
+
+class _Casts(threading.local):
+    """A weight is cast once in each autocast region."""
+
+    def __init__(self) -> None:
+        self.by_id: dict[tuple[int, Any], tuple[Any, Any]] = {}
+
+
+_casts = _Casts()
+_low_dtype = torch.get_autocast_dtype
+
+
+def _eligible(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.is_floating_point() and value.is_cuda and value.itemsize < 8
+
+
+def _cast(value: Any, dtype: Any) -> Any:
+    if isinstance(value, list):
+        return [_cast(item, dtype) for item in value]
+    if not _eligible(value) or value.dtype == dtype:
+        return value
+    is_weight = value.dtype == torch.float32 and value.requires_grad and value.is_leaf
+    if not (is_weight and torch.is_autocast_cache_enabled()):
+        return value.to(dtype)
+    key = id(value), (dtype, torch.is_grad_enabled())
+    if key not in _casts.by_id:
+        _casts.by_id[key] = value, value.to(dtype)  # the weight is kept too, so that its id stays its own
+    return _casts.by_id[key][1]
+
+
+def _widest(args: Any) -> Any:
+    wide = any(_eligible(tensor) and tensor.dtype == torch.float32 for tensor in tensors_in(args))
+    return torch.float32 if wide else _low_dtype("cuda")
+
+
+def _kernel(name: str) -> Callable[..., Any]:
+    base, overload = name.partition(".")[0], internals.overload(name)
+    arguments = internals.schema_of(overload).arguments
+
+    def casting(*args: Any, **kwargs: Any) -> Any:
+        dtype = _low_dtype("cuda") if low else _widest(args) if base in _WIDEST else torch.float32
+        with internals.outside_autocast():
+            return overload(*[_cast(arg, dtype) for arg in args], **kwargs)
+
+    def float32_result(*args: Any, **kwargs: Any) -> Any:
+        given = dict(zip((argument.name for argument in arguments), args, strict=False)) | kwargs
+        with internals.outside_autocast():
+            if name in _WITH_DTYPE:
+                defaults = [argument.default_value for argument in arguments[len(args) :]]
+                dtype = torch.float32 if _eligible(args[0]) else args[0].dtype
+                return internals.overload(_WITH_DTYPE[name])(*args, *defaults, dtype=dtype)
+            if _eligible(args[0]) and given.get("dtype") is None:
+                return overload(**given | {"dtype": torch.float32})
+            return overload(*args, **kwargs)
+
+    def unsafe(*args: Any, **kwargs: Any) -> Any:
+        raise blended(
+            OperationFailed,
+            "RuntimeError",
+            "binary_cross_entropy and BCELoss are unsafe to autocast. Use the forms that take logits.",
+        )
+
+    low = base in _LOW_PRECISION or name in _RECURRENT
+    if base == "binary_cross_entropy":
+        return unsafe
+    return float32_result if base in _FLOAT32_RESULT or name in _WITH_DTYPE else casting
+
+
+def install() -> None:
+    internals.register_fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
+    for name in internals.operator_names():
+        if internals.has_kernel(name, "AutocastCUDA") or name in _RECURRENT:
+            internals.register(name, _kernel(name), "AutocastPrivateUse1")
+    clear, is_enabled, set_enabled = torch.clear_autocast_cache, torch.is_autocast_enabled, torch.set_autocast_enabled
+
+    def clear_cache() -> None:
+        _casts.by_id.clear()
+        clear()
+
+    internals.replace("clear_autocast_cache", clear_cache)
+    internals.replace("cuda.get_amp_supported_dtype", lambda: [torch.float16, torch.bfloat16])
+    # With no device named, these mean PyTorch's own CUDA back end.
+    internals.replace("is_autocast_enabled", lambda device_type="cuda": is_enabled(device_type))
+    internals.replace("set_autocast_enabled", lambda *args: set_enabled(*("cuda", *args)[-2:]))
+    internals.replace("get_autocast_gpu_dtype", lambda: _low_dtype("cuda"))
+    internals.replace("set_autocast_gpu_dtype", lambda dtype: torch.set_autocast_dtype("cuda", dtype))

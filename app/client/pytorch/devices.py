@@ -1,0 +1,80 @@
+"""The devices that "cuda:0", "cuda:1" and so on stand for, and each thread's current one."""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ...protocol.errors import BadInput, Error, VersionMismatch, blended
+from ...protocol.tensors import SUPPORTED, supported
+from ..activation import Borrowed
+from ..lease import FORKED
+from . import internals
+from .arguments import mixed_devices, tensors_in
+from .link import Link
+
+
+class _Current(threading.local):
+    index = 0
+
+
+class Devices:
+    def __init__(self, borrowed: Borrowed) -> None:
+        self.count = len(borrowed.targets)
+        self.links: dict[int, Link] = {}
+        self.only: Link | None = None  # set if there is one device, and it is open. Calls then need not look for it
+        self.current = _Current()
+        self.on_open: list[Callable[[Link], object]] = []
+        self._borrowed = borrowed
+
+    @property
+    def forked(self) -> bool:
+        return self._borrowed.forked
+
+    def checked(self, index: int | None) -> int:
+        if index is None or index < 0:
+            return self.current.index
+        if index >= self.count:
+            raise blended(
+                BadInput,
+                "RuntimeError",
+                f"There is no cuda:{index} (invalid device ordinal): the last is cuda:{self.count - 1}. "
+                "Attach another GPU with `neargpu attach`.",
+            )
+        return index
+
+    def link(self, index: int | None = None) -> Link:
+        index = self.checked(index)
+        if self.forked:
+            raise blended(Error, "RuntimeError", FORKED)
+        return self.links.get(index) or self._open(index)
+
+    def _open(self, index: int) -> Link:
+        with self._borrowed.lock:
+            if index in self.links:
+                return self.links[index]
+            link = Link(index, self._borrowed.lease(index))
+            theirs = link.properties.torch
+            if not supported(theirs):
+                raise VersionMismatch(
+                    f"{link.lease.lender.name} has PyTorch {theirs}, and this program {torch.__version__}. "
+                    f"Install a version from {SUPPORTED} there."
+                )
+            if link.properties.cuda:
+                torch.version.cuda = link.properties.cuda  # by which libraries know an NVIDIA GPU
+            for prepare in self.on_open:
+                prepare(link)
+            internals.mark_started()
+            self.links[index] = link
+            self.only = link if self.count == 1 else None
+            return link
+
+    def link_for(self, operation: str, args: Any, kwargs: dict[str, Any]) -> Link:
+        found = None
+        for tensor in tensors_in([*args, *kwargs.values()]):
+            if not tensor.is_cpu:
+                if found is not None and tensor.device != found:
+                    raise mixed_devices(found, tensor.device, operation)
+                found = tensor.device
+        return self.link(None if found is None else found.index)

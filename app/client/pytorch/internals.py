@@ -1,0 +1,236 @@
+"""Every private name of PyTorch's that the borrower uses or replaces.
+
+Borrowed tensors are plain tensors of the PrivateUse1 back end. It is given the name "cuda", so that PyTorch itself,
+its C++ included, takes that name to mean them.
+"""
+
+import functools
+import sys
+import warnings
+from collections.abc import Callable, Iterable
+from importlib import import_module
+from types import FunctionType
+from typing import Any
+
+import torch
+
+from ..startup.neargpu_imports import after_import
+
+_C = torch._C
+_Key = _C.DispatchKey
+_CPU = _C.DispatchKeySet(_Key.CPU)
+_AUTOCAST = _C.DispatchKeySet(_Key.AutocastPrivateUse1)
+
+DEVICE_TYPE = _C._autograd.DeviceType.PrivateUse1
+DeviceGuard, Hooks = _C._acc.DeviceGuard, _C._acc.PrivateUse1Hooks
+HostGenerator = _C.Generator
+
+blank_tensor = _C._acc.create_empty_tensor  # on device 0, contiguous, with no storage to speak of
+storage_at = _C._construct_storage_from_data_pointer
+swap_storage: Any = getattr(torch.UntypedStorage, "_swap_data_ptr_", None)  # not in 2.11
+bump_versions = _C._increment_version
+without_autocast = _C._DisableAutocast
+is_deterministic, only_warns = _C._get_deterministic_algorithms, _C._get_deterministic_algorithms_warn_only
+
+# The rest of protocol.tensors.Settings, in its order.
+SETTINGS = (
+    _C._get_flash_sdp_enabled,
+    _C._get_mem_efficient_sdp_enabled,
+    _C._get_math_sdp_enabled,
+    _C._get_cudnn_sdp_enabled,
+    _C._get_math_sdp_allow_fp16_bf16_reduction,
+    _C._get_sdp_priority_order,
+    _C._get_cudnn_enabled,
+    _C._get_cudnn_benchmark,
+    _C._get_cudnn_deterministic,
+    _C._get_cublas_allow_fp16_accumulation,
+    _C._get_cublas_allow_fp16_reduced_precision_reduction,
+    _C._get_cublas_allow_bf16_reduced_precision_reduction,
+    *(functools.partial(_C._get_fp32_precision_getter, "cuda", family) for family in ("matmul", "conv", "rnn")),
+)
+
+# What torch.cuda and torch.accelerator call beneath their public functions. CPU wheels lack the first kind.
+_UNDERNEATH = {
+    "start": ["cuda._lazy_init"],
+    "run_when_started": ["cuda._lazy_call"],
+    "forked": ["cuda._is_in_bad_fork"],
+    "current_index": ["_C._cuda_getDevice", "_C._accelerator_getDeviceIndex"],
+    "set_index": ["_C._cuda_setDevice", "_C._accelerator_setDeviceIndex"],
+    "exchange_index": [
+        "cuda._exchange_device",
+        "cuda._maybe_exchange_device",
+        "_C._accelerator_exchangeDevice",
+        "_C._accelerator_maybeExchangeDevice",
+    ],
+    "synchronize": ["_C._cuda_synchronize", "_C._accelerator_synchronizeDevice"],
+    "started": ["_C._accelerator_isAllocatorInitialized"],
+    "statistics": ["_C._cuda_memoryStats", "_C._accelerator_getDeviceStats"],
+    "room": ["_C._accelerator_getMemoryInfo"],
+    "reset_peak": ["_C._cuda_resetPeakMemoryStats", "_C._accelerator_resetPeakStats"],
+    "empty_cache": ["_C._cuda_emptyCache", "_C._accelerator_emptyCache"],
+    "nothing": [
+        "_C._cuda_resetAccumulatedMemoryStats",
+        "_C._accelerator_resetAccumulatedStats",
+        "_C._accelerator_emptyHostCache",
+        "_C._host_emptyCache",
+        "_C._cuda_clearCublasWorkspaces",
+    ],
+    "current_stream": ["_C._accelerator_getStream"],
+    "set_stream": ["_C._accelerator_setStream"],
+    "share_storage": ["UntypedStorage._share_cuda_"],
+}
+
+_NOT_PLAIN = [_Key.Python, _Key.FuncTorchDynamicLayerBackMode, _Key.Functionalize]
+
+_libraries = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
+_kept: list[Any] = []  # C++ holds these without a reference
+
+
+def take_the_name(guard: Any, hooks: Any) -> bool:
+    """PyTorch refuses "cuda" as a back end's name, but lowers the case of any other. Return whether it worked."""
+    if _C._get_privateuse1_backend_name() != "privateuseone":
+        return False
+    _C._rename_privateuse1_backend("CUDA")
+    _kept.extend([guard, hooks])
+    _C._acc.register_python_privateuseone_hook(hooks)
+    _C._acc.register_python_privateuseone_device_guard(guard)
+    return bool(_C._dispatch_key_for_device("cuda") == "PrivateUse1")
+
+
+def hide_from_compiler(function: Any) -> Any:
+    """Keep torch.compile from tracing this function, or anything that it calls, when it runs."""
+    if isinstance(function, FunctionType):
+        frames = _C._dynamo.eval_frame
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
+def replace(path: str, value: Any) -> None:
+    """Set `torch.PATH`, and the names under which its package has imported what was there."""
+    *owners, name = path.split(".")
+    owner = functools.reduce(getattr, owners, torch)
+    if isinstance(value, FunctionType):
+        # The compiler's rule table wants each name to have an object of its own.
+        defaults, keyword_defaults = value.__defaults__, value.__kwdefaults__
+        value = FunctionType(value.__code__, value.__globals__, name, defaults, value.__closure__)
+        value.__kwdefaults__ = keyword_defaults
+    old = getattr(owner, name, None)
+    setattr(owner, name, hide_from_compiler(value))
+    if owners[:1] == ["cuda"] and callable(old):
+        for module_name, module in list(sys.modules.items()):
+            if module_name.startswith("torch.cuda") and vars(module).get(name) is old:
+                setattr(module, name, value)
+
+
+def answer(**functions: Callable[..., Any]) -> None:
+    for job, function in functions.items():
+        for path in _UNDERNEATH[job]:
+            replace(path, function)
+
+
+def mark_started() -> None:
+    torch.cuda._initialized = True
+
+
+def device_index(device: Any) -> int:
+    """Read a device as torch.cuda's functions do. None is the current one."""
+    return int(torch.cuda._get_device_index(device, optional=True))
+
+
+def operator_names() -> list[str]:
+    return [name[6:] for name in _C._dispatch_get_all_op_names() if name.startswith("aten::")]
+
+
+def overload(name: str) -> Any:
+    base, _, variant = name.partition(".")
+    return getattr(getattr(torch.ops.aten, base), variant or "default")
+
+
+def schema_of(operator: Any) -> Any:
+    return operator._schema
+
+
+def has_kernel(name: str, key: str) -> bool:
+    return bool(_C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", key))
+
+
+def register(name: str, kernel: Callable[..., Any], key: str = "PrivateUse1", with_keys: bool = False) -> None:
+    _libraries[0].m.impl(name, key, hide_from_compiler(kernel), with_keys)
+
+
+def override(name: str, kernel: Callable[..., Any], key: str, with_keys: bool = False) -> None:
+    with warnings.catch_warnings(action="ignore"):  # that there was one already
+        register(name, kernel, key, with_keys)
+
+
+def register_fallback(kernel: Callable[..., Any], key: str) -> None:
+    _libraries[1].fallback(hide_from_compiler(kernel), key)
+
+
+def on_metadata(name: str) -> Callable[..., Any]:
+    """Return the CPU's kernel for an operator that touches no data, such as a view."""
+    return functools.partial(overload(name)._handle.redispatch_boxed, _CPU)
+
+
+def decomposition(operator: Any) -> Callable[..., Any]:
+    return functools.partial(operator._op_dk, _Key.CompositeImplicitAutograd)
+
+
+def outside_autocast() -> Any:
+    return _C._ExcludeDispatchKeyGuard(_AUTOCAST)
+
+
+@functools.cache
+def _plain_keys(bits: int) -> bool:
+    return not any(map(_C.DispatchKeySet.from_raw_repr(bits).has, _NOT_PLAIN))
+
+
+def is_plain_call(keys: Any) -> bool:
+    """Whether no subclass, dispatch mode, functorch transform or forward-mode derivative is involved."""
+    return _plain_keys(keys.raw_repr()) and torch.autograd.forward_ad._current_level < 0
+
+
+def saved_tensors_keep_their_storage() -> bool:
+    """Checkpointing computes saved tensors afresh. Other hooks, such as `save_on_cpu`, make copies."""
+    hooks = _C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks is None or getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
+
+
+def generator_id(generator: Any) -> int:
+    """Return what a generator has in common with the stand-in that a kernel receives for it."""
+    return int(generator._cdata)
+
+
+def blank_tensor_on(device: Any, dtype: Any) -> Any:
+    """A wrapper subclass is the one way to a tensor on another device than 0, and its view is a plain tensor."""
+
+    class Wrapper(torch.Tensor):
+        __torch_function__ = _C._disabled_torch_function_impl
+        __torch_dispatch__ = classmethod(lambda *_: NotImplemented)
+
+    wrapper = torch.Tensor._make_wrapper_subclass(Wrapper, (0,), dtype=dtype, device=device)
+    return on_metadata("as_strided")(wrapper, (0,), (1,), 0)
+
+
+def wrap_backward(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+    wrapped = wrap(torch.autograd.graph._engine_run_backward)
+    torch.autograd._engine_run_backward = torch.autograd.graph._engine_run_backward = wrapped
+
+
+def keep_default_device(originals: Iterable[Any]) -> None:
+    """`with torch.device(...)` knows the factories by identity, and must still know those that we wrap."""
+    import_module("torch.utils._device")._device_constructors().update(originals)
+
+
+def wrap_inductor(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+    def swap() -> None:
+        module: Any = sys.modules["torch._inductor.compile_fx"]
+        module.compile_fx = wrap(module.compile_fx)
+
+    after_import("torch._inductor.compile_fx", swap)
+
+
+def deny_triton() -> None:
+    name = "torch.utils._triton"
+    after_import(name, lambda: setattr(sys.modules[name], "has_triton", functools.cache(lambda *_, **__: False)))

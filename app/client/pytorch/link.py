@@ -1,0 +1,358 @@
+"""One borrowed device, as PyTorch's kernels see it: forwards calls, and makes the tensors that stand for results."""
+
+import ctypes
+import functools
+import weakref
+from collections.abc import Callable
+from operator import call
+from time import perf_counter
+from typing import Any, NamedTuple, TypeVar
+
+import msgspec
+import torch
+
+from ...protocol.errors import OperationFailed, OutOfMemory, ProtocolError, blended, familiar_type
+from ...protocol.lease import Call, Define, Fetch, Question, Reply, Spec, Synchronize, Upload
+from ...protocol.limits import CHUNK_BYTES, INLINE_BYTES, MAX_RESULTS
+from ...protocol.tensors import ENGINE, NOTHING, Memory, Properties
+from ..lease import Lease, Watch
+from . import internals
+from .arguments import Held, Writer, scan
+from .internals import blank_tensor, is_deterministic, only_warns, storage_at, swap_storage
+from .layout import (
+    DTYPES_BY_NAME,
+    OFFSET_BITS,
+    OFFSET_MASK,
+    Layout,
+    dtype_name,
+    free_slots,
+    handles,
+    layout_of,
+    new_slot,
+)
+from .operators import Operator
+from .predict import Layouts, Unknown, predict
+
+T = TypeVar("T")
+
+TOKEN = layout_of(torch.uint8, (1,))  # the last result of a taped call. The tape lasts as long as it does
+
+# How many calls may be on their way without a wait. It adapts, to keep the device's backlog near _BACKLOG_S.
+_FEWEST_AHEAD, _FIRST_AHEAD, _MOST_AHEAD = 32, 1024, 4096
+_BACKLOG_S = 0.5
+
+_set_storage = internals.on_metadata("set_.source_Storage_storage_offset")
+_default_dtype = torch.get_default_dtype
+_SETTINGS, _ROOM, _GROW = Operator("device.settings"), Operator("memory.room"), Operator("storage.grow")
+
+
+class Misfit(Exception):
+    """A call's results cannot be written straight into its out= tensors."""
+
+
+class _Plan(NamedTuple):
+    slot: int
+    layouts: Layouts | None  # None if the lender must describe the results
+    single: Layout | None  # the only result, if there is just one
+    needs: int  # bytes
+    waits: bool
+
+
+class Link:
+    """Public methods take the lease."""
+
+    def __init__(self, index: int, lease: Lease) -> None:
+        self.device = torch.device("cuda", index)
+        self.lease = lease
+        self._plans: dict[tuple[Any, ...], _Plan] = {}
+        self._blanks: dict[tuple[Any, bool], Any] = {}
+        self._swaps = swap_storage is not None and index == 0
+        self._basic_settings: tuple[Any, ...] = ()
+        self._settings: list[Any] = []
+        self._ahead = _FIRST_AHEAD
+        self._held = 0  # bytes in live storages
+        self._safe = 0  # how many can be held with no fear of running out
+        lease.on_free = self._freed
+        self.properties = self.ask("device.properties", Properties)
+        lease.within(self._measure_room)
+
+    def call(self, operator: Operator, *args: Any, **kwargs: Any) -> list[Any]:
+        results: list[Any] = self.lease.within(self.run, operator, args, kwargs)
+        return results
+
+    def tell(self, service: str, *args: Any) -> None:
+        self.lease.within(self.run, _service(service), args, {}, (), ())
+
+    def ask(self, service: str, answer: type[T], *args: Any) -> T:
+        return self.lease.within(lambda: self._ask_service(_service(service), answer, args))
+
+    def hold(self, service: str) -> Held:
+        return self.lease.within(self._hold, _service(service))
+
+    def synchronize(self) -> None:
+        self.lease.within(self._wait, Synchronize())
+
+    def upload(self, host: Any) -> Any:
+        """Copy a dense CPU tensor."""
+        return self.lease.within(self._upload, host)
+
+    def download(self, tensor: Any, host: Any) -> None:
+        """Copy a dense tensor into a CPU tensor of the same layout."""
+        if size := tensor.numel() * tensor.element_size():
+            pointer = tensor.data_ptr()
+            fetch = Fetch(handles[pointer >> OFFSET_BITS], ENGINE, (pointer & OFFSET_MASK, size))
+            self.lease.within(self._wait, fetch, _bytes_of(host, size))
+
+    def grown(self, storage_bytes: Any, nbytes: int) -> Any:
+        """Enlarge the storage of a tensor of bytes, and return all of it under a new pointer."""
+        return self.call_as(_GROW, (storage_bytes, nbytes), [layout_of(torch.uint8, (nbytes,))])[0]
+
+    def rehome(self, storage: Any, other: Any) -> None:
+        """Give a storage, and so all of its views, the contents and size of another, which is left empty."""
+        self.lease.within(self._rehome, storage, other)
+
+    def call_as(self, operator: Operator, args: Any, layouts: Layouts, leaves: tuple[bool, ...] = ()) -> list[Any]:
+        """Call a service whose results are known."""
+        results: list[Any] = self.lease.within(self.run, operator, args, {}, leaves, tuple(layouts))
+        return results
+
+    def run(
+        self,
+        operator: Operator,
+        args: Any,
+        kwargs: dict[str, Any],
+        leaves: tuple[bool, ...] = (),
+        known: tuple[Layout | None, ...] | None = None,
+    ) -> Any:
+        """With the lease taken, forward a call and return its new tensors. Any `leaves` make the lender keep a tape."""
+        basic = _default_dtype(), is_deterministic(), only_warns()
+        if basic != self._basic_settings or (operator.tuned and [*map(call, internals.SETTINGS)] != self._settings):
+            self._send_settings(basic)
+        parts: list[Any] = [operator, basic[0], leaves, known]
+        inputs: list[int] = []
+        numbers: list[Any] = []
+        scan(args, parts, inputs, numbers, operator.varying)
+        if kwargs:
+            parts += kwargs
+            scan(kwargs.values(), parts, inputs, numbers, operator.varying)
+        key = tuple(parts)
+        plan = self._plans.get(key)
+        if plan is None:
+            return self._run_new(operator, args, kwargs, key, inputs, numbers)
+        lease = self.lease
+        meter = lease.meter
+        slot, layouts, single, needs, waits = plan
+        if waits or layouts is None or self._held + needs > self._safe or meter.ops - meter.ops_at_reply > self._ahead:
+            return self._run_waiting(plan, inputs, numbers)
+        meter.ops += 1
+        first = lease.new_handles(len(layouts))
+        # Made before the call is queued, so that an interruption cannot leave results that nothing frees.
+        results = [self._tensor(single, first)] if single else self._tensors(layouts, first)
+        lease.send(Call(slot, inputs, numbers, first))
+        return results
+
+    def _run_new(
+        self, operator: Operator, args: Any, kwargs: Any, key: tuple[Any, ...], inputs: list[int], numbers: list[Any]
+    ) -> Any:
+        _, _, leaves, known, *_ = key
+        named = operator.named(args, kwargs)
+        writer, changed = Writer(operator.name, self.device, operator.varying, leaves), operator.changed(named)
+        written = [writer.write(value, name, name in changed) for name, value in named.items()]
+        define = Define(
+            0,
+            ENGINE,
+            operator.name,
+            written[: len(args)],
+            dict(zip(kwargs, written[len(args) :], strict=True)),
+            None,
+            writer.written,
+        )
+        predicted = predict(operator, args, kwargs, bool(self.properties.cuda)) if known is None else list(known)
+        outs = [kwargs[name] for name in operator.outs if kwargs[name].numel()]
+        if outs and (isinstance(predicted, Unknown) or [each and each.shape for each in predicted] != _shapes(outs)):
+            raise Misfit
+        if isinstance(predicted, Unknown):
+            results = self._run_waiting(self._define(define, None, key, False), inputs, numbers)
+            if predicted is Unknown.LEARN:
+                learnt = [
+                    each if each is None else layout_of(each.dtype, each.shape, each.stride()) for each in results
+                ]
+                self._define(define, learnt, key, operator.waits)
+            return results
+        if known is None and (outs or operator.in_place):
+            predicted = []
+        plan = self._define(define, [*predicted, TOKEN] if any(leaves) else predicted, key, operator.waits)
+        if operator.tuned and self._held + _scratch(operator, args, plan.needs) > self._safe:
+            return self._run_waiting(plan, inputs, numbers)
+        return self.run(operator, args, kwargs, leaves, known)
+
+    def _define(self, define: Define, layouts: Layouts | None, key: tuple[Any, ...], waits: bool) -> _Plan:
+        define.results = None if layouts is None else [each.spec if each else NOTHING for each in layouts]
+        slot = self.lease.define(define, self._plans, key)
+        needs = sum(layout.nbytes for layout in layouts or () if layout)
+        single = layouts[0] if layouts and len(layouts) == 1 else None
+        plan = self._plans[key] = _Plan(slot, layouts, single, needs, waits or self.lease.sync)
+        return plan
+
+    def _run_waiting(self, plan: _Plan, inputs: list[int], numbers: list[Any]) -> Any:
+        """A call that is waited for fails at its own line, and poisons nothing.
+
+        So a call that may not fit in memory waits. The program can then catch the error and carry on.
+        """
+        lease, layouts = self.lease, plan.layouts
+        far_ahead = lease.meter.ops - lease.meter.ops_at_reply > self._ahead
+        lease.meter.ops += 1
+        first = lease.new_handles(MAX_RESULTS if layouts is None else len(layouts))
+        results = self._tensors(layouts or [], first)
+        started = perf_counter()
+        reply = self._wait(Call(plan.slot, inputs, numbers, first))
+        if far_ahead:
+            fitting = self._ahead * min(2.0, _BACKLOG_S / (perf_counter() - started))
+            self._ahead = int(min(max(fitting, _FEWEST_AHEAD), _MOST_AHEAD))
+        if layouts is None:
+            if reply.results is None:
+                return reply.value
+            results = self._tensors([self._described(spec) for spec in reply.results], first)
+        if self._held > self._safe:
+            self._measure_room()
+        return results
+
+    def _measure_room(self) -> None:
+        held, self._safe = self._held, 1 << 62
+        try:
+            free = self._ask_service(_ROOM, Memory, ()).free
+        finally:
+            self._safe = held
+        self._safe = held + free // 2
+
+    def _described(self, spec: Spec) -> Layout | None:
+        if spec.dtype and (spec.dtype not in DTYPES_BY_NAME or len(spec.shape) != len(spec.strides)):
+            raise ProtocolError(f"{self.lease.lender.name} described a result that is no tensor. Update NearGPU there.")
+        return layout_of(DTYPES_BY_NAME[spec.dtype], spec.shape, spec.strides) if spec.dtype else None
+
+    def _wait(self, question: Question, into: memoryview | None = None) -> Reply:
+        try:
+            return self.lease.ask(question, into)
+        except OutOfMemory as error:
+            self._safe = 0
+            # Libraries know the case by these first words.
+            raise blended(OutOfMemory, "OutOfMemoryError", f"CUDA out of memory. {error}") from None
+        except OperationFailed as error:
+            raise blended(OperationFailed, familiar_type(error) or "RuntimeError", str(error)) from None
+
+    def _service_call(self, service: Operator, args: Any, output: int, waits: bool) -> Call:
+        """Services that are rare, or wait anyway, are not worth a lasting template."""
+        key: list[Any] = [service]
+        call = Call(0, [], [], output)
+        scan(args, key, call.inputs, call.numbers, service.varying)
+        plan = self._plans.get(tuple(key))
+        if plan is None:
+            writer = Writer(service.name, self.device, service.varying, ())
+            define = Define(0, ENGINE, service.name, [writer.write(arg, "", False) for arg in args], {}, None, [])
+            plan = self._define(define, None if waits else [], tuple(key), waits)
+        call.slot = plan.slot
+        return call
+
+    def _ask_service(self, service: Operator, answer: type[T], args: Any) -> T:
+        value = self._wait(self._service_call(service, args, 0, True)).value
+        try:
+            return msgspec.convert(value, answer)
+        except msgspec.ValidationError as error:
+            raise ProtocolError(
+                f"{self.lease.lender.name} gave a malformed answer ({error}). Update NearGPU."
+            ) from None
+
+    def _hold(self, service: Operator) -> Held:
+        held = Held(self.lease.new_handles(1))
+        self.lease.free_with(held, held.handle)
+        self.lease.send(self._service_call(service, (), held.handle, False))
+        return held
+
+    def _send_settings(self, basic: tuple[Any, ...]) -> None:
+        settings = [*map(call, internals.SETTINGS)]
+        values = (dtype_name(basic[0]), *basic[1:], *settings)
+        self.lease.send(self._service_call(_SETTINGS, values, 0, False))
+        self._basic_settings, self._settings = basic, settings
+
+    def _upload(self, host: Any) -> Any:
+        lease, layout = self.lease, layout_of(host.dtype, host.shape, host.stride())
+        spec, data = layout.spec, _bytes_of(host, layout.nbytes)
+        handle = lease.new_handles(1)
+        tensor = self._tensor(layout, handle)
+        lease.meter.ops += 1
+        if layout.nbytes <= INLINE_BYTES:
+            lease.meter.bytes_up += layout.nbytes
+            lease.send(Upload(handle, ENGINE, spec, data.tobytes()))
+        else:
+            chunks = (data[at : at + CHUNK_BYTES] for at in range(0, layout.nbytes, CHUNK_BYTES))
+            lease.upload(Upload(handle, ENGINE, spec, None), chunks)
+        if self._held > self._safe:
+            self._measure_room()  # which also raises if there was none
+        return tensor
+
+    def _rehome(self, storage: Any, other: Any) -> None:
+        # PyTorch swaps only with an empty storage. Each handle is freed when the stand-in for its old owner dies.
+        emptied = storage_at(0, self.device, 0)
+        swap_storage(storage, emptied)
+        swap_storage(storage, other)
+        storage.contents = other
+        for watch in weakref.getweakrefs(storage):
+            if isinstance(watch, Watch):
+                self.lease.free_with(emptied, watch.handle, watch.note)
+
+    def _tensors(self, layouts: Layouts, handle: int) -> list[Any]:
+        results = []
+        for layout in layouts:
+            results.append(layout and self._tensor(layout, handle))
+            handle += layout is not None
+        return results
+
+    def _tensor(self, layout: Layout, handle: int) -> Any:
+        dtype, shape, strides, nbytes, contiguous = layout
+        try:
+            slot = free_slots.pop()
+        except IndexError:
+            slot = new_slot()
+        handles[slot] = handle
+        storage = storage_at(slot << OFFSET_BITS, self.device, nbytes)
+        if contiguous and self._swaps:  # a third of the cost of the general way
+            tensor = blank_tensor(shape, dtype)
+            made_up, storage = storage, tensor.untyped_storage()
+            swap_storage(storage, made_up)
+        else:
+            tensor = _set_storage(self._blank(dtype), storage, 0, shape, strides)
+        self.lease.free_with(storage, handle, (slot, nbytes))
+        self._held += nbytes
+        return tensor
+
+    def _blank(self, dtype: Any) -> Any:
+        if self.device.index == 0:
+            return blank_tensor((), dtype)
+        key = dtype, torch.is_inference_mode_enabled()
+        if key not in self._blanks:
+            self._blanks[key] = internals.blank_tensor_on(self.device, dtype)
+        return self._blanks[key].data
+
+    def _freed(self, note: tuple[int, int]) -> None:
+        free_slots.append(note[0])
+        self._held -= note[1]
+
+
+_service: Callable[[str], Operator] = functools.cache(Operator)
+
+
+def _shapes(tensors: list[Any]) -> list[Any]:
+    return [tuple(tensor.shape) for tensor in tensors]
+
+
+def _scratch(operator: Operator, args: Any, needs: int) -> int:
+    """Guess generously at the memory that a call takes while it runs."""
+    if operator.base == "scaled_dot_product_attention":
+        query, key = args[:2]
+        return int(needs + 16 * query.numel() // max(1, query.shape[-1]) * key.shape[-2])
+    return 8 * needs
+
+
+def _bytes_of(host: Any, size: int) -> memoryview:
+    """Not through NumPy, after which PyTorch never lets a storage grow. The caller keeps the tensor alive."""
+    return memoryview((ctypes.c_char * size).from_address(host.data_ptr()) if size else b"").cast("B")

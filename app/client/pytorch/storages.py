@@ -1,0 +1,123 @@
+"""Allocating and resizing on a borrowed device, and pinned memory beside it."""
+
+import math
+from typing import Any
+
+import torch
+
+from ...protocol.errors import OperationFailed, blended
+from ...protocol.tensors import is_dense, span
+from ...protocol.torch_operations import refusal
+from . import internals
+from .devices import Devices
+from .layout import contiguous_strides, layout_of
+from .operators import Operator
+
+_NEW = Operator("storage.new")
+_set = internals.on_metadata("set_.source_Storage_storage_offset")
+_resize_within_storage = internals.on_metadata("resize_")
+
+
+def _strides(shape: list[int], memory_format: Any) -> tuple[int, ...]:
+    if memory_format in (None, torch.contiguous_format):
+        return contiguous_strides(shape)
+    return tuple(torch.empty(shape, device="meta", memory_format=memory_format).stride())
+
+
+def _as_bytes(storage: Any) -> Any:
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
+
+class Storages:
+    def __init__(self, devices: Devices) -> None:
+        self._devices = devices
+
+    def kernels(self) -> dict[str, Any]:
+        return {
+            "empty.memory_format": lambda shape, memory_format=None, **options: self._empty(
+                shape, _strides(shape, memory_format), **options
+            ),
+            "empty_strided": lambda *args, **options: self._empty(*args, **options),
+            "resize_": lambda *args, **options: self._resize(*args, **options),
+            "set_": lambda tensor: tensor.set_(tensor.new_empty(0)),
+            "_efficientzerotensor": lambda shape, **options: torch.zeros(shape, **options),
+            "record_stream": lambda tensor, stream: None,  # the lender runs everything in order
+            "_has_compatible_shallow_copy_type": lambda first, second: first.layout == second.layout,
+        }
+
+    def _empty(self, shape: Any, strides: Any, *, dtype: Any = None, device: Any = None, **options: Any) -> Any:
+        if len(shape) != len(strides) or min([*shape, *strides], default=0) < 0:
+            raise blended(OperationFailed, "RuntimeError", f"No tensor has shape {shape} and strides {strides}.")
+        link, dtype = self._devices.link(device and device.index), dtype or torch.get_default_dtype()
+        if is_dense(shape, strides):
+            return link.call_as(_NEW, (), [layout_of(dtype, shape, strides)])[0]
+        (flat,) = link.call_as(_NEW, (), [layout_of(dtype, (span(shape, strides),))])
+        return _set(flat, flat.untyped_storage(), 0, shape, strides)
+
+    def _grown(self, storage: Any, nbytes: int) -> Any:
+        if not storage.nbytes():
+            return torch.empty(nbytes, dtype=torch.uint8, device=storage.device).untyped_storage()
+        return self._devices.link(storage.device.index).grown(_as_bytes(storage), nbytes).untyped_storage()
+
+    def _resize(self, tensor: Any, shape: list[int], *, memory_format: Any = None) -> Any:
+        offset, count = tensor.storage_offset(), math.prod(shape)
+        nbytes = (offset + count) * tensor.element_size()
+        if count <= 0 or nbytes <= tensor.untyped_storage().nbytes():
+            return _resize_within_storage(tensor, shape, memory_format=memory_format)
+        # Its views keep the old pointer, which goes on standing for the same storage on the lender.
+        storage = self._grown(tensor.untyped_storage(), nbytes)
+        return _set(tensor, storage, offset, shape, _strides(shape, memory_format))
+
+    def install(self) -> None:
+        new, resize = torch.UntypedStorage.__new__, torch.UntypedStorage.resize_
+
+        def new_storage(kind: type, *args: Any, **options: Any) -> Any:
+            device = options.get("device")
+            if device is None or torch.device(device).type != "cuda":
+                return new(kind, *args, **options)
+            if args and not isinstance(args[0], int):
+                return torch.tensor(args[0], dtype=torch.uint8, device=device).untyped_storage()
+            return torch.empty(args or (0,), dtype=torch.uint8, device=device).untyped_storage()
+
+        def resize_storage(storage: Any, nbytes: int) -> Any:
+            if storage.device.type != "cuda":
+                return resize(storage, nbytes)
+            if nbytes != storage.nbytes():
+                self._replace_contents(storage, nbytes)
+            return storage
+
+        internals.replace("UntypedStorage.__new__", staticmethod(internals.hide_from_compiler(new_storage)))
+        internals.replace("UntypedStorage.resize_", resize_storage)
+        _install_pinning()
+
+    def _replace_contents(self, storage: Any, nbytes: int) -> None:
+        if internals.swap_storage is None:
+            raise refusal("Resizing a storage on a borrowed GPU needs PyTorch 2.12 or later. Upgrade it here.")
+        fresh = torch.empty(nbytes, dtype=torch.uint8, device=storage.device)
+        kept = min(nbytes, storage.nbytes())
+        fresh[:kept] = _as_bytes(storage)[:kept]
+        self._devices.link(storage.device.index).rehome(storage, fresh.untyped_storage())
+
+
+def _pinned(tensor: Any) -> Any:
+    tensor.untyped_storage().is_staged = True
+    return tensor
+
+
+def _install_pinning() -> None:
+    """Pinned memory would not speed up a socket, so it is ordinary memory that answers to the name."""
+
+    def allocating(name: str) -> None:
+        original = torch.library.get_kernel(f"aten::{name}", "BackendSelect").call_boxed
+
+        def allocate(keys: Any, *args: Any, **options: Any) -> Any:
+            if options.get("pin_memory"):
+                return _pinned(original(keys, *args, **options | {"pin_memory": False}))
+            return original(keys, *args, **options)
+
+        internals.override(name, allocate, "BackendSelect", with_keys=True)
+
+    allocating("empty.memory_format")
+    allocating("empty_strided")
+    internals.override("_pin_memory", lambda tensor, device=None: _pinned(tensor.clone()), "CPU")
+    internals.override("is_pinned", lambda tensor, device=None: hasattr(tensor.untyped_storage(), "is_staged"), "CPU")

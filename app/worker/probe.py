@@ -1,0 +1,75 @@
+"""Finds out which engines this interpreter has for each kind of device. It runs in a short-lived process."""
+
+import importlib.util
+import platform
+import runpy
+import sys
+from pathlib import Path
+from typing import Any
+
+from ..protocol.lease import ARRAYS, TORCH, Engines
+from ..protocol.tensors import REQUIREMENT, SUPPORTED, supported
+
+
+def torch_build() -> dict[str, Any] | None:
+    """Read `torch.version` without importing torch, which takes seconds."""
+    spec = importlib.util.find_spec("torch")
+    return runpy.run_path(str(Path(spec.origin).with_name("version.py"))) if spec and spec.origin else None
+
+
+def torch_problem() -> str | None:
+    build = torch_build()
+    if build is None:
+        return "PyTorch is not installed"
+    if not supported(build["__version__"]):
+        return f"PyTorch {build['__version__']} is installed, and NearGPU works with {SUPPORTED}"
+    return None
+
+
+def torch_advice() -> str:
+    return f'{sys.executable} -m pip install "{REQUIREMENT}"'
+
+
+def _cupy_problem() -> str | None:
+    try:
+        import cupy
+
+        cupy.cuda.runtime.getDeviceCount()
+    except ModuleNotFoundError:
+        return "CuPy is not installed"
+    except Exception as error:
+        return f"CuPy cannot start ({str(error).strip()[:300]})"
+    return None
+
+
+def _add_torch(engines: Engines, has_nvidia: bool) -> str | None:
+    """Return why an NVIDIA GPU gets no PyTorch engine."""
+    if problem := torch_problem():
+        return problem
+    engines.usable["cpu"].append(TORCH)
+    build = torch_build() or {}
+    apple = sys.platform == "darwin" and platform.machine() == "arm64"
+    if not (apple or build.get("hip") or build.get("xpu") or (has_nvidia and build.get("cuda"))):
+        return "PyTorch is a build without CUDA"
+    try:
+        from .pytorch.devices import drives_nvidia, other_gpus
+
+        engines.devices = other_gpus()
+        engines.usable |= {device.kind: [TORCH] for device in engines.devices}
+        if not drives_nvidia():
+            return "PyTorch cannot use its driver"
+    except Exception as error:
+        return f"PyTorch cannot start ({str(error).strip()[:300]})"
+    engines.usable.setdefault("cuda", []).append(TORCH)
+    return None
+
+
+def probe(kinds: list[str]) -> Engines:
+    engines, has_nvidia = Engines({"cpu": [ARRAYS]}, {}), "cuda" in kinds
+    cupy_problem = _cupy_problem() if has_nvidia else None
+    if has_nvidia and cupy_problem is None:
+        engines.usable["cuda"] = [ARRAYS]
+    problems = [_add_torch(engines, has_nvidia), cupy_problem]
+    if has_nvidia and any(problems):
+        engines.problems["cuda"] = ", and ".join(filter(None, problems))
+    return engines

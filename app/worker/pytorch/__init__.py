@@ -1,0 +1,1 @@
+"""The PyTorch engine: one code path for every device that the lender's torch drives."""

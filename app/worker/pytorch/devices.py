@@ -1,0 +1,171 @@
+"""The few things that differ between the devices that PyTorch drives."""
+
+from time import perf_counter
+from typing import Any
+
+import torch
+
+from ...protocol.devices import Device
+from ...protocol.tensors import Memory, Properties
+from ...system import available_memory
+from ..clock import EventClock
+from ..handles import Handles
+from .internals import apple_generator
+
+
+def drives_nvidia() -> bool:
+    return bool(torch.version.cuda and torch.cuda.is_available())
+
+
+def other_gpus() -> list[Device]:
+    """List the GPUs that NVML does not know. Their load is not known either."""
+    found = []
+    for kind, module in (("rocm", torch.cuda), ("xpu", torch.xpu))[0 if torch.version.hip else 1 :]:
+        for index in range(module.device_count() if module.is_available() else 0):
+            facts = module.get_device_properties(index)
+            uuid = f"{kind}-{index}-{getattr(facts, 'uuid', facts.name)}"
+            found.append(
+                Device(id=f"{kind}:{index}", name=facts.name, kind=kind, uuid=uuid, memory_total=facts.total_memory)
+            )
+    if torch.backends.mps.is_available():
+        total = torch.mps.recommended_max_memory()
+        found.append(Device(id="mps:0", name="Apple GPU", kind="mps", uuid="mps", memory_total=total))
+    return found
+
+
+class Host:
+    """The CPU. It computes during the call, and its memory is counted by the lease's handles."""
+
+    def __init__(self, device: Device, handles: Handles, place: Any) -> None:
+        self.place = place
+        self._device = device
+        self._handles = handles
+
+    def properties(self) -> Properties:
+        return Properties(torch=str(torch.__version__), bfloat16=True, figures={"total_memory": self.room().total})
+
+    def room(self) -> Memory:
+        free, total, used = self._memory()
+        limit = self._handles.limit
+        return Memory(free, total) if limit is None else Memory(max(0, min(free, limit - used)), min(total, limit))
+
+    def _memory(self) -> tuple[int, int, int]:
+        """Return what is free on the device, its total, and what this lease takes of it."""
+        used, free = self._handles.memory_used, available_memory()
+        if free is None:
+            free = max(0, (self._device.memory_free or 0) - used)
+        return free, self._device.memory_total or free, used
+
+    def statistics(self) -> dict[str, int]:
+        figures = {"current": self._handles.memory_used, "peak": self._handles.memory_peak}
+        kinds = ("allocated", "active", "requested", "reserved")
+        return {f"{kind}_bytes.all.{which}": size for kind in kinds for which, size in figures.items()}
+
+    def reset_peak(self) -> None:
+        self._handles.memory_peak = self._handles.memory_used
+
+    def empty_cache(self) -> None:
+        """Freed memory has gone back already."""
+
+    def default_generator(self) -> Any:
+        return torch.default_generator
+
+    def record(self) -> Any:
+        return perf_counter()
+
+    def milliseconds(self, start: Any, end: Any) -> float:
+        return float(end - start) * 1000
+
+    def mark(self, busy: bool) -> None:
+        """There is no queue to time."""
+
+    def synchronize(self) -> float | None:
+        return None
+
+
+class Gpu(Host):
+    """What `torch.cuda`, `torch.xpu` and `torch.mps` have in common."""
+
+    def __init__(self, device: Device, handles: Handles, place: Any) -> None:
+        super().__init__(device, handles, place)
+        self._module = torch.get_device_module(place.type)
+        self._clock = EventClock(self.record, lambda event: event.query(), self.milliseconds)
+        self._select()
+        torch.zeros(1, device=place).item()  # makes the context, so that a driver's fault shows when the lease opens
+
+    def _select(self) -> None:
+        """Make it the current device, where there can be several."""
+
+    def empty_cache(self) -> None:
+        self._module.empty_cache()
+
+    def record(self) -> Any:
+        event = self._module.Event(enable_timing=True)
+        event.record()
+        return event
+
+    def milliseconds(self, start: Any, end: Any) -> float:
+        start.synchronize()
+        end.synchronize()
+        return float(start.elapsed_time(end))
+
+    def mark(self, busy: bool) -> None:
+        self._clock.mark(busy)
+
+    def synchronize(self) -> float | None:
+        self._module.synchronize()
+        return self._clock.busy_s()
+
+
+class AppleGpu(Gpu):
+    def _memory(self) -> tuple[int, int, int]:
+        total, used = torch.mps.recommended_max_memory(), self._handles.memory_used
+        return max(0, total - torch.mps.driver_allocated_memory()), total, used
+
+    def default_generator(self) -> Any:
+        return apple_generator()
+
+
+class CachingGpu(Gpu):
+    """NVIDIA, AMD and Intel GPUs, which share PyTorch's caching allocator."""
+
+    def _select(self) -> None:
+        self._module.set_device(self.place)
+        if self._handles.limit:
+            # The session counts live tensors. This covers what an operation takes while it runs.
+            _, total = self._module.mem_get_info()
+            self._module.set_per_process_memory_fraction(min(1.0, self._handles.limit / total))
+
+    def properties(self) -> Properties:
+        facts = self._module.get_device_properties(self.place)
+        figures = {name: getattr(facts, name) for name in dir(facts) if not name.startswith("_")}
+        figures = {name: value for name, value in figures.items() if type(value) in (int, str)}
+        return Properties(
+            torch=str(torch.__version__),
+            cuda=torch.version.cuda,
+            bfloat16=self._module.is_bf16_supported(),
+            figures=figures | {"total_memory": self.room().total},
+        )
+
+    def _memory(self) -> tuple[int, int, int]:
+        return *self._module.mem_get_info(), self._module.memory_reserved()
+
+    def statistics(self) -> dict[str, int]:
+        return {name: value for name, value in self._module.memory_stats().items() if type(value) is int}
+
+    def reset_peak(self) -> None:
+        self._module.reset_peak_memory_stats()
+
+    def default_generator(self) -> Any:
+        return self._module.default_generators[self.place.index]
+
+
+def open_device(device: Device, handles: Handles) -> Host:
+    if device.kind == "mps":
+        return AppleGpu(device, handles, torch.device("mps", 0))
+    if device.kind == "cuda":  # the broker sets CUDA_VISIBLE_DEVICES to its UUID
+        return CachingGpu(device, handles, torch.device("cuda", 0))
+    if device.kind in ("rocm", "xpu"):
+        index = int(device.id.partition(":")[2])
+        return CachingGpu(device, handles, torch.device("cuda" if device.kind == "rocm" else "xpu", index))
+    return Host(device, handles, torch.device(device.kind))

@@ -1,0 +1,163 @@
+"""The PyTorch engine."""
+
+import ctypes
+import math
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
+
+import torch
+
+from ...protocol.devices import Device
+from ...protocol.errors import OperationFailed, Unsupported
+from ...protocol.lease import Define, Spec
+from ...protocol.limits import CHUNK_BYTES, MAX_RESULTS
+from ...protocol.tensors import NOTHING
+from ..engine import Answer, Engine, Prepared, Run
+from ..handles import Handles
+from . import tapes
+from .binding import Binding
+from .devices import open_device
+from .operators import Operator
+from .services import services
+from .stored import Layout, Stored, dtype_named, keep
+
+_TOKEN = Layout(torch.uint8, (1,), (1,))
+_NO_ROOM = ("can't allocate memory", "not enough memory", "out of memory")  # the CPU, on Windows, Apple's GPUs
+_READ_BYTES = 16 * CHUNK_BYTES  # taken off a GPU at a time
+
+
+class TorchEngine(Engine):
+    def __init__(self, device: Device, handles: Handles, lender: str) -> None:
+        torch.set_grad_enabled(False)
+        torch.autograd.set_multithreading_enabled(False)
+        self._device = open_device(device, handles)
+        self._place = self._device.place
+        self._services = services(self._device)
+        self._handles = handles
+        self._lender = lender
+
+    def prepare(self, define: Define) -> Prepared:
+        binding = Binding(define.args, define.kwargs, self._place)
+        if service := self._services.get(define.operation):
+            return Prepared(lambda inputs, numbers: service(*binding.args(inputs, numbers)), 0)
+        if define.operation == "storage.grow":
+            return Prepared(lambda inputs, numbers: self._grow(inputs[0], numbers[1]), 0)
+        layouts = None if define.results is None else [_layout(spec) for spec in define.results]
+        needs = sum(layout.nbytes for layout in layouts or () if layout)
+        if define.operation == "storage.new":
+            return Prepared(self._storing(lambda *_: self._zeros(*layouts or ()), layouts), needs)
+        if define.operation == "tape.backward":
+            return Prepared(self._backward(binding, layouts), needs)
+        operator = Operator(define, self._place, self._lender)
+        if any(binding.leaves):
+            return Prepared(self._forward(operator.function, binding, layouts), needs)
+        call = operator.bind(binding)
+        if operator.returns_inputs or layouts == []:
+            return Prepared(lambda inputs, numbers: (call(inputs, numbers), ())[1], 0)
+        return Prepared(self._storing(call, layouts), needs)
+
+    def _storing(self, call: Run, layouts: list[Layout | None] | None) -> Run:
+        if layouts is not None and len(layouts) == 1 and (layout := layouts[0]):
+            nbytes, place = layout.nbytes, self._place
+
+            def run_one(inputs: list[Any], numbers: list[Any]) -> Stored:
+                result = call(inputs, numbers)
+                return keep(result[0] if type(result) is list else result, layout, nbytes, place)
+
+            return run_one
+
+        def run(inputs: list[Any], numbers: list[Any]) -> Any:
+            result = call(inputs, numbers)
+            if isinstance(result, bool):
+                return Answer(result)
+            return self._keep_all([result] if isinstance(result, torch.Tensor) else result or [], layouts)
+
+        return run
+
+    def _keep_all(self, results: list[Any], layouts: list[Layout | None] | None) -> tuple[Stored | None, ...]:
+        if layouts is None:
+            if len(results) > MAX_RESULTS:
+                raise Unsupported(f"It returns more than {MAX_RESULTS:,} tensors. Split the work.")
+            layouts = [None if result is None else Layout.natural(result) for result in results]
+        return tuple(
+            layout and keep(result, layout, layout.nbytes, self._place)
+            for result, layout in zip(results, layouts, strict=True)
+        )
+
+    def _forward(self, function: Callable[..., Any], binding: Binding, layouts: list[Layout | None] | None) -> Run:
+        def run(inputs: list[Any], numbers: list[Any]) -> Any:
+            kwargs = binding.kwargs(inputs, numbers)
+            tape = tapes.forward(lambda *args: function(*args, **kwargs), binding.args(inputs, numbers), binding.leaves)
+            return self._keep_taped(tape, layouts)
+
+        return run
+
+    def _backward(self, binding: Binding, layouts: list[Layout | None] | None) -> Run:
+        def run(inputs: list[Any], numbers: list[Any]) -> Any:
+            _, gradients = binding.args(inputs, numbers)
+            if inputs[0].tape is None:
+                raise OperationFailed("Its forward pass is no longer there.")
+            tape = tapes.backward(inputs[0].tape, gradients, binding.leaves)
+            return self._keep_taped(tape, layouts) if binding.leaves[0] else self._keep_all(tape.outputs, layouts)
+
+        return run
+
+    def _keep_taped(self, tape: tapes.Tape, layouts: list[Layout | None] | None) -> tuple[Stored | None, ...]:
+        """The last result is the token that holds the tape."""
+        token = keep(torch.zeros(1, dtype=torch.uint8, device=self._place), _TOKEN, 1, self._place)
+        token.tape = tape
+        return *self._keep_all([output.data for output in tape.outputs], layouts and layouts[:-1]), token
+
+    def _zeros(self, layout: Any) -> Any:
+        return torch.empty_strided(layout.shape, layout.strides, dtype=layout.dtype, device=self._place).zero_()
+
+    def _grow(self, stored: Stored, nbytes: int) -> Stored:
+        """Enlarge a storage under all of its views."""
+        if nbytes > stored.nbytes:
+            self._handles.check_room(nbytes - stored.nbytes)
+            stored.base.untyped_storage().resize_(nbytes)
+            stored.part(stored.nbytes, nbytes - stored.nbytes).zero_()
+            stored.nbytes = nbytes
+        return stored
+
+    def size_of(self, spec: Spec) -> int:
+        return int(math.prod(spec.shape) * dtype_named(spec.dtype).itemsize)
+
+    def allocate(self, spec: Spec) -> Stored:
+        layout = Layout.predicted(spec)
+        tensor = torch.empty_strided(layout.shape, layout.strides, dtype=layout.dtype, device=self._place)
+        return keep(tensor, layout, layout.nbytes, self._place)
+
+    def write(self, array: Stored, offset: int, data: bytes | memoryview) -> None:
+        if not data:
+            return
+        source = torch.frombuffer(data, dtype=torch.uint8)
+        array.part(offset, len(data)).copy_(source)  # it blocks, so the frame's buffer can be reused
+
+    def read(self, array: Stored, part: tuple[int, int] | None) -> Iterator[memoryview]:
+        start, count = part or (0, array.nbytes)
+        for block in array.part(start, count).split(_READ_BYTES):
+            host = block.cpu()
+            # Not through NumPy, after which PyTorch never lets a storage grow.
+            data = memoryview((ctypes.c_char * len(host)).from_address(host.data_ptr())).cast("B")
+            for at in range(0, len(data), CHUNK_BYTES):
+                yield data[at : at + CHUNK_BYTES]
+
+    def describe(self, array: Stored | None) -> Spec:
+        return NOTHING if array is None else array.layout.spec
+
+    def storage(self, value: Any) -> tuple[Hashable, int]:
+        return id(value), value.nbytes if type(value) is Stored else 0
+
+    def is_out_of_memory(self, error: Exception) -> bool:
+        return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(text in str(error) for text in _NO_ROOM)
+
+    def mark(self, busy: bool) -> None:
+        self._device.mark(busy)
+
+    def synchronize(self) -> float | None:
+        return self._device.synchronize()
+
+
+def _layout(spec: Spec) -> Layout | None:
+    return Layout.predicted(spec) if spec.dtype else None

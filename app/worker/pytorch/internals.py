@@ -1,0 +1,55 @@
+"""Every private name of PyTorch's that the lender uses."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from ...protocol.tensors import Settings
+
+_C = torch._C
+
+negative_view = torch._neg_view
+apple_generator = torch.mps._get_default_mps_generator
+
+
+class Kernel(NamedTuple):
+    function: Callable[..., Any]
+    schema: Any
+    takes_numbers: bool  # in place of tensors
+
+
+def find_kernel(name: str) -> Kernel | None:
+    """Look in the dispatcher only: `torch.ops.aten` also reaches TorchScript's built-ins, such as `save`."""
+    base, _, overload = name.partition(".")
+    if not _C._dispatch_has_kernel(f"aten::{name}"):
+        return None
+    operator = getattr(getattr(torch.ops.aten, base), overload or "default")
+    if operator.is_view or torch.Tag.inplace_view in operator.tags:
+        return None
+    return Kernel(operator._op, operator._schema, _C._should_allow_numbers_as_tensors(base))
+
+
+def apply_settings(settings: Settings, default_dtype: Any) -> None:
+    torch.set_default_dtype(default_dtype)
+    # The public function also imports the compiler, which takes seconds.
+    _C._set_deterministic_algorithms(settings.deterministic, warn_only=settings.warn_only)
+    _C._set_sdp_use_flash(settings.flash_attention)
+    _C._set_sdp_use_mem_efficient(settings.efficient_attention)
+    _C._set_sdp_use_math(settings.math_attention)
+    _C._set_sdp_use_cudnn(settings.cudnn_attention)
+    _C._set_math_sdp_allow_fp16_bf16_reduction(settings.reduced_math_attention)
+    if len(settings.attention_order) == len(_C._get_sdp_priority_order()):
+        _C._set_sdp_priority_order(settings.attention_order)
+    _C._set_cudnn_enabled(settings.cudnn)
+    _C._set_cudnn_benchmark(settings.cudnn_benchmark)
+    _C._set_cudnn_deterministic(settings.cudnn_deterministic)
+    _C._set_cublas_allow_fp16_accumulation(settings.half_accumulation)
+    _C._set_cublas_allow_fp16_reduced_precision_reduction(*settings.half_reduction)
+    _C._set_cublas_allow_bf16_reduced_precision_reduction(*settings.bfloat16_reduction)
+    # PyTorch raises where its older flags disagree with its newer ones, so both are set.
+    _C._set_cublas_allow_tf32(settings.matmul_precision == "tf32")
+    _C._set_cudnn_allow_tf32(settings.convolution_precision == "tf32")
+    _C._set_fp32_precision_setter("cuda", "matmul", settings.matmul_precision)
+    _C._set_fp32_precision_setter("cuda", "conv", settings.convolution_precision)
+    _C._set_fp32_precision_setter("cuda", "rnn", settings.recurrent_precision)

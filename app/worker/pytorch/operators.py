@@ -1,0 +1,90 @@
+"""Turns a template into a call of an allowed ATen operator on this engine's device."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ...protocol.errors import Unsupported
+from ...protocol.lease import Define
+from ...protocol.tensors import HOST, LIST, TENSOR
+from ...protocol.torch_operations import allowed, refusal
+from ..engine import Run
+from .binding import Binding
+from .internals import Kernel, find_kernel
+
+
+def _tag(item: Any) -> int | None:
+    return item[0] if isinstance(item, list) and item else None
+
+
+class Operator:
+    def __init__(self, define: Define, place: Any, lender: str) -> None:
+        if not allowed(define.operation):
+            raise refusal(f"It is not an operation that {lender} runs. Do this step on the CPU.")
+        kernel = find_kernel(define.operation)
+        if kernel is None:
+            raise refusal(f"Its PyTorch {torch.__version__} lacks it. Install the same version on both machines.")
+        arguments = kernel.schema.arguments
+        given = dict(zip((argument.name for argument in arguments), define.args, strict=False)) | define.kwargs
+        if len(define.args) > sum(not argument.kwarg_only for argument in arguments) or "device" in given:
+            raise Unsupported("It has too many arguments, or names a device.")
+        self.function = kernel.function
+        self._forced = {"device": place} if any(argument.name == "device" for argument in arguments) else {}
+        self._define = define
+        self._kernel = kernel
+        self._given = given
+        written = [argument for argument in arguments if argument.is_write and argument.name in given]
+        # An out= tensor without elements is there to be filled, and then counts as a result.
+        filled = [each for each in written if each.is_out and _tag(given[each.name]) == TENSOR]
+        filled = [each for each in filled if 0 in given[each.name][2]]
+        self._kept = [each for each in written if each not in filled and _tag(given[each.name]) == TENSOR]
+        self.returns_inputs = not filled and any(result.alias_info for result in kernel.schema.returns)
+
+    def bind(self, binding: Binding) -> Run:
+        function, forced, args = self._with_numbers(self._kernel), self._forced, binding.args
+        if self._kept:
+            function = self._unresized(function)
+        if self._define.kwargs:
+            kwargs = binding.kwargs
+            return lambda inputs, numbers: function(*args(inputs, numbers), **kwargs(inputs, numbers), **forced)
+        return lambda inputs, numbers: function(*args(inputs, numbers), **forced)
+
+    def _with_numbers(self, kernel: Kernel) -> Callable[..., Any]:
+        """PyTorch hands the borrower a number where it had wrapped one in a tensor. Few operators take that back."""
+        positions = [
+            position
+            for position, (argument, item) in enumerate(zip(kernel.schema.arguments, self._define.args, strict=False))
+            if str(argument.type) == "Tensor" and item is not None and _tag(item) not in (TENSOR, HOST, LIST)
+        ]
+        if kernel.takes_numbers or not positions:
+            return kernel.function
+
+        def function(*args: Any, **kwargs: Any) -> Any:
+            values = list(args)
+            other = next((value for value in args if isinstance(value, torch.Tensor)), 0)
+            for position in positions:
+                values[position] = torch.tensor(args[position], dtype=torch.result_type(other, args[position]))
+            return kernel.function(*values, **kwargs)
+
+        return function
+
+    def _unresized(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """The borrower would never learn that a tensor had been resized."""
+        names = [argument.name for argument in self._kernel.schema.arguments]
+        expected = [
+            (each.name if each.kwarg_only else names.index(each.name), tuple(self._given[each.name][2]))
+            for each in self._kept
+        ]
+
+        def checked(*args: Any, **kwargs: Any) -> Any:
+            result = function(*args, **kwargs)
+            for where, shape in expected:
+                tensor = args[where] if isinstance(where, int) else kwargs[where]
+                if tensor.shape != shape:
+                    found = tuple(tensor.shape)
+                    tensor.resize_(shape)
+                    raise Unsupported(f"It would resize a tensor from {shape} to {found}. Pass one of that shape.")
+            return result
+
+        return checked

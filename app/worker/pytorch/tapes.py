@@ -1,0 +1,52 @@
+"""Keeps the autograd graph of a whole layer, so that its backward pass runs the device's own fast kernels.
+
+The borrower holds a one-byte tensor for each tape, and the tape goes when that is freed. A backward pass can be taped
+in its turn, which gives higher derivatives wherever the device's kernels have them.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+
+class Tape(NamedTuple):
+    leaves: list[Any]
+    outputs: list[Any]
+
+
+def _with_leaves(values: list[Any], wanted: Iterator[bool], leaves: list[Any]) -> list[Any]:
+    """`.data` has a version counter of its own. The borrower's autograd is what notices changes in place."""
+    taken = []
+    for value in values:
+        if isinstance(value, list):
+            value = _with_leaves(value, wanted, leaves)
+        elif isinstance(value, torch.Tensor):
+            value = value.data
+            if next(wanted):
+                leaves.append(value.requires_grad_())
+        taken.append(value)
+    return taken
+
+
+def forward(function: Callable[..., Any], args: list[Any], wanted: list[bool]) -> Tape:
+    leaves: list[Any] = []
+    args = _with_leaves(args, iter(wanted), leaves)
+    with torch.enable_grad():
+        result = function(*args)
+    return Tape(leaves, [result] if isinstance(result, torch.Tensor) else list(result))
+
+
+def backward(tape: Tape, gradients: list[Any], wanted: list[bool]) -> Tape:
+    """Return the gradients of the tape's leaves. They are on a tape themselves if the first of `wanted` says so."""
+    again, leaves = wanted[0], list(tape.leaves)
+    gradients = _with_leaves(gradients, iter(wanted[1:]), leaves)
+    pairs = [
+        pair for pair in zip(tape.outputs, gradients, strict=True) if pair[0].requires_grad and pair[1] is not None
+    ]
+    if not pairs:
+        return Tape(leaves, [torch.zeros_like(leaf) for leaf in tape.leaves])
+    outputs, gradients = map(list, zip(*pairs, strict=True))
+    with torch.set_grad_enabled(again):
+        found = torch.autograd.grad(outputs, tape.leaves, gradients, True, again, materialize_grads=True)
+    return Tape(leaves, list(found))

@@ -1,0 +1,42 @@
+"""Starts an engine on a device. Each imports its library only then, since that takes time and memory."""
+
+from ..protocol.devices import Device
+from ..protocol.errors import Error, SetupError, Unsupported
+from ..protocol.lease import ARRAYS, TORCH
+from .engine import Engine
+from .handles import Handles
+from .probe import torch_advice, torch_problem
+
+
+def _arrays(lender: str, device: Device, handles: Handles) -> Engine:
+    from .arrays import ArrayEngine
+    from .backends import BACKENDS
+
+    if device.kind not in BACKENDS:
+        raise SetupError(f"{device.name} on {lender} runs only PyTorch programs. Use `neargpu run` with one of those.")
+    return ArrayEngine(BACKENDS[device.kind](handles.limit), lender)
+
+
+def _torch(lender: str, device: Device, handles: Handles) -> Engine:
+    if problem := torch_problem():
+        raise SetupError(f"On {lender}, {problem}. Its owner should run: {torch_advice()}")
+    from .pytorch.engine import TorchEngine
+
+    return TorchEngine(device, handles, lender)
+
+
+_STARTERS = {ARRAYS: _arrays, TORCH: _torch}
+
+
+def start_engine(lender: str, device: Device, name: str, handles: Handles) -> Engine:
+    if name not in _STARTERS:
+        raise Unsupported(f"There is no {name[:40]} engine. Update NearGPU on {lender}.")
+    try:
+        return _STARTERS[name](lender, device, handles)
+    except Error:
+        raise
+    except Exception as error:
+        raise SetupError(
+            f"{lender} could not start the {name} engine on its {device.name}: {error}. "
+            "Its owner should check `neargpu gpus`."
+        ) from error

@@ -1,0 +1,107 @@
+"""The steps that benchmarks/pytorch.py times. It runs this file twice: natively, and under `neargpu run`.
+
+Each line of input names a step and a count. Each line of output is JSON: seconds, waits and calls per step, and the
+results.
+"""
+
+import functools
+import json
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import transformers
+
+DEVICE = sys.argv[1]
+PROMPT = [464, 5103, 287, 262, 1306, 2119, 318, 21696, 11, 523]
+TOKENS = 32
+
+Step = Callable[[], Any]
+
+
+def gpt2(tiny: bool, layers: int = 6) -> Any:
+    torch.manual_seed(0)
+    # Without dropout, so that the two runs can be compared.
+    options = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
+    if not tiny:
+        return transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2", **options).to(DEVICE)
+    config = transformers.GPT2Config(n_layer=layers, n_embd=32, n_head=4, vocab_size=512, **options)
+    return transformers.GPT2LMHeadModel(config).to(DEVICE)
+
+
+def generation(tiny: bool) -> Step:
+    model = gpt2(tiny).eval()
+
+    def step() -> list[int]:
+        prompt = torch.tensor([PROMPT]).remainder(model.config.vocab_size).to(DEVICE)
+        lengths = {"max_new_tokens": TOKENS, "min_new_tokens": TOKENS}
+        tokens = model.generate(prompt, attention_mask=torch.ones_like(prompt), do_sample=False, **lengths)
+        return list(tokens[0].tolist())
+
+    return step
+
+
+def training(tiny: bool, layers: int = 6, changing: bool = False) -> Step:
+    model = gpt2(tiny, layers).train()
+    optimizer, seeded = torch.optim.AdamW(model.parameters(), 1e-4, foreach=True), torch.Generator().manual_seed(0)
+
+    def step() -> float:
+        length = int(torch.randint(4, 200, (), generator=seeded)) if changing else 16 if tiny else 64
+        batch = torch.randint(model.config.vocab_size, (2, length), generator=seeded).to(DEVICE)
+        loss = model(batch, labels=batch).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return float(loss.item())
+
+    return step
+
+
+def resnet() -> Step:
+    torch.manual_seed(0)
+    config = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[16, 16, 32, 32], num_labels=10)
+    model, seeded = (
+        transformers.ResNetForImageClassification(config).eval().to(DEVICE),
+        torch.Generator().manual_seed(0),
+    )
+
+    @torch.no_grad()
+    def step() -> float:
+        return float(model(torch.randn(1, 3, 32, 32, generator=seeded).to(DEVICE)).logits.abs().sum().item())
+
+    return step
+
+
+STEPS: dict[str, Callable[[], Step]] = {
+    "generation": lambda: generation(tiny=False),
+    "training": lambda: training(tiny=False),
+    "tiny generation": lambda: generation(tiny=True),
+    "tiny resnet": resnet,
+    "tiny training": lambda: training(tiny=True),
+    "soak": lambda: training(tiny=True, layers=1, changing=True),
+}
+
+
+def counts() -> tuple[int, int]:
+    neargpu = sys.modules.get("neargpu")
+    return (neargpu.report().waits, neargpu.report().ops) if neargpu else (0, 0)
+
+
+def main() -> None:
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    prepared = functools.lru_cache(1)(lambda name: STEPS[name]())
+    for line in sys.stdin:
+        name, count = json.loads(line)
+        step = prepared(name)
+        before, started = counts(), time.perf_counter()
+        results = [step() for _ in range(count)]
+        seconds, units = time.perf_counter() - started, count * (TOKENS if "generation" in name else 1)
+        waits, calls = ((after - earlier) / units for after, earlier in zip(counts(), before, strict=True))
+        print(json.dumps({"seconds": seconds / units, "waits": waits, "calls": calls, "results": results}), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,59 @@
+"""These tests run with NearGPU active in the test process itself. Those that need a process of their own use `run`."""
+
+import os
+import subprocess
+import sys
+import textwrap
+import warnings
+
+import pytest
+
+torch = pytest.importorskip("torch")
+
+ONE_THREAD = {"OMP_NUM_THREADS": "1"}  # sums come out the same on both sides, and two cores are enough
+
+
+@pytest.fixture(scope="session", params=["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
+def borrower(request, lasting_machine):
+    lender, laptop = lasting_machine("lender", start=False), lasting_machine("borrower")
+    lender.variables |= ONE_THREAD
+    laptop.variables |= ONE_THREAD
+    laptop.attach_to(lender.start("--port", "0"), request.param)
+    laptop.lender, laptop.device = lender, request.param
+    return laptop
+
+
+@pytest.fixture(scope="session")
+def cuda(borrower):
+    torch.set_num_threads(1)
+    with warnings.catch_warnings(action="ignore"):
+        borrower.activate()
+    return torch.device("cuda", 0)
+
+
+@pytest.fixture
+def on_cpu_lender(borrower):
+    return borrower.device == "cpu"
+
+
+@pytest.fixture
+def script(tmp_path):
+    def write(source, name="job.py"):
+        (tmp_path / name).write_text(textwrap.dedent(source))
+        return tmp_path / name
+
+    return write
+
+
+@pytest.fixture
+def natively(borrower):
+    """Run a script in a process that never imports NearGPU, on the lender's device."""
+
+    def run(path, *args):
+        done = subprocess.run(
+            [sys.executable, path, *args], env=os.environ | ONE_THREAD, capture_output=True, text=True
+        )
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    return run
