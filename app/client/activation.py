@@ -17,7 +17,7 @@ from . import program
 from .environment import startup_path
 from .gpu import Gpu, open_gpu
 from .lease import Lease
-from .meter import Meter, combine
+from .meter import combine, inside_any_s
 from .startup.neargpu_imports import after_import
 from .target import attached_devices, resolve_target
 
@@ -90,7 +90,7 @@ def report() -> Report:
     if _borrowed is None:
         raise BadInput("NearGPU is not active here. Call neargpu.activate(), or gpu.report() on what you borrowed.")
     meters = [gpu._lease.meter for gpu in _borrowed.gpus.values()]
-    return combine(meters, perf_counter() - _borrowed.started, Meter.inside_any_s)
+    return combine(meters, perf_counter() - _borrowed.started, inside_any_s())
 
 
 def load_ipython_extension(shell: Any) -> None:

@@ -11,6 +11,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable
 from pathlib import Path
+from threading import get_ident
 from time import perf_counter, sleep
 from typing import Any, TypeVar
 
@@ -48,10 +49,11 @@ from .channel import Channel
 from .dial import dial, upgrade
 from .meter import Meter
 
-_BATCH_BYTES = 2048  # about a hundred calls: few system calls, and the device starts early
+_BATCH_BYTES = 1024  # a few dozen calls: few system calls, and the device starts early
 _MAX_COMMAND_BYTES = MAX_PAYLOAD // 2
 _FREES_PER_COMMAND = 4096
 _QUIET_S = 0.002  # how often the keeper looks for a batch that nobody is filling
+_BUSY_CALLS = 8  # in that time
 _DOZE_AFTER_S = 0.25
 
 FORKED = (
@@ -97,7 +99,8 @@ class Lease:
         self._next_handle = 1
         self._requests = 0
         self._watches: dict[int, Watch] = {}
-        self._dead: deque[Watch] = deque()
+        self.dead: deque[Watch] = deque()  # until `collect`
+        self._bury = self.dead.append
         self._slots: dict[int, tuple[dict[Any, Any], Hashable]] = {}
         self._defined = 0
         self._wake = threading.Event()
@@ -124,13 +127,10 @@ class Lease:
                 if self._unanswered:
                     self._queue(encode(Abandon(self._requests)))
                     self._unanswered = False
-                if (thread := threading.get_ident()) != self._thread:
+                if (thread := get_ident()) != self._thread:
                     self._queue(encode(Caller(thread)))
                     self._thread = thread
                     self._turns += 1
-                if self._dead:
-                    # Before the call, not at the end of the batch: it may need the memory.
-                    self._queue_frees()
                 return work(*args)
             finally:
                 try:
@@ -149,7 +149,7 @@ class Lease:
 
     def free_with(self, owner: object, handle: int, note: Any = None) -> None:
         # The callback is written in C, so no Python runs in a finalizer, where Ctrl-C would be swallowed.
-        watch = Watch(owner, self._dead.append)
+        watch = Watch(owner, self._bury)
         watch.handle = handle
         watch.note = note
         self._watches[handle] = watch
@@ -171,8 +171,12 @@ class Lease:
 
     def send(self, command: Command) -> None:
         """Queue a command. It is on its way within milliseconds."""
-        self._queue(encode(command))
-        if self._batch_bytes >= _BATCH_BYTES:
+        encoded = encode(command)
+        if self._batch_bytes + len(encoded) < _BATCH_BYTES:  # the usual case, spared a call
+            self._batch_bytes += len(encoded)
+            self._batch.append(encoded)
+        else:
+            self._queue(encoded)
             self._flush()
 
     def upload(self, command: Upload, chunks: Iterable[memoryview]) -> None:
@@ -193,6 +197,7 @@ class Lease:
         """Send what is queued and wait for the answer. A download's bytes go `into`."""
         channel = self._channel
         encoded = self._bounded(encode(question))
+        self.collect()
         if channel.outbox.room <= 0 or self._batch_bytes >= _BATCH_BYTES:
             self._flush()
         self._requests += 1
@@ -248,11 +253,15 @@ class Lease:
             raise Unsupported("This call has too many arguments for one message. Split it into smaller calls.")
         return encoded
 
+    def collect(self) -> None:
+        """Free what the program has dropped. Do so before a call that may need the memory."""
+        while self.dead:
+            self._queue_frees()
+
     def _queue_frees(self) -> None:
-        """Queue one command's worth. Any more follow with the next calls, or from the keeper."""
         handles: list[int] = []
-        while self._dead and len(handles) < _FREES_PER_COMMAND:
-            watch = self._dead.popleft()
+        while self.dead and len(handles) < _FREES_PER_COMMAND:
+            watch = self.dead.popleft()
             self._watches.pop(watch.handle, None)
             handles.append(watch.handle)
             if watch.note is not None:
@@ -280,7 +289,7 @@ class Lease:
 
     def _keep(self) -> None:
         # Polling while the program is active spares every call the cost of waking a thread.
-        seen, active_at = -1, perf_counter()
+        seen, ops, active_at = -1, 0, perf_counter()
         while not self.over:
             if perf_counter() - active_at < _DOZE_AFTER_S:
                 sleep(_QUIET_S)
@@ -292,10 +301,14 @@ class Lease:
                 self._dozing = False
             if self._channel.outbox.last != seen:  # the program is sending for itself
                 seen, active_at = self._channel.outbox.last, perf_counter()
+                ops = self.meter.ops
+                continue
+            if self.meter.ops > ops + _BUSY_CALLS:  # and soon will. Taking the lock from it would stall both threads
+                ops = self.meter.ops
                 continue
             with self._lock, contextlib.suppress(Error):  # the channel keeps the error for the program's next call
                 if self._channel.outbox.room > 0 and not self.over:
-                    if self._dead and self._batch_bytes < _BATCH_BYTES:
+                    if self.dead and self._batch_bytes < _BATCH_BYTES:
                         self._queue_frees()
                     self._frame_batch()
                 self._channel.tend()

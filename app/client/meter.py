@@ -25,10 +25,16 @@ _MAX_SITES = 1000
 _SITES_SHOWN = 10
 
 
-class Meter:
-    # Seconds during which any thread of this process was inside any lease.
-    inside_any_s = 0.0
+# Not a class attribute: setting one of those empties the interpreter's caches for the class, at every call.
+_inside_any = [0.0]
 
+
+def inside_any_s() -> float:
+    """Return the seconds during which any thread of this process was inside any lease."""
+    return _inside_any[0]
+
+
+class Meter:
     def __init__(self, started: float) -> None:
         self.device_label = ""
         self.ops = 0
@@ -50,17 +56,17 @@ class Meter:
         self._sites: dict[tuple[str, int], list[float]] = {}
 
     def enter(self) -> None:
-        self._inside_any_at_entry = Meter.inside_any_s
+        self._inside_any_at_entry = _inside_any[0]
         self.entered = perf_counter()
 
     def leave(self) -> None:
-        if self.entered is not None:
-            elapsed = perf_counter() - self.entered
+        if (entered := self.entered) is not None:
+            elapsed = perf_counter() - entered
             self.inside_s += elapsed
             self.entered = None
             # What other leases booked meanwhile overlaps this call.
-            if self._inside_any_at_entry + elapsed > Meter.inside_any_s:
-                Meter.inside_any_s = self._inside_any_at_entry + elapsed
+            if self._inside_any_at_entry + elapsed > _inside_any[0]:
+                _inside_any[0] = self._inside_any_at_entry + elapsed
 
     def opened(self, device_label: str, round_trip_s: float) -> None:
         self.device_label = device_label

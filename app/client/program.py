@@ -17,7 +17,7 @@ from ..protocol.errors import (
     Unreachable,
     VersionMismatch,
 )
-from .meter import Meter, combine
+from .meter import Meter, combine, inside_any_s
 
 TARGET = "NEARGPU_TARGET"
 GRACE = "NEARGPU_GRACE"
@@ -60,7 +60,7 @@ def count(meter: Meter) -> None:
 
 
 def finish(wall_s: float) -> None:
-    report = combine(_meters, wall_s, Meter.inside_any_s)
+    report = combine(_meters, wall_s, inside_any_s())
     if path := os.environ.get(REPORT):
         try:
             Path(path).write_text(report.to_json() + "\n", "utf-8")

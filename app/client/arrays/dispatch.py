@@ -43,6 +43,8 @@ class Dispatcher:
     def run(self, operation: Operation, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> Any:
         lease, tokenizer = self.lease, Tokenizer(self, operation)
         key = tokenizer.key(args, kwargs)
+        if lease.dead:
+            lease.collect()
         slot, results, gather, out = self._templates.get(key) or self._define(operation, key)
         first = lease.new_handles(MAX_RESULTS if results is None else len(results))
         call = Call(slot, [array._handle for array in tokenizer.arrays], tokenizer.numbers, first)
@@ -110,6 +112,7 @@ class Dispatcher:
 
     def _upload(self, host: np.ndarray[Any, Any]) -> Array:
         lease, dtype = self.lease, wire_dtype(host.dtype.name)
+        lease.collect()
         array = Array(self, lease.new_handles(1), _check_dimensions(array_type(host.shape, dtype)))
         if host.nbytes <= INLINE_BYTES:
             lease.meter.bytes_up += host.nbytes

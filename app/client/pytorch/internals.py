@@ -32,22 +32,31 @@ bump_versions = _C._increment_version
 without_autocast = _C._DisableAutocast
 is_deterministic, only_warns = _C._get_deterministic_algorithms, _C._get_deterministic_algorithms_warn_only
 
-# The rest of protocol.tensors.Settings, in its order.
-SETTINGS = (
+_ATTENTION = (
     _C._get_flash_sdp_enabled,
     _C._get_mem_efficient_sdp_enabled,
     _C._get_math_sdp_enabled,
     _C._get_cudnn_sdp_enabled,
     _C._get_math_sdp_allow_fp16_bf16_reduction,
     _C._get_sdp_priority_order,
-    _C._get_cudnn_enabled,
-    _C._get_cudnn_benchmark,
-    _C._get_cudnn_deterministic,
+)
+_CUDNN = _C._get_cudnn_enabled, _C._get_cudnn_benchmark, _C._get_cudnn_deterministic
+_CUBLAS = (
     _C._get_cublas_allow_fp16_accumulation,
     _C._get_cublas_allow_fp16_reduced_precision_reduction,
     _C._get_cublas_allow_bf16_reduced_precision_reduction,
-    *(functools.partial(_C._get_fp32_precision_getter, "cuda", family) for family in ("matmul", "conv", "rnn")),
 )
+_MATMUL, _CONVOLUTION, _RECURRENT = (
+    functools.partial(_C._get_fp32_precision_getter, "cuda", family) for family in ("matmul", "conv", "rnn")
+)
+
+# What reads the settings on which each family of operators depends. "all" is the rest of protocol.tensors.Settings.
+SETTINGS = {
+    "all": (*_ATTENTION, *_CUDNN, *_CUBLAS, _MATMUL, _CONVOLUTION, _RECURRENT),
+    "matmul": (*_CUBLAS, _MATMUL),
+    "convolution": (*_CUDNN, _CONVOLUTION),
+    "cudnn": _CUDNN[:1],
+}
 
 # What torch.cuda and torch.accelerator call beneath their public functions. CPU wheels lack the first kind.
 _UNDERNEATH = {

@@ -18,7 +18,7 @@ from ...protocol.tensors import ENGINE, NOTHING, Memory, Properties
 from ..lease import Lease, Watch
 from . import internals
 from .arguments import Held, Writer, scan
-from .internals import blank_tensor, is_deterministic, only_warns, storage_at, swap_storage
+from .internals import SETTINGS, blank_tensor, is_deterministic, only_warns, storage_at, swap_storage
 from .layout import (
     DTYPES_BY_NAME,
     OFFSET_BITS,
@@ -40,6 +40,9 @@ TOKEN = layout_of(torch.uint8, (1,))  # the last result of a taped call. The tap
 # How many calls may be on their way without a wait. It adapts, to keep the device's backlog near _BACKLOG_S.
 _FEWEST_AHEAD, _FIRST_AHEAD, _MOST_AHEAD = 32, 1024, 4096
 _BACKLOG_S = 0.5
+
+# Small calls let frees gather, which saves a command for each.
+_SMALL_BYTES, _FREES_TOGETHER = 1 << 16, 32
 
 _set_storage = internals.on_metadata("set_.source_Storage_storage_offset")
 _default_dtype = torch.get_default_dtype
@@ -68,7 +71,7 @@ class Link:
         self._blanks: dict[tuple[Any, bool], Any] = {}
         self._swaps = swap_storage is not None and index == 0
         self._basic_settings: tuple[Any, ...] = ()
-        self._settings: list[Any] = []
+        self._settings: dict[str, list[Any]] = {}  # by family
         self._ahead = _FIRST_AHEAD
         self._held = 0  # bytes in live storages
         self._safe = 0  # how many can be held with no fear of running out
@@ -126,7 +129,8 @@ class Link:
     ) -> Any:
         """With the lease taken, forward a call and return its new tensors. Any `leaves` make the lender keep a tape."""
         basic = _default_dtype(), is_deterministic(), only_warns()
-        if basic != self._basic_settings or (operator.tuned and [*map(call, internals.SETTINGS)] != self._settings):
+        tuned = operator.tuned
+        if basic != self._basic_settings or (tuned and [*map(call, SETTINGS[tuned])] != self._settings[tuned]):
             self._send_settings(basic)
         parts: list[Any] = [operator, basic[0], leaves, known]
         inputs: list[int] = []
@@ -142,6 +146,8 @@ class Link:
         lease = self.lease
         meter = lease.meter
         slot, layouts, single, needs, waits = plan
+        if needs > _SMALL_BYTES or len(lease.dead) > _FREES_TOGETHER or self._held + needs > self._safe:
+            lease.collect()
         if waits or layouts is None or self._held + needs > self._safe or meter.ops - meter.ops_at_reply > self._ahead:
             return self._run_waiting(plan, inputs, numbers)
         meter.ops += 1
@@ -155,6 +161,7 @@ class Link:
         self, operator: Operator, args: Any, kwargs: Any, key: tuple[Any, ...], inputs: list[int], numbers: list[Any]
     ) -> Any:
         _, _, leaves, known, *_ = key
+        self.lease.collect()
         named = operator.named(args, kwargs)
         writer, changed = Writer(operator.name, self.device, operator.varying, leaves), operator.changed(named)
         written = [writer.write(value, name, name in changed) for name, value in named.items()]
@@ -241,7 +248,7 @@ class Link:
             raise blended(OperationFailed, familiar_type(error) or "RuntimeError", str(error)) from None
 
     def _service_call(self, service: Operator, args: Any, output: int, waits: bool) -> Call:
-        """Services that are rare, or wait anyway, are not worth a lasting template."""
+        self.lease.collect()
         key: list[Any] = [service]
         call = Call(0, [], [], output)
         scan(args, key, call.inputs, call.numbers, service.varying)
@@ -269,14 +276,15 @@ class Link:
         return held
 
     def _send_settings(self, basic: tuple[Any, ...]) -> None:
-        settings = [*map(call, internals.SETTINGS)]
-        values = (dtype_name(basic[0]), *basic[1:], *settings)
+        settings = {family: [*map(call, readers)] for family, readers in SETTINGS.items()}
+        values = (dtype_name(basic[0]), *basic[1:], *settings["all"])
         self.lease.send(self._service_call(_SETTINGS, values, 0, False))
         self._basic_settings, self._settings = basic, settings
 
     def _upload(self, host: Any) -> Any:
         lease, layout = self.lease, layout_of(host.dtype, host.shape, host.stride())
         spec, data = layout.spec, _bytes_of(host, layout.nbytes)
+        lease.collect()
         handle = lease.new_handles(1)
         tensor = self._tensor(layout, handle)
         lease.meter.ops += 1

@@ -8,8 +8,13 @@ from . import internals
 # Their numbers set the result's shape, so those belong in the template.
 _SHAPED_BY_NUMBERS = re.compile(r"arange|range|upsample")
 
-# They read the settings of attention, cuDNN or cuBLAS, and may take much more memory than their results.
-_TUNED = re.compile(r"mm|mv|dot|conv|linear|attention|transformer|lstm|gru|rnn|batch_norm|ctc|linalg|cdist|tape")
+# These read global settings, by the families of internals.SETTINGS, and may take much more memory than their results.
+_TUNED = {
+    "all": re.compile(r"attention|transformer|lstm|gru|rnn|tape"),
+    "matmul": re.compile(r"mm(_|$)|mv_?$|dot|(^|tri)linear|linalg|cholesky|dist"),
+    "convolution": re.compile(r"convolution"),
+    "cudnn": re.compile(r"batch_norm|ctc"),
+}
 
 # CUDA waits for these as well, and programs catch their errors on the spot.
 _CHECKED = {"_linalg_check_errors", "_linalg_eigh", "_linalg_svd", "cholesky", "cholesky_inverse", "linalg_eig"}
@@ -24,7 +29,7 @@ class Operator:
         self.name = name
         self.base = name.partition(".")[0]
         self.overload = overload
-        self.tuned = bool(_TUNED.search(self.base))
+        self.tuned = next((family for family, names in _TUNED.items() if names.search(self.base)), "")
         self.waits = self.base in _CHECKED
         self.names: list[str] = []
         self.writes: set[str] = set()
