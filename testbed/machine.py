@@ -105,7 +105,7 @@ class Machine:
     def attach_to(self, lender: "Machine", device: str = "cpu") -> None:
         lender.ask(api.Share(device))
         self.pair_with(lender)
-        self.ask(api.Attach(f"{lender.name}/{device}"))
+        self.ask(api.Attach(f"{lender.ask(api.GetStatus()).id}/{device}"))
 
     def reach_lender_at(self, address: Address) -> None:
         """Send this machine's programs through a proxy. Its node is stopped, or it would find the direct way."""

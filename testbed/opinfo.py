@@ -8,6 +8,7 @@ every one of those does. It is refused if any raises an error, and wrong if any 
 
 import argparse
 import contextlib
+import dataclasses
 import random
 import sys
 import tempfile
@@ -102,6 +103,12 @@ def _results(entry: Any, variant: Callable[..., Any], sample: Any, device: str) 
 
     storages: dict[int, Any] = {}
     first, kwargs = _copied((sample.input, sample.kwargs), device, storages)
+    if (options := kwargs.get("options")) and options.acc_policy == "auto":
+        # Left to itself, linear_cross_entropy rounds in one way on "cpu" and in another on "cuda".
+        pinned = {"acc_policy": "compact", "acc_dtype": options.acc_dtype or first.dtype}
+        if options.chunking_method == "auto":
+            pinned["chunking_method"] = None if options.batch_chunk_size else "aspect_ratio"
+        kwargs["options"] = dataclasses.replace(options, **pinned)
     args = _copied(sample.args, "cpu" if entry.name in _ON_THE_CPU else device, storages)
     torch.manual_seed(0)
     results = _flat(variant(first, *args, **kwargs))

@@ -50,7 +50,7 @@ class IdentityChanged(Error):
 
 
 class VersionMismatch(Error):
-    """The two sides have no protocol version in common."""
+    """The two sides have no protocol version in common, or the lender's PyTorch is too old or too new."""
 
 
 class PairingFailed(Error):

@@ -63,7 +63,6 @@ def is_dense(shape: Sequence[int], strides: Sequence[int]) -> bool:
 class Properties(msgspec.Struct, kw_only=True):
     """The answer to `device.properties`."""
 
-    torch: str  # the lender's version
     cuda: str | None = None  # the version that its torch was built for, on an NVIDIA GPU
     bfloat16: bool
     # Named as in torch.cuda.get_device_properties. A device has only those that its driver reports.

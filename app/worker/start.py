@@ -1,11 +1,11 @@
 """Starts an engine on a device. Each imports its library only then, since that takes time and memory."""
 
 from ..protocol.devices import Device
-from ..protocol.errors import Error, SetupError, Unsupported
+from ..protocol.errors import Error, SetupError, Unsupported, VersionMismatch
 from ..protocol.lease import ARRAYS, TORCH
 from .engine import Engine
 from .handles import Handles
-from .probe import torch_advice, torch_problem
+from .probe import torch_advice, torch_build, torch_problem
 
 
 def _arrays(lender: str, device: Device, handles: Handles) -> Engine:
@@ -19,7 +19,8 @@ def _arrays(lender: str, device: Device, handles: Handles) -> Engine:
 
 def _torch(lender: str, device: Device, handles: Handles) -> Engine:
     if problem := torch_problem():
-        raise SetupError(f"On {lender}, {problem}. Its owner should run: {torch_advice()}")
+        kind = VersionMismatch if torch_build() else SetupError
+        raise kind(f"On {lender}, {problem}. Its owner should run: {torch_advice()}")
     from .pytorch.engine import TorchEngine
 
     return TorchEngine(device, handles, lender)

@@ -1,5 +1,6 @@
 """These tests run with NearGPU active in the test process itself. Those that need a process of their own use `run`."""
 
+import json
 import os
 import subprocess
 import sys
@@ -16,6 +17,9 @@ ONE_THREAD = {"OMP_NUM_THREADS": "1"}  # sums come out the same on both sides, a
 @pytest.fixture(scope="session", params=["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
 def borrower(request, lasting_machine):
     lender, laptop = lasting_machine("lender", start=False), lasting_machine("borrower")
+    if python := os.environ.get("NEARGPU_TEST_LENDER_PYTHON"):  # to try another version of torch there
+        lender.home.mkdir(parents=True)
+        (lender.home / "settings.json").write_text(json.dumps({"worker_python": python}))
     lender.variables |= ONE_THREAD
     laptop.variables |= ONE_THREAD
     laptop.attach_to(lender.start("--port", "0"), request.param)

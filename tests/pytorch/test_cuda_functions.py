@@ -22,7 +22,7 @@ def test_the_device_is_described_as_the_lender_describes_it(borrower, on_cpu_len
     assert (torch.cuda.get_device_capability() == (0, 0)) == on_cpu_lender
     assert torch.accelerator.current_accelerator().type == "cuda" and torch.accelerator.current_device_index() == 0
     assert torch.get_device_module() is torch.cuda and torch.cuda.is_initialized()
-    with pytest.raises(RuntimeError, match="no cuda:1.*neargpu attach"):
+    with pytest.raises(RuntimeError, match=r"no cuda:1.*neargpu attach"):
         torch.ones(1).to("cuda:1")
 
 
@@ -115,7 +115,7 @@ def test_the_default_dtype_reaches_the_lender_and_the_key():
 
 def test_the_attention_back_end_reaches_the_lender():
     x = torch.randn(1, 1, 4, 8, device="cuda", dtype=torch.float64)
-    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION), pytest.raises(RuntimeError, match="No viable|No available"):
+    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION), pytest.raises(RuntimeError, match=r"No viable|No available"):
         F.scaled_dot_product_attention(x, x, x).cpu()
     assert F.scaled_dot_product_attention(x, x, x).isfinite().all()
 

@@ -84,7 +84,7 @@ def test_what_cannot_work_is_named_with_the_next_step(cuda, attempt, says):
 def test_this_machines_own_gpus_are_out_of_reach(cuda):
     assert not (torch.backends.mps.is_available() or torch.mps.is_available() or torch.xpu.is_available())
     assert not hasattr(torch.ones(1, device="cuda"), "__cuda_array_interface__")
-    with pytest.raises(neargpu.Unsupported, match='own mps device.*"cuda"'):
+    with pytest.raises(neargpu.Unsupported, match=r'own mps device.*"cuda"'):
         torch.empty(1, device="mps")
 
 

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 
 from ...protocol.errors import BadInput, Error, VersionMismatch, blended
-from ...protocol.tensors import SUPPORTED, supported
 from ..activation import Borrowed
 from ..lease import FORKED
 from . import internals
@@ -54,13 +53,10 @@ class Devices:
         with self._borrowed.lock:
             if index in self.links:
                 return self.links[index]
-            link = Link(index, self._borrowed.lease(index))
-            theirs = link.properties.torch
-            if not supported(theirs):
-                raise VersionMismatch(
-                    f"{link.lease.lender.name} has PyTorch {theirs}, and this program {torch.__version__}. "
-                    f"Install a version from {SUPPORTED} there."
-                )
+            try:
+                link = Link(index, self._borrowed.lease(index))
+            except VersionMismatch as error:
+                raise VersionMismatch(f"This program has PyTorch {torch.__version__}. {error}") from None
             if link.properties.cuda:
                 torch.version.cuda = link.properties.cuda  # by which libraries know an NVIDIA GPU
             for prepare in self.on_open:

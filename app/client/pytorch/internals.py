@@ -81,8 +81,6 @@ _UNDERNEATH = {
         "_C._cuda_resetAccumulatedMemoryStats",
         "_C._accelerator_resetAccumulatedStats",
         "_C._accelerator_emptyHostCache",
-        "_C._host_emptyCache",
-        "_C._cuda_clearCublasWorkspaces",
     ],
     "current_stream": ["_C._accelerator_getStream"],
     "set_stream": ["_C._accelerator_setStream"],
@@ -126,6 +124,8 @@ def replace(path: str, value: Any) -> None:
         value.__kwdefaults__ = keyword_defaults
     old = getattr(owner, name, None)
     setattr(owner, name, hide_from_compiler(value))
+    if isinstance(value, FunctionType) and (builtin := torch.jit._builtins._find_builtin(old)):
+        torch.jit._builtins._register_builtin(value, builtin)  # TorchScript knows functions by identity
     if owners[:1] == ["cuda"] and callable(old):
         for module_name, module in list(sys.modules.items()):
             if module_name.startswith("torch.cuda") and vars(module).get(name) is old:
@@ -227,9 +227,9 @@ def wrap_backward(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> N
     torch.autograd._engine_run_backward = torch.autograd.graph._engine_run_backward = wrapped
 
 
-def keep_default_device(originals: Iterable[Any]) -> None:
-    """`with torch.device(...)` knows the factories by identity, and must still know those that we wrap."""
-    import_module("torch.utils._device")._device_constructors().update(originals)
+def follow_default_device(factories: Iterable[Any]) -> None:
+    """`with torch.device(...)` knows the factories by identity, and must know those that we wrap both ways."""
+    import_module("torch.utils._device")._device_constructors().update(factories)
 
 
 def wrap_inductor(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:

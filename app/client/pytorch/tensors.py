@@ -68,8 +68,10 @@ def _follow_the_current_device(devices: Devices) -> None:
         bare = isinstance(value, str | torch.device) and str(value) == "cuda"
         return torch.device("cuda", devices.current.index) if bare else value
 
-    def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
+    def wrap(original: Callable[..., Any], factory: str = "") -> Callable[..., Any]:
         def function(*args: Any, **kwargs: Any) -> Any:
+            if factory and torch.overrides.has_torch_function((None,)):  # a mode, which may add a default device
+                return torch.overrides.handle_torch_function(getattr(torch, factory), (), *args, **kwargs)
             if "device" in kwargs:
                 kwargs["device"] = indexed(kwargs["device"])
             return original(*map(indexed, args), **kwargs)
@@ -77,9 +79,9 @@ def _follow_the_current_device(devices: Devices) -> None:
         return function
 
     originals = {name: getattr(torch, name) for name in ("tensor", "as_tensor", "asarray")}
-    internals.keep_default_device(originals.values())
     for name, original in originals.items():
-        internals.replace(name, wrap(original))
+        internals.replace(name, wrap(original, name))
+        internals.follow_default_device([original, getattr(torch, name)])
     for name in ("to", "new_tensor"):
         internals.replace(f"Tensor.{name}", wrap(getattr(Tensor, name)))
 

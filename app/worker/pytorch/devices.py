@@ -42,7 +42,7 @@ class Host:
         self._handles = handles
 
     def properties(self) -> Properties:
-        return Properties(torch=str(torch.__version__), bfloat16=True, figures={"total_memory": self.room().total})
+        return Properties(bfloat16=True, figures={"total_memory": self.room().total})
 
     def room(self) -> Memory:
         free, total, used = self._memory()
@@ -141,7 +141,6 @@ class CachingGpu(Gpu):
         figures = {name: getattr(facts, name) for name in dir(facts) if not name.startswith("_")}
         figures = {name: value for name, value in figures.items() if type(value) in (int, str)}
         return Properties(
-            torch=str(torch.__version__),
             cuda=torch.version.cuda,
             bfloat16=self._module.is_bf16_supported(),
             figures=figures | {"total_memory": self.room().total},
