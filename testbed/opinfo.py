@@ -17,6 +17,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
 DTYPES = ["float32", "float64", "int64", "bool", "complex64", "bfloat16"]
 
@@ -34,8 +35,8 @@ class Verdict(NamedTuple):
 
 
 def entries() -> list[Any]:
-    """Call this before activating, since the database looks at this machine's GPU as it loads."""
-    from torch.testing._internal.common_methods_invocations import op_db
+    with mock.patch("torch.cuda.is_available", return_value=False):  # or it starts this machine's own GPU
+        from torch.testing._internal.common_methods_invocations import op_db
 
     return list(op_db)
 

@@ -74,6 +74,7 @@ class Memory(msgspec.Struct):
 
     free: Count
     total: Count
+    held: Count  # by the lease's live tensors
 
 
 class Settings(msgspec.Struct, array_like=True):

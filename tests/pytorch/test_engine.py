@@ -157,7 +157,7 @@ def test_each_private_function_that_is_replaced_is_one_that_pytorch_calls():
     from neargpu.client.pytorch import internals
 
     root = Path(sys.modules["torch"].__file__).parent
-    files = [*root.glob("cuda/*.py"), *root.glob("accelerator/*.py"), root / "storage.py"]
+    files = [*root.glob("cuda/*.py"), *root.glob("accelerator/*.py"), root / "storage.py", root / "nn/parallel/comm.py"]
     source = "".join(file.read_text("utf-8") for file in files)
     names = {path.rpartition(".")[2] for paths in internals._UNDERNEATH.values() for path in paths}
     assert {name for name in names if name not in source} <= {"_accelerator_emptyHostCache"}  # since 2.12

@@ -1,5 +1,7 @@
 """What cannot work says so, and nothing aborts the interpreter."""
 
+import functools
+import gc
 import json
 import signal
 import subprocess
@@ -135,7 +137,10 @@ def test_a_triton_kernel_is_named(borrower, script):
 
 
 @pytest.mark.parametrize("where", ["tensor hook", "node hook", "function", "unpack hook", "nested"])
-def test_an_exception_in_the_backward_pass_is_raised_as_itself(cuda, where):
+def test_an_exception_in_the_backward_pass_is_raised_as_itself(cuda, where, request):
+    request.addfinalizer(functools.partial(gc.set_threshold, *gc.get_threshold()))
+    gc.set_threshold(3, 1000)  # so that one is due at the worst moment
+
     def fail(*_):
         raise KeyError(where)
 
@@ -159,6 +164,7 @@ def test_an_exception_in_the_backward_pass_is_raised_as_itself(cuda, where):
             y.grad_fn.register_hook(fail)
         with pytest.raises(KeyError, match=where):
             y.sum().backward()
+    assert gc.isenabled()
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs Unix signals")

@@ -73,6 +73,12 @@ def test_several_devices_with_copies_and_gradients_between_them(two_devices, scr
         torch.manual_seed(3)
         assert draws[::-1] == [torch.rand(2, device="cuda:0").tolist(), torch.rand(2, device="cuda:1").tolist()]
 
+        first.zero_grad()
+        torch.nn.DataParallel(first)(torch.cat([x, x + 1])).square().sum().backward()
+        parallel, first.weight.grad = first.weight.grad, None
+        first(torch.cat([x, x + 1]).cuda()).square().sum().backward()
+        torch.testing.assert_close(parallel, first.weight.grad)
+
         file = io.BytesIO()
         torch.save(made[0], file)
         assert torch.load(io.BytesIO(file.getvalue())).device.index == 1
@@ -127,14 +133,17 @@ def test_loader_workers_and_child_processes(borrower, script):
 def test_exit_is_clean_with_graphs_threads_and_work_left_over(borrower, script):
     path = script("""
         import atexit, sys, torch
-        model = torch.nn.GRU(4, 4).cuda()
-        atexit.register(lambda: print(loss.isfinite().item()))
-        batches = iter(torch.utils.data.DataLoader(torch.ones(64, 4), 4, num_workers=1, pin_memory=True))
-        loss = model(next(batches).cuda())[0].sum()
-        loss.backward(retain_graph=True)
-        cycle = [loss, torch.cuda.Event(enable_timing=True), torch.Generator("cuda")]
-        cycle.append(cycle)
-        sys.exit(3)
+        from torch.utils.data import DataLoader
+
+        if __name__ == "__main__":
+            model = torch.nn.GRU(4, 4).cuda()
+            atexit.register(lambda: print(loss.isfinite().item()))
+            batches = iter(DataLoader(torch.ones(64, 4), 4, num_workers=1, pin_memory=True))
+            loss = model(next(batches).cuda())[0].sum()
+            loss.backward(retain_graph=True)
+            cycle = [loss, torch.cuda.Event(enable_timing=True), torch.Generator("cuda")]
+            cycle.append(cycle)
+            sys.exit(3)
     """)
     done = borrower.attempt("run", path)
     assert (done.returncode, done.stdout) == (3, "True\n") and "Error" not in done.stderr, done.stderr

@@ -115,6 +115,13 @@ def test_views_share_memory_and_never_cross_the_wire():
     assert bits.view(torch.float32)[0].item() == 2
 
 
+def test_an_operator_that_marks_its_out_tensor_as_conjugated_still_fills_it_rightly():
+    matrix, right = torch.randn(2, 3, 3, dtype=torch.complex64)
+    out = torch.zeros_like(right, device="cuda")
+    torch.linalg.lu_solve(*torch.linalg.lu_factor(matrix.cuda()), right.cuda(), left=False, out=out)
+    assert_close((out * 1).cpu() @ matrix, right, atol=1e-3, rtol=1e-3)
+
+
 def test_a_resized_tensor_keeps_its_values_and_its_views():
     tensor = torch.arange(4.0, device="cuda")
     view = tensor[:2]
@@ -234,7 +241,7 @@ def test_memory_is_freed_with_the_last_view_and_slots_are_reused():
     assert torch.cuda.memory_allocated() == before + (4 << 20)
     del view
     assert torch.cuda.memory_allocated() == before
-    assert len({torch.ones(1, device="cuda").data_ptr() for _ in range(1000)}) < 10
+    assert len({torch.ones(1, device="cuda").data_ptr() for _ in range(10_000)}) < 100
 
 
 def test_threads_compute_and_run_backward_at_once():

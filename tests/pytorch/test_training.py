@@ -278,9 +278,10 @@ AUTOCAST_PROBE = """
 
     torch.cuda._lazy_init = lambda: None
     torch.set_autocast_enabled("cuda", True)
-    policy = {}
+    policy, has_kernel = {}, torch._C._dispatch_has_kernel_for_dispatch_key
     for full in sorted(torch._C._dispatch_get_all_op_names()):
-        if full.startswith("aten::") and torch._C._dispatch_has_kernel_for_dispatch_key(full, "AutocastCUDA"):
+        unreachable = "name" in full.lower() or full == "aten::_cudnn_rnn"  # named tensors, and cuDNN's own
+        if "aten::" in full and not unreachable and has_kernel(full, "AutocastCUDA"):
             base, _, variant = full[6:].partition(".")
             operator = getattr(getattr(torch.ops.aten, base), variant or "default")
             for first, rest in (("half", "half"), ("half", "float"), ("float", "float"), ("double", "long")):

@@ -4,7 +4,7 @@ import torch
 
 from ...protocol.errors import SetupError
 from ..activation import Borrowed
-from . import autocast, cuda, foreign, generators, guard, kernels, layers, streams, tensors
+from . import autocast, cuda, foreign, generators, guard, kernels, layers, parallel, streams, tensors
 from .devices import Devices
 from .storages import Storages
 from .transfers import Transfers
@@ -28,4 +28,5 @@ def install(borrowed: Borrowed) -> None:
     transfers.install()
     kernels.install(devices, transfers.kernels() | storages.kernels() | layers.install(devices))
     autocast.install()
+    parallel.install()
     foreign.install()

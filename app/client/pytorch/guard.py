@@ -7,6 +7,7 @@ catches it, and the backward pass raises it afterwards. The generator sits in `y
 threads, so one serves them all. The second is a signal's handler, such as Ctrl-C's: signals.py holds those back.
 """
 
+import gc
 import itertools
 import sys
 import threading
@@ -56,7 +57,9 @@ def _references() -> int:
 def _interruptible(run_backward: Callable[..., Any]) -> Callable[..., Any]:
     def run(*args: Any, **kwargs: Any) -> Any:
         _start_spares()
+        collecting = gc.isenabled()
         try:
+            gc.disable()  # from Python 3.12 a collection can start on the way into the guard, and would eat the error
             # On the calling thread, late errors and Ctrl-C reach their owner. The engine has a thread for one
             # device only, in any case.
             with torch.autograd.set_multithreading_enabled(False):
@@ -65,6 +68,9 @@ def _interruptible(run_backward: Callable[..., Any]) -> Callable[..., Any]:
             caught = vars(_thread).pop("caught", None)
             if caught is None:
                 raise
+        finally:
+            if collecting:
+                gc.enable()
         try:
             raise caught
         finally:

@@ -58,7 +58,7 @@ SETTINGS = {
     "cudnn": _CUDNN[:1],
 }
 
-# What torch.cuda and torch.accelerator call beneath their public functions. CPU wheels lack the first kind.
+# What PyTorch calls beneath its public functions. CPU wheels lack those that are CUDA's.
 _UNDERNEATH = {
     "start": ["cuda._lazy_init"],
     "run_when_started": ["cuda._lazy_call"],
@@ -84,6 +84,10 @@ _UNDERNEATH = {
     ],
     "current_stream": ["_C._accelerator_getStream"],
     "set_stream": ["_C._accelerator_setStream"],
+    "broadcast": ["_C._broadcast"],
+    "broadcast_all": ["_C._broadcast_coalesced"],
+    "scatter": ["_C._scatter"],
+    "gather": ["_C._gather"],
     "share_storage": ["UntypedStorage._share_cuda_"],
 }
 
@@ -123,6 +127,8 @@ def replace(path: str, value: Any) -> None:
         value = FunctionType(value.__code__, value.__globals__, name, defaults, value.__closure__)
         value.__kwdefaults__ = keyword_defaults
     old = getattr(owner, name, None)
+    if hasattr(old, "cache_clear"):  # the compiler looks inside such functions
+        value = functools.cache(value)
     setattr(owner, name, hide_from_compiler(value))
     if isinstance(value, FunctionType) and (builtin := torch.jit._builtins._find_builtin(old)):
         torch.jit._builtins._register_builtin(value, builtin)  # TorchScript knows functions by identity

@@ -225,12 +225,9 @@ class Link:
         return results
 
     def _measure_room(self) -> None:
-        held, self._safe = self._held, 1 << 62
-        try:
-            free = self._ask_service(_ROOM, Memory, ()).free
-        finally:
-            self._safe = held
-        self._safe = held + free // 2
+        memory = self._ask_service(_ROOM, Memory, ())
+        # Ours may count results that never came to be, and the lender's, arrays of another engine.
+        self._safe = min(self._held, memory.held) + memory.free // 2
 
     def _described(self, spec: Spec) -> Layout | None:
         if spec.dtype and (spec.dtype not in DTYPES_BY_NAME or len(spec.shape) != len(spec.strides)):

@@ -17,7 +17,8 @@ from . import internals
 @functools.cache
 def _again(number: int) -> type:
     """An instance raises the signal again as it dies, in C. From Python code that would call the handler at once."""
-    return type("Again", (), {"__del__": staticmethod(functools.partial(_thread.interrupt_main, number))})
+    interrupt: Any = _thread.interrupt_main
+    return type("Again", (), {"__del__": staticmethod(functools.partial(interrupt, number))})
 
 
 def hold_back_while(unsafe: Callable[[], bool]) -> None:

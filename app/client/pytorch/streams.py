@@ -87,33 +87,33 @@ class Event(torch.Event):
         self, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False, **_: Any
     ) -> None:
         self._timing = enable_timing
-        self._link: Link | None = None
-        self._held: Held | None = None
+        self.link: Link | None = None
+        self.held: Held | None = None
 
     @property
     def device(self) -> Any:
-        return self._link and self._link.device
+        return self.link and self.link.device
 
     def record(self, stream: Any = None) -> None:
-        self._link = Stream.devices.link(stream and stream.device_index)
-        self._held = self._link.hold("event.record") if self._timing else None
+        self.link = Stream.devices.link(stream and stream.device_index)
+        self.held = self.link.hold("event.record") if self._timing else None
 
     def wait(self, stream: Any = None) -> None:
         """As for Stream.wait_event."""
 
     def synchronize(self) -> None:
-        if self._link is not None:
-            self._link.synchronize()
+        if self.link is not None:
+            self.link.synchronize()
 
     def query(self) -> bool:
         self.synchronize()
         return True
 
     def elapsed_time(self, end: "Event") -> float:
-        if self._link is None or self._link is not end._link or self._held is None or end._held is None:
+        if self.link is None or self.link is not end.link or self.held is None or end.held is None:
             message = "Both events must be made with enable_timing=True and recorded on one device. Do that first."
             raise blended(BadInput, "RuntimeError", message)
-        return self._link.ask("event.milliseconds", float, self._held, end._held)
+        return self.link.ask("event.milliseconds", float, self.held, end.held)
 
 
 def _default_stream(device: Any = None) -> Stream:

@@ -46,8 +46,9 @@ class Host:
 
     def room(self) -> Memory:
         free, total, used = self._memory()
-        limit = self._handles.limit
-        return Memory(free, total) if limit is None else Memory(max(0, min(free, limit - used)), min(total, limit))
+        if (limit := self._handles.limit) is not None:
+            free, total = max(0, min(free, limit - used)), min(total, limit)
+        return Memory(free, total, self._handles.memory_used)
 
     def _memory(self) -> tuple[int, int, int]:
         """Return what is free on the device, its total, and what this lease takes of it."""

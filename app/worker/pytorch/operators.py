@@ -33,7 +33,6 @@ class Operator:
         self._forced = {"device": place} if any(argument.name == "device" for argument in arguments) else {}
         self._define = define
         self._kernel = kernel
-        self._given = given
         written = [argument for argument in arguments if argument.is_write and argument.name in given]
         # An out= tensor without elements is there to be filled, and then counts as a result.
         filled = [each for each in written if each.is_out and _tag(given[each.name]) == TENSOR]
@@ -44,7 +43,7 @@ class Operator:
     def bind(self, binding: Binding) -> Run:
         function, forced, args = self._with_numbers(self._kernel), self._forced, binding.args
         if self._kept:
-            function = self._unresized(function)
+            function = self._in_the_same_layout(function)
         if self._define.kwargs:
             kwargs = binding.kwargs
             return lambda inputs, numbers: function(*args(inputs, numbers), **kwargs(inputs, numbers), **forced)
@@ -69,22 +68,27 @@ class Operator:
 
         return function
 
-    def _unresized(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """The borrower would never learn that a tensor had been resized."""
+    def _in_the_same_layout(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """The borrower would never learn that an operator had resized a tensor, or marked it as conjugated."""
         names = [argument.name for argument in self._kernel.schema.arguments]
-        expected = [
-            (each.name if each.kwarg_only else names.index(each.name), tuple(self._given[each.name][2]))
-            for each in self._kept
-        ]
+        positions = [names.index(each.name) for each in self._kept if not each.kwarg_only]
+        keywords = [each.name for each in self._kept if each.kwarg_only]
 
         def checked(*args: Any, **kwargs: Any) -> Any:
-            result = function(*args, **kwargs)
-            for where, shape in expected:
-                tensor = args[where] if isinstance(where, int) else kwargs[where]
-                if tensor.shape != shape:
-                    found = tuple(tensor.shape)
-                    tensor.resize_(shape)
-                    raise Unsupported(f"It would resize a tensor from {shape} to {found}. Pass one of that shape.")
+            values, pairs = list(args), []
+            for at in positions:
+                values[at] = args[at].data
+                pairs.append((args[at], values[at]))
+            for name in keywords:
+                pairs.append((kwargs[name], kwargs[name].data))
+                kwargs[name] = pairs[-1][1]
+            result = function(*values, **kwargs)
+            for tensor, written in pairs:
+                if written.shape != tensor.shape:
+                    change = f"from {tuple(tensor.shape)} to {tuple(written.shape)}"
+                    raise Unsupported(f"It would resize a tensor {change}. Pass one of that shape.")
+                if written.is_conj() != tensor.is_conj() or written.stride() != tensor.stride():
+                    tensor.copy_(written.clone())
             return result
 
         return checked
