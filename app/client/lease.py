@@ -223,10 +223,10 @@ class Lease:
             raise
         download_s = 0.0 if into is None or reply.data is not None else perf_counter() - replied
         self.meter.book_wait(replied - started, held_ns / 1e9, download_s, reply)
-        failure = None if reply.failure is None else reply.failure.error()
+        errors = [] if reply.failure is None else [reply.failure.error()]
         self._unanswered = False
-        if failure is not None:
-            raise failure
+        if errors:
+            raise errors.pop()  # a name for it here would make a cycle, which holds the callers' arrays until collected
         return reply
 
     def _download(self, reply: Reply, into: memoryview) -> None:

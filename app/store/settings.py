@@ -25,7 +25,7 @@ class Settings(StoredFile, forbid_unknown_fields=True):
 
     name: str | None = None  # what neighbours see; the host name if unset
     port: Annotated[int, msgspec.Meta(ge=0, le=65535)] = DEFAULT_PORT  # 0 takes any free port
-    worker_python: str | None = None  # the interpreter or environment that has CuPy; NearGPU's own if unset
+    worker_python: str | None = None  # the interpreter or environment with the engines; NearGPU's own if unset
 
     @property
     def shown_name(self) -> str:

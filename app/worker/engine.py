@@ -21,6 +21,7 @@ class Prepared(NamedTuple):
 
     run: Run
     needs: int  # bytes that the results are sure to take
+    overwrites: Callable[[Any], bool] | None = None  # whether it replaces all that is in its first input's storage
 
 
 class Engine(ABC):

@@ -1,6 +1,6 @@
 """The values behind a lease's handles, the memory that they hold, and which of them are poisoned."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -77,6 +77,12 @@ class Handles:
     def poison(self, handle: int, failure: Failure) -> None:
         if (entry := self._entries.get(handle)) and entry[1].failure is None:
             entry[1].failure = failure
+
+    def cure(self, handle: int, overwritten: Callable[[Any], bool]) -> None:
+        """Lift the poison from a value that is about to be replaced whole, as when a checkpoint is loaded."""
+        value, storage = self._entries.get(handle, (None, None))
+        if storage and storage.failure and value is not None and overwritten(value):
+            storage.failure = None
 
     def free(self, handle: int) -> None:
         if entry := self._entries.pop(handle, None):

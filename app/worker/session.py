@@ -164,7 +164,9 @@ class Session:
         try:
             if isinstance(template.ready, Failure):
                 raise Poisoned(self._keep(template.ready))
-            engine, (run, needs) = template.ready
+            engine, (run, needs, overwrites) = template.ready
+            if overwrites and call.inputs and call.inputs[0] not in call.inputs[1:]:
+                handles.cure(call.inputs[0], overwrites)
             inputs = handles.values(call.inputs)
             handles.check_room(needs)
             started = perf_counter()
@@ -243,4 +245,4 @@ class Session:
         else:
             kind, advice = OperationFailed, ""
         cause = str(error)[:1000] or type(error).__name__
-        return Failure(kind.__name__, f"{what[:80]} failed on {self._lender}: {cause}{advice}", familiar_type(error))
+        return Failure(kind.__name__, f"{what[:160]} failed on {self._lender}: {cause}{advice}", familiar_type(error))

@@ -73,5 +73,5 @@ def test_a_gpu_without_cupy_says_which_build_to_install(nvml):
 @pytest.mark.gpu
 def test_a_real_gpu_is_listed_with_its_engine(machine):
     first = machine("den").ask(api.GetGpus())[0]
-    assert (first.id, first.engines, first.uuid[:4]) == ("cuda:0", ["arrays"], "GPU-")
+    assert (first.id, first.engines, first.uuid[:4]) == ("cuda:0", ["arrays", "torch"], "GPU-")
     assert first.memory_total > 2**30

@@ -42,6 +42,10 @@ def test_a_late_error_names_its_operation_and_what_it_touched_is_never_read(cuda
         with pytest.raises(RuntimeError, match=r"cumsum of \(2, 2\) failed on lender"):
             read()
     assert kept.tolist() == [1, 1]
+    touched[:1].copy_(kept[:1])
+    with pytest.raises(RuntimeError, match="cumsum"):
+        touched.cpu()
+    assert touched.copy_(torch.tensor([4.0, 5.0])).tolist() == [4, 5]  # as load_state_dict does
 
 
 def test_a_late_error_goes_to_the_thread_that_caused_it(cuda):
@@ -71,6 +75,7 @@ def test_sync_pins_a_late_error_to_its_line(borrower, script):
         (lambda x: x.cpu().to_sparse().cuda(), "sparse.*on the CPU"),
         (lambda x: torch.quantize_per_tensor(x, 1, 0, torch.qint8), "quantize_per_tensor.*on the CPU"),
         (lambda x: torch.from_file("/etc/passwd", size=1, device="cuda"), "from_file"),
+        (lambda x: torch.choose_qparams_optimized(x.view(-1), 4, 4, 0.1, 4), "choose_qparams_optimized"),
         (lambda x: torch.cuda.CUDAGraph(), "CUDAGraph.*Call the model directly"),
         (lambda x: torch.cuda.utilization(), "neargpu peers"),
         (lambda x: x.__dlpack__(), r"\.cpu\(\)"),
@@ -163,7 +168,7 @@ def test_an_exception_in_the_backward_pass_is_raised_as_itself(cuda, where, requ
         if where == "node hook":
             y.grad_fn.register_hook(fail)
         with pytest.raises(KeyError, match=where):
-            y.sum().backward()
+            torch.autograd.Variable._execution_engine.run_backward((y,), (x.detach(),), False, False, (), True, True)
     assert gc.isenabled()
 
 
@@ -211,7 +216,8 @@ def test_a_loop_that_halves_its_batch_carries_on_and_trains_as_if_it_had_never_f
     laptop.attach_to(lender, borrower.device)
     lender.cli("share", borrower.device, "--memory", "200M")
     path = script("""
-        import json, torch
+        import gc, json, torch
+        gc.disable()  # what a failed step held must go with its exception
 
         def train(batch):
             torch.manual_seed(0)

@@ -12,7 +12,6 @@ ENTRIES = opinfo.entries()
 
 # What docs/pytorch.md lists as refused.
 REFUSED = {"addbmm", "sparse.mm.reduce", "sparse.sampled_addmm", "to_sparse"}
-REFUSED |= {"torch.ops.aten._scaled_dot_product_flash_attention_for_cpu"}
 REFUSED |= {f"nn.functional.linear_cross_entropy.{form}" for form in ("chunked", "chunked_none")}  # by a CPU lender
 
 

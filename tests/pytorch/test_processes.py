@@ -67,6 +67,8 @@ def test_several_devices_with_copies_and_gradients_between_them(two_devices, scr
             other = threading.Thread(target=lambda: made.append(torch.ones(1, device="cuda")))
             other.start(), other.join()
         assert [each.device.index for each in made] == [1] * 8 + [0], made
+        beside = made[0].new_tensor([1]), made[0].new(2), made[0].new([1.0]), torch.nn.LazyLinear(1).cuda(1).weight
+        assert [each.device.index for each in beside] == [1] * 4
 
         torch.manual_seed(3)
         draws = [torch.rand(2, device="cuda:1").tolist(), torch.rand(2, device="cuda:0").tolist()]

@@ -148,6 +148,13 @@ def test_a_storage_can_be_emptied_and_filled_again():
     assert torch.cuda.memory_allocated() <= before - 4000
 
 
+def test_a_storages_own_methods_never_read_the_made_up_pointer(cuda):
+    tensor = torch.tensor([1], dtype=torch.int16, device="cuda")
+    storage = tensor.untyped_storage()
+    storage.byteswap(torch.int16)
+    assert (tensor.item(), storage.tolist(), storage.new().device, storage.new().nbytes()) == (256, [0, 1], cuda, 0)
+
+
 def test_equal_numbers_of_different_types_are_told_apart():
     host = torch.tensor([True, False])
     for number in (1, 1.0, True, 1 + 0j, 1, 2**40):

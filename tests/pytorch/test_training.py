@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import neargpu
 from neargpu.client.lease import Lease
@@ -157,13 +158,75 @@ def test_checkpointing_gives_the_gradients_of_a_plain_run_with_dropout(way):
     assert_close(gradient(saving), gradient(lambda: block(x)))
 
 
+@pytest.mark.parametrize("operator", ["rms_norm", "batch_norm"])
+def test_hooks_that_copy_saved_tensors_protect_them_from_later_changes(operator):
+    make, shape = LAYERS[operator]
+
+    def work(device, x):
+        layer = make().to(device)
+        with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda saved: saved):
+            hidden = x * 1
+            hidden += layer(hidden)
+        return torch.autograd.grad(hidden.sin().sum(), x), list(layer.buffers())
+
+    same(work, torch.randn(shape, requires_grad=True))
+
+
+@pytest.mark.parametrize("operator", ["scaled_dot_product_attention", "batch_norm", "lstm.input", "gru.input"])
+def test_batched_gradients_and_dispatch_modes_take_layers_apart(operator):
+    make, shape = LAYERS[operator]
+
+    def work(device, x):
+        layer = make().to(device)
+        with nn.attention.sdpa_kernel(nn.attention.SDPBackend.MATH), torch.backends.mkldnn.flags(enabled=False):
+            jacobian = torch.autograd.functional.jacobian(lambda x: first(layer(x)).sin().sum(0), x, vectorize=True)
+            with FlopCounterMode(display=False):
+                return jacobian, first(layer(x)), list(layer.buffers())
+
+    same(work, torch.randn(shape))
+
+
+def test_channels_last_survives_convolution_and_group_norm():
+    def work(device, x):
+        result = nn.Conv2d(4, 4, 3).to(device)(x.contiguous(memory_format=torch.channels_last))
+        normal = nn.GroupNorm(2, 4).to(device)(result)
+        return result.permute(0, 2, 3, 1).view(-1, 4), normal, torch.autograd.grad(normal.sin().sum(), x)
+
+    same(work, torch.randn(2, 4, 6, 6, requires_grad=True))
+
+
+def test_lazy_modules_move_both_ways():
+    assert nn.LazyLinear(2).cuda().cpu().cuda()(torch.ones(3, device="cuda")).shape == (2,)
+
+
+def test_autocast_keeps_no_copies_of_a_transposed_weight():
+    weight, x = nn.Parameter(torch.ones(256, 256, device="cuda")), torch.ones(256, device="cuda")
+    with torch.no_grad(), torch.autocast("cuda"):
+        x @ weight.T
+        before = torch.cuda.memory_allocated()
+        for _ in range(20):
+            x @ weight.T
+        assert torch.cuda.memory_allocated() <= before
+
+
+def test_a_tapes_memory_is_counted_and_goes_with_its_graph():
+    x = torch.randn(1, 1, 512, 8, device="cuda", requires_grad=True)
+    before = torch.cuda.memory_allocated()
+    with nn.attention.sdpa_kernel(nn.attention.SDPBackend.MATH):
+        loss = Attention()(x).sum()
+    assert torch.cuda.memory_allocated() > before + 512 * 512 * 4
+    loss.backward()
+    assert torch.cuda.memory_allocated() < before + 512 * 512
+
+
 def test_a_padded_transformer_in_inference_gives_what_its_nested_path_does():
     padding = torch.tensor([[False] * 5, [False] * 3 + [True] * 2])
 
     def work(device, x, padding):
         layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
         with torch.no_grad():
-            return nn.TransformerEncoder(layer, 2, nn.LayerNorm(8)).to(device).eval()(x, src_key_padding_mask=padding)
+            encoder = nn.TransformerEncoder(layer, 2, nn.LayerNorm(8)).to(device).eval()
+            return encoder(x, src_key_padding_mask=padding), torch.jit.script(encoder)(x)
 
     same(work, torch.randn(2, 5, 8), padding)
 

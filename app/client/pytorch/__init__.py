@@ -4,7 +4,7 @@ import torch
 
 from ...protocol.errors import SetupError
 from ..activation import Borrowed
-from . import autocast, cuda, foreign, generators, guard, kernels, layers, parallel, streams, tensors
+from . import autocast, cuda, encoder, foreign, generators, guard, kernels, layers, parallel, streams, tensors
 from .devices import Devices
 from .storages import Storages
 from .transfers import Transfers
@@ -26,7 +26,7 @@ def install(borrowed: Borrowed) -> None:
     streams.install(devices)
     storages.install()
     transfers.install()
-    kernels.install(devices, transfers.kernels() | storages.kernels() | layers.install(devices))
+    kernels.install(devices, transfers.kernels() | storages.kernels() | layers.install(devices) | encoder.install())
     autocast.install()
     parallel.install()
     foreign.install()

@@ -9,6 +9,7 @@ import torch
 from ...protocol.errors import OperationFailed, blended
 from . import internals
 from .arguments import tensors_in
+from .operators import RECURRENT
 
 # An operator that CUDA's autocast handles and that is in none of these runs in float32.
 _LOW_PRECISION = """
@@ -24,9 +25,6 @@ _FLOAT32_RESULT = """
 cumprod cumsum linalg_matrix_norm linalg_vector_norm log_softmax prod softmax sum
 """.split()
 _WITH_DTYPE = {"norm.Scalar": "norm.ScalarOpt_dtype", "norm.ScalarOpt_dim": "norm.ScalarOpt_dim_dtype"}
-
-# On CUDA these reach autocast through cuDNN's kernel.
-_RECURRENT = [f"{cell}.{form}" for cell in ("lstm", "gru", "rnn_tanh", "rnn_relu") for form in ("input", "data")]
 
 
 class _Casts(threading.local):
@@ -49,7 +47,7 @@ def _cast(value: Any, dtype: Any) -> Any:
         return [_cast(item, dtype) for item in value]
     if not _eligible(value) or value.dtype == dtype:
         return value
-    is_weight = value.dtype == torch.float32 and value.requires_grad and value.is_leaf
+    is_weight = value.dtype == torch.float32 and value.requires_grad and value.is_leaf and not internals.is_view(value)
     if not (is_weight and torch.is_autocast_cache_enabled()):
         return value.to(dtype)
     key = id(value), (dtype, torch.is_grad_enabled())
@@ -90,7 +88,7 @@ def _kernel(name: str) -> Callable[..., Any]:
             "binary_cross_entropy and BCELoss are unsafe to autocast. Use the forms that take logits.",
         )
 
-    low = base in _LOW_PRECISION or name in _RECURRENT
+    low = base in _LOW_PRECISION or name in RECURRENT  # which on CUDA reach autocast through cuDNN's kernel
     if base == "binary_cross_entropy":
         return unsafe
     return float32_result if base in _FLOAT32_RESULT or name in _WITH_DTYPE else casting
@@ -99,7 +97,7 @@ def _kernel(name: str) -> Callable[..., Any]:
 def install() -> None:
     internals.register_fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
     for name in internals.operator_names():
-        if internals.has_kernel(name, "AutocastCUDA") or name in _RECURRENT:
+        if internals.has_kernel(name, "AutocastCUDA") or name in RECURRENT:
             internals.register(name, _kernel(name), "AutocastPrivateUse1")
     clear, is_enabled, set_enabled = torch.clear_autocast_cache, torch.is_autocast_enabled, torch.set_autocast_enabled
 

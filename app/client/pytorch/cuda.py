@@ -9,8 +9,8 @@ from ...protocol.torch_operations import refusal
 from . import internals
 from .devices import Devices
 
-# What a device that is not NVIDIA's has of these. It has no compute capability, and libraries compare it with numbers.
-_UNLESS_REPORTED = {"major": 0, "minor": 0, "is_integrated": 0, "is_multi_gpu_board": 0}
+# What a device that is not NVIDIA's has of these. Libraries compare and divide them, so None would not do.
+_UNLESS_REPORTED = {"major": 0, "minor": 0, "is_integrated": 0, "is_multi_gpu_board": 0, "multi_processor_count": 1}
 
 _GRAPHS = "CUDA graphs cannot be captured on a borrowed GPU. Call the model directly."
 _LOAD = "It would read this machine's driver. `neargpu peers` shows the lender's load."
@@ -93,6 +93,7 @@ def install(devices: Devices) -> None:
         statistics=statistics,
         room=room,
         empty_cache=empty_cache,
+        record_memory_history=_refusing("memory", _ALLOCATOR),
     )
     runtime = SimpleNamespace(
         cudaError=SimpleNamespace(success=0),
@@ -112,6 +113,9 @@ def install(devices: Devices) -> None:
         "get_allocator_backend": lambda: "native",
         "get_arch_list": lambda: [f"sm_{facts.major}{facts.minor}" for facts in [properties()] if facts.major],
         "memory_summary": summary,
+        "host_memory_stats": dict,
+        "get_per_process_memory_fraction": lambda device=None: 1.0,
+        "get_sync_debug_mode": lambda: 0,
         "cudart": lambda: runtime,
         **dict.fromkeys(("ipc_collect", "set_per_process_memory_fraction", "set_sync_debug_mode"), _nothing),
         **dict.fromkeys(

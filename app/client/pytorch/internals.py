@@ -28,6 +28,9 @@ HostGenerator = _C.Generator
 blank_tensor = _C._acc.create_empty_tensor  # on device 0, contiguous, with no storage to speak of
 storage_at = _C._construct_storage_from_data_pointer
 swap_storage: Any = getattr(torch.UntypedStorage, "_swap_data_ptr_", None)  # not in 2.11
+has_storage = _C._has_storage
+is_view = torch.Tensor._is_view
+suggested_format = torch._prims_common.suggest_memory_format
 bump_versions = _C._increment_version
 without_autocast = _C._DisableAutocast
 is_deterministic, only_warns = _C._get_deterministic_algorithms, _C._get_deterministic_algorithms_warn_only
@@ -89,6 +92,7 @@ _UNDERNEATH = {
     "scatter": ["_C._scatter"],
     "gather": ["_C._gather"],
     "share_storage": ["UntypedStorage._share_cuda_"],
+    "record_memory_history": ["cuda.memory._record_memory_history"],
 }
 
 _NOT_PLAIN = [_Key.Python, _Key.FuncTorchDynamicLayerBackMode, _Key.Functionalize]
@@ -229,8 +233,17 @@ def blank_tensor_on(device: Any, dtype: Any) -> Any:
 
 
 def wrap_backward(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
-    wrapped = wrap(torch.autograd.graph._engine_run_backward)
-    torch.autograd._engine_run_backward = torch.autograd.graph._engine_run_backward = wrapped
+    engine = torch.autograd.Variable._execution_engine
+
+    class Engine:
+        run_backward = staticmethod(wrap(engine.run_backward))
+        __getattr__ = staticmethod(functools.partial(getattr, engine))
+
+    torch.autograd.Variable._execution_engine = Engine()
+
+
+def allow_on_lazy_parameters(method: Callable[..., Any]) -> None:
+    torch.nn.parameter.UninitializedTensorMixin._allowed_methods.append(method)
 
 
 def follow_default_device(factories: Iterable[Any]) -> None:

@@ -1,5 +1,6 @@
 """Registers a kernel for each ATen operator that the lender runs, and a clear refusal for every other."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +19,9 @@ _VIEWS = """
 _reshape_alias as_strided is_set_to set_.source_Storage set_.source_Storage_storage_offset set_.source_Tensor unfold
 view view_as_complex view_as_real
 """.split()
+
+# PyTorch has one kernel for these on every device, and it takes the data to be on the CPU.
+_READ_THE_POINTER = ("fbgemm_", "choose_qparams_optimized", "_choose_qparams_per_tensor", "_saturate_weight_to_fp16")
 
 _INDEXING = ("index", "index_put", "_index_put_impl")
 _TENSORS_AT_ONCE = 256  # in each list of a foreach or fused call, so that its template stays small
@@ -63,10 +67,14 @@ def forwarding(devices: Devices, operator: Operator) -> Kernel:
 
     returned = [str(result.type) for result in operator.returns]
     drawn, indexed = "generator" in operator.names, operator.base.removesuffix("_") in _INDEXING
-    run = _with_outs if operator.outs else _in_pieces if name.startswith(("_foreach", "_fused", "_amp")) else _plainly
+    run = _with_outs if operator.outs else _in_pieces if _takes_lists(operator) else _plainly
     if returned != ["Tensor"] or run is not _plainly or drawn or indexed or "device" in operator.names:
         return general
     return in_place if operator.in_place else one
+
+
+def _takes_lists(operator: Operator) -> bool:
+    return operator.name.startswith(("_foreach_", "_fused_ad", "_fused_sgd", "_amp_foreach"))
 
 
 def _plainly(link: Link, operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -102,7 +110,7 @@ def _with_outs(link: Link, operator: Operator, args: Any, kwargs: dict[str, Any]
 
 
 def _in_pieces(link: Link, operator: Operator, args: Any, kwargs: dict[str, Any]) -> list[Any]:
-    count, results = len(args[0]) if isinstance(args[0], list) else 1, []
+    count, results = len(args[0]) if isinstance(args[0], list) else len(args[1]), []
     if count <= _TENSORS_AT_ONCE:
         results = _plainly(link, operator, args, kwargs)
     else:
@@ -149,7 +157,11 @@ def _forwardable(name: str) -> Any:
 
 def install(devices: Devices, special: dict[str, Kernel]) -> None:
     for name in internals.operator_names():
-        if name not in special and (overload := _forwardable(name)):
+        if name.startswith(_READ_THE_POINTER):
+            internals.register(
+                name, functools.partial(_refusing(_OTHER_KINDS["PrivateUse1"]), internals.overload(name))
+            )
+        elif name not in special and (overload := _forwardable(name)):
             internals.register(name, forwarding(devices, Operator(name, overload)))
     for name in _VIEWS:
         internals.register(name, internals.on_metadata(name))

@@ -4,53 +4,115 @@ PyTorch would take these apart here, by this device's abilities. Their backward 
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
+from ...protocol.torch_operations import refusal
 from . import internals
 from .arguments import tensors_in
 from .devices import Devices
 from .kernels import Kernel, forwarding
 from .layout import like
 from .link import Link
-from .operators import Operator
+from .operators import RECURRENT, Operator
 
-_RECURRENT = [f"{cell}.{form}" for cell in ("lstm", "gru", "rnn_tanh", "rnn_relu") for form in ("input", "data")]
-_WHOLE = ["scaled_dot_product_attention", "batch_norm", "rms_norm", "linear", "lstm_cell", "gru_cell", *_RECURRENT]
-_READ_THEIR_OUTPUT = {"scaled_dot_product_attention", *_RECURRENT}  # in the backward pass
+_WHOLE = ["scaled_dot_product_attention", "batch_norm", "rms_norm", "linear", "lstm_cell", "gru_cell", *RECURRENT]
+_READ_THEIR_OUTPUT = {"scaled_dot_product_attention", *RECURRENT}  # in the backward pass
 
 _BACKWARD = Operator("tape.backward")
 
 
+def _with_tensors(values: Any, tensors: Iterator[Any]) -> list[Any]:
+    """Put other tensors in the places of a call's own."""
+    return [
+        next(tensors)
+        if isinstance(value, torch.Tensor) or value is torch.Tensor
+        else _with_tensors(value, tensors)
+        if isinstance(value, list)
+        else value
+        for value in values
+    ]
+
+
+class _Repeatable:
+    """A layer's call without its tensors, so that it can be made again with those that autograd has saved."""
+
+    def __init__(self, operator: Operator, args: Any, kwargs: dict[str, Any], wanted: tuple[bool, ...]) -> None:
+        self.operator, self.wanted = operator, wanted
+        self._args, self._kwargs = _with_tensors(args, iter([torch.Tensor] * len(wanted))), kwargs
+
+    @property
+    def draws(self) -> bool:
+        named = self.operator.named(tuple(self._args), self._kwargs)
+        return bool(named.get("dropout_p") or (named.get("dropout") and named.get("train")))
+
+    def __call__(self, function: Callable[..., Any], tensors: Any, again: bool) -> Any:
+        named = self.operator.named(tuple(_with_tensors(self._args, iter(tensors))), {})
+        for name in self.operator.changed(named) if again else ():  # running statistics move only once
+            named[name] = None if named[name] is None else named[name].clone()
+        return function(*named.values(), **self._kwargs)
+
+
 class _Taped(torch.autograd.Function):
-    """`run` returns the results and then the token. `leaves` are the inputs that need gradients."""
+    """`run` returns the results and then the token. `call` is None for a backward pass that is taped in its turn."""
 
     @staticmethod
-    def forward(ctx: Any, link: Link, run: Callable[[], list[Any]], saves: Any, *leaves: Any) -> Any:
+    def forward(ctx: Any, link: Link, run: Callable[[], list[Any]], call: _Repeatable | None, *tensors: Any) -> Any:
         *results, token = run()
-        others, saves_output = saves
-        ctx.link, ctx.leaves = link, len(leaves)
+        ctx.link, ctx.call = link, call
         ctx.token = None if internals.saved_tensors_keep_their_storage() else token
         ctx.set_materialize_grads(False)
+        read = results[:1] if call and call.operator.name in _READ_THEIR_OUTPUT else []
         # Saved so that autograd frees the tape in time, and notices if what the tape reads is changed in place.
-        ctx.save_for_backward(token, *leaves, *others, *results[:saves_output])
+        ctx.save_for_backward(token, *tensors, *read)
         return tuple(results)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> Any:
-        token, *saved = ctx.saved_tensors
-        link, leaves = ctx.link, saved[: ctx.leaves]
-        args = token if ctx.token is None else ctx.token, gradients
-        layouts = [like(leaf) for leaf in leaves]
-        if not torch.is_grad_enabled():
-            return None, None, None, *link.call_as(_BACKWARD, args, layouts, (False,))
+        token, *tensors = ctx.saved_tensors
+        link, wanted = ctx.link, ctx.needs_input_grad[3:]
+        leaves = [tensor for tensor, want in zip(tensors, wanted, strict=False) if want]
         given = [gradient for gradient in gradients if gradient is not None]
-        wanted = True, *(gradient.requires_grad for gradient in given)
-        run = functools.partial(link.call_as, _BACKWARD, args, layouts, wanted)
-        more = [gradient for gradient in given if gradient.requires_grad]
-        return None, None, None, *_Taped.apply(link, run, ((), False), *leaves, *more)
+        args, layouts = (token if ctx.token is None else ctx.token, gradients), [like(leaf) for leaf in leaves]
+        if not all(map(internals.has_storage, given)):
+            found = _backward_in_parts(ctx.call, tensors[: len(wanted)], gradients)
+        elif torch.is_grad_enabled():
+            run = functools.partial(
+                link.call_as, _BACKWARD, args, layouts, (True, *(gradient.requires_grad for gradient in given))
+            )
+            found = _Taped.apply(link, run, None, *leaves, *(each for each in given if each.requires_grad))
+        else:
+            found = link.call_as(_BACKWARD, args, layouts, (False,))
+        in_order = iter(found)
+        return None, None, None, *(next(in_order) if want else None for want in wanted)
+
+
+def _backward_in_parts(call: _Repeatable | None, tensors: list[Any], gradients: Any) -> Any:
+    """A tape cannot take the batched gradients of `vmap`."""
+    if call is None or call.draws:
+        raise refusal("Batched gradients cannot pass through this layer on a borrowed GPU. Set vectorize=False.")
+    higher = torch.is_grad_enabled()
+    with torch.enable_grad():
+        apart = [tensor.view_as(tensor) for tensor in tensors]  # one tensor may stand in two places
+        results = tensors_in([call(internals.decomposition(call.operator.overload), apart, again=True)])
+    outputs, given = zip(*(pair for pair in zip(results, gradients, strict=True) if pair[1] is not None), strict=True)
+    leaves = [tensor for tensor, want in zip(apart, call.wanted, strict=True) if want]
+    return torch.autograd.grad(outputs, leaves, given, create_graph=higher, allow_unused=True)
+
+
+def _checkpointed(call: _Repeatable, tensors: list[Any]) -> Any:
+    """Hooks such as `save_on_cpu` make copies that a tape would not read. So it is made anew from those, if needed."""
+    from torch.utils.checkpoint import checkpoint
+
+    runs: list[None] = []
+
+    def run(*tensors: Any) -> Any:
+        runs.append(None)
+        return call(call.operator.overload, tensors, again=len(runs) > 1)
+
+    return checkpoint(run, *tensors, use_reentrant=False, preserve_rng_state=call.draws)
 
 
 def _with_autograd(devices: Devices, operator: Operator, plain: Kernel) -> Kernel:
@@ -67,60 +129,44 @@ def _with_autograd(devices: Devices, operator: Operator, plain: Kernel) -> Kerne
             return plain(*args, **kwargs)
         if operator.name == "linear":  # its parts are the very kernels that it would use
             return in_parts(*args, **kwargs)
+        call = _Repeatable(operator, args, kwargs, wanted)
+        if not internals.saved_tensors_keep_their_storage():
+            return _checkpointed(call, tensors)
         link = devices.only or devices.link_for(operator.name, args, kwargs)
         run = functools.partial(link.lease.within, link.run, operator, args, kwargs, wanted)
-        saves = [tensor for tensor in tensors if not tensor.requires_grad], operator.name in _READ_THEIR_OUTPUT
-        results = _Taped.apply(link, run, saves, *(tensor for tensor in tensors if tensor.requires_grad))
+        results = _Taped.apply(link, run, call, *tensors)
         return results[0] if len(results) == 1 else results
 
     return kernel
 
 
-class _WantsNested(Exception):
-    pass
+# When recurrent layers are taken apart, PyTorch expects a GPU to have these cells. The last result is a workspace.
 
 
-def _refuse_nested(*args: Any, **kwargs: Any) -> Any:
-    raise _WantsNested("Strided nested tensors do not work on a borrowed GPU. Use padding and a mask.")
+def _lstm_cell(inputs: Any, hidden: Any, cell: Any, input_bias: Any = None, hidden_bias: Any = None) -> Any:
+    gates = inputs + hidden if input_bias is None else inputs + hidden + input_bias + hidden_bias
+    admit, forget, news, emit = gates.chunk(4, 1)
+    cell = forget.sigmoid() * cell + admit.sigmoid() * news.tanh()
+    return emit.sigmoid() * cell.tanh(), cell, gates
 
 
-class _EncoderForward:
-    """In inference, TransformerEncoder turns a padded batch into a nested tensor. This gives the same without one."""
-
-    def __init__(self, forward: Callable[..., Any]) -> None:
-        self._forward = forward
-
-    def __get__(self, encoder: Any, kind: type) -> Any:
-        weight = None if encoder is None else next(encoder.parameters(), None)
-        if weight is None or not weight.is_cuda or torch.compiler.is_compiling():
-            return self._forward.__get__(encoder, kind)
-
-        @functools.wraps(self._forward)
-        def forward(
-            encoder: Any, src: Any, mask: Any = None, src_key_padding_mask: Any = None, is_causal: Any = None
-        ) -> Any:
-            try:
-                return self._forward(encoder, src, mask, src_key_padding_mask, is_causal)
-            except _WantsNested:
-                for layer in encoder.layers:
-                    src = layer(src, src_key_padding_mask=src_key_padding_mask)
-                src = src.masked_fill(src_key_padding_mask.bool().unsqueeze(-1), 0)
-                return src if encoder.norm is None else encoder.norm(src)
-
-        return forward.__get__(encoder, kind)
+def _gru_cell(inputs: Any, hidden: Any, state: Any, input_bias: Any = None, hidden_bias: Any = None) -> Any:
+    if input_bias is not None:
+        inputs, hidden = inputs + input_bias, hidden + hidden_bias
+    reset, update, news = zip(inputs.chunk(3, 1), hidden.chunk(3, 1), strict=True)
+    fresh = (news[0] + torch.add(*reset).sigmoid() * news[1]).tanh()
+    return fresh + torch.add(*update).sigmoid() * (state - fresh), hidden
 
 
 def install(devices: Devices) -> dict[str, Kernel]:
     """Return the kernels for below autograd."""
-    kernels: dict[str, Kernel] = {
-        "_nested_tensor_from_mask": _refuse_nested,
-        "_nested_tensor_from_mask_left_aligned": lambda source, mask: bool((mask[:, 1:] <= mask[:, :-1]).all()),
-    }
+    kernels: dict[str, Kernel] = {"_thnn_fused_lstm_cell": _lstm_cell, "_thnn_fused_gru_cell": _gru_cell}
+    for name, cell in kernels.items():
+        internals.register(name, cell, "AutogradPrivateUse1")
     for name in _WHOLE:
         operator = Operator(name, internals.overload(name))
         plain = kernels[name] = forwarding(devices, operator)
         internals.register(name, _with_autograd(devices, operator, plain), "AutogradPrivateUse1", with_keys=True)
-    torch.nn.TransformerEncoder.forward = _EncoderForward(torch.nn.TransformerEncoder.forward)
     # Otherwise nn.LSTM has this machine's cuDNN lay out its weights.
     internals.replace("backends.cudnn.is_acceptable", lambda tensor: False)
     return kernels

@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import weakref
 from collections.abc import Callable
 from operator import call
 from time import perf_counter
@@ -15,20 +14,19 @@ from ...protocol.errors import OperationFailed, OutOfMemory, ProtocolError, blen
 from ...protocol.lease import Call, Define, Fetch, Question, Reply, Spec, Synchronize, Upload
 from ...protocol.limits import CHUNK_BYTES, INLINE_BYTES, MAX_RESULTS
 from ...protocol.tensors import ENGINE, NOTHING, Memory, Properties
-from ..lease import Lease, Watch
-from . import internals
+from ..lease import Lease
+from .allocator import Allocator
 from .arguments import Held, Writer, scan
-from .internals import SETTINGS, blank_tensor, is_deterministic, only_warns, storage_at, swap_storage
+from .internals import SETTINGS, is_deterministic, only_warns
 from .layout import (
     DTYPES_BY_NAME,
     OFFSET_BITS,
     OFFSET_MASK,
     Layout,
     dtype_name,
-    free_slots,
     handles,
     layout_of,
-    new_slot,
+    like,
 )
 from .operators import Operator
 from .predict import Layouts, Unknown, predict
@@ -44,7 +42,6 @@ _BACKLOG_S = 0.5
 # Small calls let frees gather, which saves a command for each.
 _SMALL_BYTES, _FREES_TOGETHER = 1 << 16, 32
 
-_set_storage = internals.on_metadata("set_.source_Storage_storage_offset")
 _default_dtype = torch.get_default_dtype
 _SETTINGS, _ROOM, _GROW = Operator("device.settings"), Operator("memory.room"), Operator("storage.grow")
 
@@ -57,7 +54,8 @@ class _Plan(NamedTuple):
     slot: int
     layouts: Layouts | None  # None if the lender must describe the results
     single: Layout | None  # the only result, if there is just one
-    needs: int  # bytes
+    needs: int  # bytes that it may take while it runs
+    hidden: int  # bytes that its tape may go on holding
     waits: bool
 
 
@@ -68,14 +66,10 @@ class Link:
         self.device = torch.device("cuda", index)
         self.lease = lease
         self._plans: dict[tuple[Any, ...], _Plan] = {}
-        self._blanks: dict[tuple[Any, bool], Any] = {}
-        self._swaps = swap_storage is not None and index == 0
+        self._memory = Allocator(self.device, lease)
         self._basic_settings: tuple[Any, ...] = ()
         self._settings: dict[str, list[Any]] = {}  # by family
         self._ahead = _FIRST_AHEAD
-        self._held = 0  # bytes in live storages
-        self._safe = 0  # how many can be held with no fear of running out
-        lease.on_free = self._freed
         self.properties = self.ask("device.properties", Properties)
         lease.within(self._measure_room)
 
@@ -111,8 +105,7 @@ class Link:
         return self.call_as(_GROW, (storage_bytes, nbytes), [layout_of(torch.uint8, (nbytes,))])[0]
 
     def rehome(self, storage: Any, other: Any) -> None:
-        """Give a storage, and so all of its views, the contents and size of another, which is left empty."""
-        self.lease.within(self._rehome, storage, other)
+        self.lease.within(self._memory.rehome, storage, other)
 
     def call_as(self, operator: Operator, args: Any, layouts: Layouts, leaves: tuple[bool, ...] = ()) -> list[Any]:
         """Call a service whose results are known."""
@@ -127,7 +120,7 @@ class Link:
         leaves: tuple[bool, ...] = (),
         known: tuple[Layout | None, ...] | None = None,
     ) -> Any:
-        """With the lease taken, forward a call and return its new tensors. Any `leaves` make the lender keep a tape."""
+        """With the lease taken, forward a call and return its new tensors. With `leaves`, a tape is kept."""
         basic = _default_dtype(), is_deterministic(), only_warns()
         tuned = operator.tuned
         if basic != self._basic_settings or (tuned and [*map(call, SETTINGS[tuned])] != self._settings[tuned]):
@@ -145,15 +138,22 @@ class Link:
             return self._run_new(operator, args, kwargs, key, inputs, numbers)
         lease = self.lease
         meter = lease.meter
-        slot, layouts, single, needs, waits = plan
-        if needs > _SMALL_BYTES or len(lease.dead) > _FREES_TOGETHER or self._held + needs > self._safe:
+        slot, layouts, single, needs, hidden, waits = plan
+        memory = self._memory
+        if needs > _SMALL_BYTES or len(lease.dead) > _FREES_TOGETHER or memory.held + needs > memory.safe:
             lease.collect()
-        if waits or layouts is None or self._held + needs > self._safe or meter.ops - meter.ops_at_reply > self._ahead:
+        if (
+            waits
+            or layouts is None
+            or memory.held + needs > memory.safe
+            or meter.ops - meter.ops_at_reply > self._ahead
+        ):
             return self._run_waiting(plan, inputs, numbers)
+        memory.safe -= hidden  # until the lender is next asked
         meter.ops += 1
         first = lease.new_handles(len(layouts))
         # Made before the call is queued, so that an interruption cannot leave results that nothing frees.
-        results = [self._tensor(single, first)] if single else self._tensors(layouts, first)
+        results = [memory.tensor(single, first)] if single else memory.tensors(layouts, first)
         lease.send(Call(slot, inputs, numbers, first))
         return results
 
@@ -179,26 +179,26 @@ class Link:
         if outs and (isinstance(predicted, Unknown) or [each and each.shape for each in predicted] != _shapes(outs)):
             raise Misfit
         if isinstance(predicted, Unknown):
-            results = self._run_waiting(self._define(define, None, key, False), inputs, numbers)
+            results = self._run_waiting(self._define(define, None, key), inputs, numbers)
             if predicted is Unknown.LEARN:
-                learnt = [
-                    each if each is None else layout_of(each.dtype, each.shape, each.stride()) for each in results
-                ]
-                self._define(define, learnt, key, operator.waits)
+                self._define(define, [each if each is None else like(each) for each in results], key, args)
             return results
         if known is None and (outs or operator.in_place):
             predicted = []
-        plan = self._define(define, [*predicted, TOKEN] if any(leaves) else predicted, key, operator.waits)
-        if operator.tuned and self._held + _scratch(operator, args, plan.needs) > self._safe:
-            return self._run_waiting(plan, inputs, numbers)
+        self._define(define, [*predicted, TOKEN] if any(leaves) else predicted, key, args)
         return self.run(operator, args, kwargs, leaves, known)
 
-    def _define(self, define: Define, layouts: Layouts | None, key: tuple[Any, ...], waits: bool) -> _Plan:
+    def _define(self, define: Define, layouts: Layouts | None, key: tuple[Any, ...], args: Any = ()) -> _Plan:
+        operator = key[0]
         define.results = None if layouts is None else [each.spec if each else NOTHING for each in layouts]
         slot = self.lease.define(define, self._plans, key)
         needs = sum(layout.nbytes for layout in layouts or () if layout)
         single = layouts[0] if layouts and len(layouts) == 1 else None
-        plan = self._plans[key] = _Plan(slot, layouts, single, needs, waits or self.lease.sync)
+        scratch = _scratch(operator, args, needs) if args and operator.tuned else 0
+        hidden = scratch if operator.tuned == "all" and layouts and layouts[-1] == TOKEN else 0
+        plan = self._plans[key] = _Plan(
+            slot, layouts, single, needs + scratch, hidden, operator.waits or self.lease.sync
+        )
         return plan
 
     def _run_waiting(self, plan: _Plan, inputs: list[int], numbers: list[Any]) -> Any:
@@ -208,9 +208,10 @@ class Link:
         """
         lease, layouts = self.lease, plan.layouts
         far_ahead = lease.meter.ops - lease.meter.ops_at_reply > self._ahead
+        tight = self._memory.held + plan.needs > self._memory.safe
         lease.meter.ops += 1
         first = lease.new_handles(MAX_RESULTS if layouts is None else len(layouts))
-        results = self._tensors(layouts or [], first)
+        results = self._memory.tensors(layouts or [], first)
         started = perf_counter()
         reply = self._wait(Call(plan.slot, inputs, numbers, first))
         if far_ahead:
@@ -219,15 +220,15 @@ class Link:
         if layouts is None:
             if reply.results is None:
                 return reply.value
-            results = self._tensors([self._described(spec) for spec in reply.results], first)
-        if self._held > self._safe:
+            results = self._memory.tensors([self._described(spec) for spec in reply.results], first)
+        if self._memory.held > self._memory.safe or (tight and plan.hidden):
             self._measure_room()
         return results
 
     def _measure_room(self) -> None:
         memory = self._ask_service(_ROOM, Memory, ())
         # Ours may count results that never came to be, and the lender's, arrays of another engine.
-        self._safe = min(self._held, memory.held) + memory.free // 2
+        self._memory.safe = min(self._memory.held, memory.held) + memory.free // 2
 
     def _described(self, spec: Spec) -> Layout | None:
         if spec.dtype and (spec.dtype not in DTYPES_BY_NAME or len(spec.shape) != len(spec.strides)):
@@ -238,7 +239,7 @@ class Link:
         try:
             return self.lease.ask(question, into)
         except OutOfMemory as error:
-            self._safe = 0
+            self._memory.safe = 0
             # Libraries know the case by these first words.
             raise blended(OutOfMemory, "OutOfMemoryError", f"CUDA out of memory. {error}") from None
         except OperationFailed as error:
@@ -253,7 +254,7 @@ class Link:
         if plan is None:
             writer = Writer(service.name, self.device, service.varying, ())
             define = Define(0, ENGINE, service.name, [writer.write(arg, "", False) for arg in args], {}, None, [])
-            plan = self._define(define, None if waits else [], tuple(key), waits)
+            plan = self._define(define, None if waits else [], tuple(key))
         call.slot = plan.slot
         return call
 
@@ -283,7 +284,7 @@ class Link:
         spec, data = layout.spec, _bytes_of(host, layout.nbytes)
         lease.collect()
         handle = lease.new_handles(1)
-        tensor = self._tensor(layout, handle)
+        tensor = self._memory.tensor(layout, handle)
         lease.meter.ops += 1
         if layout.nbytes <= INLINE_BYTES:
             lease.meter.bytes_up += layout.nbytes
@@ -291,56 +292,9 @@ class Link:
         else:
             chunks = (data[at : at + CHUNK_BYTES] for at in range(0, layout.nbytes, CHUNK_BYTES))
             lease.upload(Upload(handle, ENGINE, spec, None), chunks)
-        if self._held > self._safe:
+        if self._memory.held > self._memory.safe:
             self._measure_room()  # which also raises if there was none
         return tensor
-
-    def _rehome(self, storage: Any, other: Any) -> None:
-        # PyTorch swaps only with an empty storage. Each handle is freed when the stand-in for its old owner dies.
-        emptied = storage_at(0, self.device, 0)
-        swap_storage(storage, emptied)
-        swap_storage(storage, other)
-        storage.contents = other
-        for watch in weakref.getweakrefs(storage):
-            if isinstance(watch, Watch):
-                self.lease.free_with(emptied, watch.handle, watch.note)
-
-    def _tensors(self, layouts: Layouts, handle: int) -> list[Any]:
-        results = []
-        for layout in layouts:
-            results.append(layout and self._tensor(layout, handle))
-            handle += layout is not None
-        return results
-
-    def _tensor(self, layout: Layout, handle: int) -> Any:
-        dtype, shape, strides, nbytes, contiguous = layout
-        try:
-            slot = free_slots.pop()
-        except IndexError:
-            slot = new_slot()
-        handles[slot] = handle
-        storage = storage_at(slot << OFFSET_BITS, self.device, nbytes)
-        if contiguous and self._swaps:  # a third of the cost of the general way
-            tensor = blank_tensor(shape, dtype)
-            made_up, storage = storage, tensor.untyped_storage()
-            swap_storage(storage, made_up)
-        else:
-            tensor = _set_storage(self._blank(dtype), storage, 0, shape, strides)
-        self.lease.free_with(storage, handle, (slot, nbytes))
-        self._held += nbytes
-        return tensor
-
-    def _blank(self, dtype: Any) -> Any:
-        if self.device.index == 0:
-            return blank_tensor((), dtype)
-        key = dtype, torch.is_inference_mode_enabled()
-        if key not in self._blanks:
-            self._blanks[key] = internals.blank_tensor_on(self.device, dtype)
-        return self._blanks[key].data
-
-    def _freed(self, note: tuple[int, int]) -> None:
-        free_slots.append(note[0])
-        self._held -= note[1]
 
 
 _service: Callable[[str], Operator] = functools.cache(Operator)
@@ -354,7 +308,7 @@ def _scratch(operator: Operator, args: Any, needs: int) -> int:
     """Guess generously at the memory that a call takes while it runs."""
     if operator.base == "scaled_dot_product_attention":
         query, key = args[:2]
-        return int(needs + 16 * query.numel() // max(1, query.shape[-1]) * key.shape[-2])
+        return int(16 * query.numel() // max(1, query.shape[-1]) * key.shape[-2])
     return 8 * needs
 
 

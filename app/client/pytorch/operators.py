@@ -19,6 +19,8 @@ _TUNED = {
 # CUDA waits for these as well, and programs catch their errors on the spot.
 _CHECKED = {"_linalg_check_errors", "_linalg_eigh", "_linalg_svd", "cholesky", "cholesky_inverse", "linalg_eig"}
 
+RECURRENT = [f"{cell}.{form}" for cell in ("lstm", "gru", "rnn_tanh", "rnn_relu") for form in ("input", "data")]
+
 _RUNNING = {"running_mean", "running_var"}  # changed in training, though no schema says so
 
 

@@ -13,7 +13,7 @@ import torch
 from . import internals
 from .arguments import Held, tensors_in
 from .layout import Layout, contiguous_strides, layout_of, like, on_meta
-from .operators import Operator
+from .operators import RECURRENT, Operator
 
 Layouts = list[Layout | None]
 
@@ -92,6 +92,13 @@ def _recurrent(source: Any, *rest: Any) -> Layouts:
     return [layout_of(source.dtype, shape, (shape[2], shape[0] * shape[2], 1) if batch_first else None), *states]
 
 
+def _convolution(*args: Any) -> Layouts:
+    """The meta kernel never gives channels last, which devices do if the input or the weight is so."""
+    result = torch.convolution(*_mapped(args, on_meta))
+    formats = {internals.suggested_format(tensor) for tensor in args[:2]} - {torch.contiguous_format}
+    return [like(result, memory_format=formats.pop() if formats else None)]
+
+
 def _convolution_backward(gradient: Any, source: Any, weight: Any, bias_shape: Any, *rest: Any) -> Layouts:
     bias = layout_of(weight.dtype, gradient.shape[1:2])
     return [
@@ -109,11 +116,12 @@ _RULES: dict[str, Callable[..., Layouts]] = {
     "cat": _cat,
     "batch_norm": _batch_norm,
     "rms_norm": _rms_norm,
+    "convolution": _convolution,
     "convolution_backward": _convolution_backward,
     "_to_copy": _copy,
     "clone": _copy,
     "_transformer_encoder_layer_fwd": lambda source, *_: [layout_of(source.dtype, source.shape)],
-    **{f"{cell}.{form}": _recurrent for cell in ("lstm", "gru", "rnn_tanh", "rnn_relu") for form in ("input", "data")},
+    **dict.fromkeys(RECURRENT, _recurrent),
 }
 _NO_META = {"scaled_dot_product_attention", "batch_norm", "rms_norm", "linear", "lstm_cell", "gru_cell"}
 

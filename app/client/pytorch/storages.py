@@ -62,14 +62,18 @@ class Storages:
     def _resize(self, tensor: Any, shape: list[int], *, memory_format: Any = None) -> Any:
         offset, count = tensor.storage_offset(), math.prod(shape)
         nbytes = (offset + count) * tensor.element_size()
+        if count > 0 and nbytes > tensor.untyped_storage().nbytes() and internals.swap_storage:
+            self._replace_contents(tensor.untyped_storage(), nbytes)
         if count <= 0 or nbytes <= tensor.untyped_storage().nbytes():
             return _resize_within_storage(tensor, shape, memory_format=memory_format)
-        # Its views keep the old pointer, which goes on standing for the same storage on the lender.
+        # Where storages cannot be swapped, its views keep the old pointer, which stands for the same memory.
         storage = self._grown(tensor.untyped_storage(), nbytes)
         return _set(tensor, storage, offset, shape, _strides(shape, memory_format))
 
     def install(self) -> None:
         new, resize = torch.UntypedStorage.__new__, torch.UntypedStorage.resize_
+
+        byteswap = torch.UntypedStorage.byteswap
 
         def new_storage(kind: type, *args: Any, **options: Any) -> Any:
             device = options.get("device")
@@ -87,12 +91,23 @@ class Storages:
             return storage
 
         internals.replace("UntypedStorage.__new__", staticmethod(internals.hide_from_compiler(new_storage)))
+
+        def swap_bytes(storage: Any, dtype: Any) -> Any:
+            if storage.device.type != "cuda":
+                return byteswap(storage, dtype)
+            host = storage.cpu()
+            byteswap(host, dtype)
+            return storage.copy_(host)
+
+        # PyTorch's own would read through the made-up pointer, or use an allocator that is not there.
+        internals.replace("UntypedStorage.byteswap", swap_bytes)
+        internals.replace("UntypedStorage.new", lambda storage: torch.UntypedStorage(device=storage.device))
         internals.replace("UntypedStorage.resize_", resize_storage)
         _install_pinning()
 
     def _replace_contents(self, storage: Any, nbytes: int) -> None:
         if internals.swap_storage is None:
-            raise refusal("Resizing a storage on a borrowed GPU needs PyTorch 2.12 or later. Upgrade it here.")
+            raise refusal("Resizing a storage on a borrowed GPU needs PyTorch 2.13 or later. Upgrade it here.")
         fresh = torch.empty(nbytes, dtype=torch.uint8, device=storage.device)
         kept = min(nbytes, storage.nbytes())
         fresh[:kept] = _as_bytes(storage)[:kept]

@@ -82,8 +82,21 @@ def _follow_the_current_device(devices: Devices) -> None:
     for name, original in originals.items():
         internals.replace(name, wrap(original, name))
         internals.follow_default_device([original, getattr(torch, name)])
-    for name in ("to", "new_tensor"):
-        internals.replace(f"Tensor.{name}", wrap(getattr(Tensor, name)))
+    internals.replace("Tensor.to", wrap(Tensor.to))
+    internals.allow_on_lazy_parameters(Tensor.to)
+
+    def beside(original: Callable[..., Any]) -> Callable[..., Any]:
+        def make(tensor: Any, *args: Any, **kwargs: Any) -> Any:
+            device = tensor.device if kwargs.get("device") is None else indexed(kwargs["device"])
+            if original is new_tensor:
+                return original(tensor, *args, **kwargs | {"device": device})
+            return original(tensor, *args, **kwargs).to(device)
+
+        return make
+
+    new_tensor = Tensor.new_tensor
+    internals.replace("Tensor.new_tensor", beside(new_tensor))
+    internals.replace("Tensor.new", beside(Tensor.new))
 
 
 def install(devices: Devices) -> None:

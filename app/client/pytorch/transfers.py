@@ -98,6 +98,8 @@ class Transfers:
     ) -> Any:
         if options.get("layout") not in (None, torch.strided):
             raise refusal(f"A borrowed GPU holds no tensors of layout {options['layout']}. Keep this one on the CPU.")
+        if torch.nn.parameter.is_lazy(source):
+            source = source.data
         dtype, device = dtype or source.dtype, device or source.device
         if device.type == "cuda":
             device = self._devices.link(device.index).device

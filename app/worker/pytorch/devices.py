@@ -140,6 +140,7 @@ class CachingGpu(Gpu):
     def properties(self) -> Properties:
         facts = self._module.get_device_properties(self.place)
         figures = {name: getattr(facts, name) for name in dir(facts) if not name.startswith("_")}
+        figures |= {"uuid": str(facts.uuid)} if "uuid" in figures else {}
         figures = {name: value for name, value in figures.items() if type(value) in (int, str)}
         return Properties(
             cuda=torch.version.cuda,

@@ -11,7 +11,7 @@ from ...protocol.devices import Device
 from ...protocol.errors import OperationFailed, Unsupported
 from ...protocol.lease import Define, Spec
 from ...protocol.limits import CHUNK_BYTES, MAX_RESULTS
-from ...protocol.tensors import NOTHING
+from ...protocol.tensors import NOTHING, is_dense
 from ..engine import Answer, Engine, Prepared, Run
 from ..handles import Handles
 from . import tapes
@@ -53,7 +53,7 @@ class TorchEngine(Engine):
             return Prepared(self._forward(operator.function, binding, layouts), needs)
         call = operator.bind(binding)
         if operator.returns_inputs or layouts == []:
-            return Prepared(lambda inputs, numbers: (call(inputs, numbers), ())[1], 0)
+            return Prepared(lambda inputs, numbers: (call(inputs, numbers), ())[1], 0, _overwriting(define))
         return Prepared(self._storing(call, layouts), needs)
 
     def _storing(self, call: Run, layouts: list[Layout | None] | None) -> Run:
@@ -105,8 +105,9 @@ class TorchEngine(Engine):
     def _keep_taped(self, tape: tapes.Tape, layouts: list[Layout | None] | None) -> tuple[Stored | None, ...]:
         """The last result is the token that holds the tape."""
         token = keep(torch.zeros(1, dtype=torch.uint8, device=self._place), _TOKEN, 1, self._place)
-        token.tape = tape
-        return *self._keep_all([output.data for output in tape.outputs], layouts and layouts[:-1]), token
+        results = self._keep_all([output.data for output in tape.outputs], layouts and layouts[:-1])
+        token.tape, token.charged = tape, 1 + tape.unseen_bytes()
+        return *results, token
 
     def _zeros(self, layout: Any) -> Any:
         return torch.empty_strided(layout.shape, layout.strides, dtype=layout.dtype, device=self._place).zero_()
@@ -117,7 +118,7 @@ class TorchEngine(Engine):
             self._handles.check_room(nbytes - stored.nbytes)
             stored.base.untyped_storage().resize_(nbytes)
             stored.part(stored.nbytes, nbytes - stored.nbytes).zero_()
-            stored.nbytes = nbytes
+            stored.nbytes = stored.charged = nbytes
         return stored
 
     def size_of(self, spec: Spec) -> int:
@@ -147,7 +148,7 @@ class TorchEngine(Engine):
         return NOTHING if array is None else array.layout.spec
 
     def storage(self, value: Any) -> tuple[Hashable, int]:
-        return id(value), value.nbytes if type(value) is Stored else 0
+        return id(value), value.charged if type(value) is Stored else 0
 
     def is_out_of_memory(self, error: Exception) -> bool:
         return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(text in str(error) for text in _NO_ROOM)
@@ -157,6 +158,14 @@ class TorchEngine(Engine):
 
     def synchronize(self) -> float | None:
         return self._device.synchronize()
+
+
+def _overwriting(define: Define) -> Callable[[Stored], bool] | None:
+    if define.operation.partition(".")[0] not in ("copy_", "fill_", "zero_"):
+        return None
+    _, dtype, shape, strides, _ = define.args[0]
+    nbytes = math.prod(shape) * dtype_named(dtype).itemsize
+    return (lambda stored: stored.nbytes == nbytes) if nbytes and is_dense(shape, strides) else None
 
 
 def _layout(spec: Spec) -> Layout | None:

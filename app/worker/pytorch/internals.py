@@ -30,6 +30,19 @@ def find_kernel(name: str) -> Kernel | None:
     return Kernel(operator._op, operator._schema, _C._should_allow_numbers_as_tensors(base))
 
 
+_DEFAULT_ORDER = _C._get_sdp_priority_order()
+_own_order: list[list[int]] = []  # while a borrower's is in force
+
+
+def _order_attention(order: list[int]) -> None:
+    """CUDA picks an order for the GPU at its first attention call. That stands unless the program has set one."""
+    if order != _DEFAULT_ORDER and len(order) == len(_DEFAULT_ORDER):
+        _own_order[:] = _own_order or [_C._get_sdp_priority_order()]
+        _C._set_sdp_priority_order(order)
+    elif _own_order:
+        _C._set_sdp_priority_order(_own_order.pop())
+
+
 def apply_settings(settings: Settings, default_dtype: Any) -> None:
     torch.set_default_dtype(default_dtype)
     # The public function also imports the compiler, which takes seconds.
@@ -39,8 +52,7 @@ def apply_settings(settings: Settings, default_dtype: Any) -> None:
     _C._set_sdp_use_math(settings.math_attention)
     _C._set_sdp_use_cudnn(settings.cudnn_attention)
     _C._set_math_sdp_allow_fp16_bf16_reduction(settings.reduced_math_attention)
-    if len(settings.attention_order) == len(_C._get_sdp_priority_order()):
-        _C._set_sdp_priority_order(settings.attention_order)
+    _order_attention(settings.attention_order)
     _C._set_cudnn_enabled(settings.cudnn)
     _C._set_cudnn_benchmark(settings.cudnn_benchmark)
     _C._set_cudnn_deterministic(settings.cudnn_deterministic)

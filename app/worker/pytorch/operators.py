@@ -18,6 +18,18 @@ def _tag(item: Any) -> int | None:
     return item[0] if isinstance(item, list) and item else None
 
 
+def _contiguously(function: Callable[..., Any]) -> Callable[..., Any]:
+    """PyTorch hands a borrower's group norm its tensors channels last, which of all devices only the CPU takes."""
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        tensors = [arg for arg in args if isinstance(arg, torch.Tensor) and arg.dim() > 2]
+        if tensors and all(each.is_cpu and each.is_contiguous(memory_format=torch.channels_last) for each in tensors):
+            return function(*args, **kwargs)
+        return function(*(arg.contiguous() if isinstance(arg, torch.Tensor) else arg for arg in args), **kwargs)
+
+    return run
+
+
 class Operator:
     def __init__(self, define: Define, place: Any, lender: str) -> None:
         if not allowed(define.operation):
@@ -42,6 +54,8 @@ class Operator:
 
     def bind(self, binding: Binding) -> Run:
         function, forced, args = self._with_numbers(self._kernel), self._forced, binding.args
+        if self._define.operation.startswith("native_group_norm"):
+            function = _contiguously(function)
         if self._kept:
             function = self._in_the_same_layout(function)
         if self._define.kwargs:

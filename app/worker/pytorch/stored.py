@@ -54,13 +54,13 @@ class Layout(NamedTuple):
 class Stored:
     """It remembers its latest view, since most tensors are used in one way only."""
 
-    __slots__ = ("base", "layout", "nbytes", "offset", "tape", "view")
+    __slots__ = ("base", "charged", "layout", "nbytes", "offset", "tape", "view")
 
     def __init__(self, tensor: Any, layout: Layout, nbytes: int) -> None:
         self.base = self.view = tensor
         self.layout = layout
         self.offset = 0
-        self.nbytes = nbytes
+        self.nbytes = self.charged = nbytes  # a tape's memory is charged to its token
         self.tape: Any = None
 
     @property

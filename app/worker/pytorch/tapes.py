@@ -13,6 +13,20 @@ import torch
 class Tape(NamedTuple):
     leaves: list[Any]
     outputs: list[Any]
+    saved: list[Any]  # for its backward pass
+
+    def unseen_bytes(self) -> int:
+        """Count the memory that it holds besides what has handles."""
+        storages = {id(storage): storage for storage in (tensor.untyped_storage() for tensor in self.saved)}
+        return sum(storage.nbytes() for storage in storages.values() if not hasattr(storage, "has_handle"))
+
+
+def _noting(saved: list[Any]) -> Any:
+    def pack(tensor: Any) -> Any:
+        saved.append(tensor.detach())  # with its history, an output would keep its own graph alive
+        return saved[-1]
+
+    return torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor)
 
 
 def _with_leaves(values: list[Any], wanted: Iterator[bool], leaves: list[Any]) -> list[Any]:
@@ -32,9 +46,10 @@ def _with_leaves(values: list[Any], wanted: Iterator[bool], leaves: list[Any]) -
 def forward(function: Callable[..., Any], args: list[Any], wanted: list[bool]) -> Tape:
     leaves: list[Any] = []
     args = _with_leaves(args, iter(wanted), leaves)
-    with torch.enable_grad():
+    saved: list[Any] = []
+    with torch.enable_grad(), _noting(saved):
         result = function(*args)
-    return Tape(leaves, [result] if isinstance(result, torch.Tensor) else list(result))
+    return Tape(leaves, [result] if isinstance(result, torch.Tensor) else list(result), saved)
 
 
 def backward(tape: Tape, gradients: list[Any], wanted: list[bool]) -> Tape:
@@ -45,8 +60,9 @@ def backward(tape: Tape, gradients: list[Any], wanted: list[bool]) -> Tape:
         pair for pair in zip(tape.outputs, gradients, strict=True) if pair[0].requires_grad and pair[1] is not None
     ]
     if not pairs:
-        return Tape(leaves, [torch.zeros_like(leaf) for leaf in tape.leaves])
+        return Tape(leaves, [torch.zeros_like(leaf) for leaf in tape.leaves], [])
     outputs, gradients = map(list, zip(*pairs, strict=True))
-    with torch.set_grad_enabled(again):
+    saved: list[Any] = []
+    with torch.set_grad_enabled(again), _noting(saved):
         found = torch.autograd.grad(outputs, tape.leaves, gradients, True, again, materialize_grads=True)
-    return Tape(leaves, list(found))
+    return Tape(leaves, list(found), saved)

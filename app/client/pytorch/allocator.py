@@ -1,0 +1,73 @@
+"""Makes the tensors that stand for a lender's storages, and keeps count of the memory that they hold."""
+
+import weakref
+from typing import Any
+
+import torch
+
+from ..lease import Lease, Watch
+from . import internals
+from .internals import blank_tensor, storage_at, swap_storage
+from .layout import OFFSET_BITS, Layout, free_slots, handles, new_slot
+
+_set_storage = internals.on_metadata("set_.source_Storage_storage_offset")
+
+
+class Allocator:
+    """All of it needs the lease."""
+
+    def __init__(self, device: Any, lease: Lease) -> None:
+        self.held = 0  # bytes in live storages
+        self.safe = 0  # how many can be held with no fear of running out
+        self._device = device
+        self._lease = lease
+        self._blanks: dict[tuple[Any, bool], Any] = {}
+        self._swaps = swap_storage is not None and device.index == 0
+        lease.on_free = self._freed
+
+    def tensors(self, layouts: list[Layout | None], handle: int) -> list[Any]:
+        results = []
+        for layout in layouts:
+            results.append(layout and self.tensor(layout, handle))
+            handle += layout is not None
+        return results
+
+    def tensor(self, layout: Layout, handle: int) -> Any:
+        dtype, shape, strides, nbytes, contiguous = layout
+        try:
+            slot = free_slots.pop()
+        except IndexError:
+            slot = new_slot()
+        handles[slot] = handle
+        storage = storage_at(slot << OFFSET_BITS, self._device, nbytes)
+        if contiguous and self._swaps:  # a third of the cost of the general way
+            tensor = blank_tensor(shape, dtype)
+            made_up, storage = storage, tensor.untyped_storage()
+            swap_storage(storage, made_up)
+        else:
+            tensor = _set_storage(self._blank(dtype), storage, 0, shape, strides)
+        self._lease.free_with(storage, handle, (slot, nbytes))
+        self.held += nbytes
+        return tensor
+
+    def rehome(self, storage: Any, other: Any) -> None:
+        """Give a storage, and so all of its views, the contents and size of another, which is left empty."""
+        emptied = storage_at(0, self._device, 0)
+        swap_storage(storage, emptied)  # PyTorch swaps only with an empty storage
+        swap_storage(storage, other)
+        storage.contents = other  # whose handle now lasts as long as this storage, while the old one goes at once
+        for watch in weakref.getweakrefs(storage):
+            if isinstance(watch, Watch):
+                self._lease.free_with(emptied, watch.handle, watch.note)
+
+    def _blank(self, dtype: Any) -> Any:
+        if self._device.index == 0:
+            return blank_tensor((), dtype)
+        key = dtype, torch.is_inference_mode_enabled()
+        if key not in self._blanks:
+            self._blanks[key] = internals.blank_tensor_on(self._device, dtype)
+        return self._blanks[key].data
+
+    def _freed(self, note: tuple[int, int]) -> None:
+        free_slots.append(note[0])
+        self.held -= note[1]
