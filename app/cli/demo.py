@@ -13,6 +13,7 @@ from ..client.control import Control
 from ..protocol.control import Attach, GetGpus, GetPairing, Invite, Share, StartPairing
 from ..protocol.devices import best_device
 from ..protocol.errors import SetupError
+from ..protocol.lease import ARRAYS
 from ..ui.launch import check_screen, open_window
 from .output import note
 
@@ -61,8 +62,8 @@ def _start(stack: contextlib.ExitStack, folder: Path, name: str) -> Control:
 
 def _connect(lender: Control, borrower: Control) -> None:
     devices = lender(GetGpus())
-    best, usable = best_device(devices), best_device(device for device in devices if device.engines)
-    if best is not None and best.problem:
+    best, usable = best_device(devices), best_device(device for device in devices if ARRAYS in device.engines)
+    if best is not None and best is not usable and best.problem:
         note(f"{best.name} cannot be used yet: {best.problem}")
     shared = lender(Share(usable.id if usable else None))
     note(f"Lending {shared.name} on loopback" + (", since no NVIDIA GPU is usable." if shared.kind == "cpu" else "."))

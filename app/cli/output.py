@@ -86,5 +86,8 @@ def print_status(status: Status) -> None:
     }
     for title, lines in sections.items():
         print(f"{title}:" + ("".join(f"\n  {line}" for line in lines) or " none"))
-    for problem in filter(None, [status.problem, *(device.problem for device in status.shared)]):
-        print(f"Not on offer: {problem}")
+    if status.problem:
+        print(f"Not on offer: {status.problem}")
+    for device in status.shared:
+        if device.problem:
+            print(f"{'An engine is missing' if device.engines else 'Not on offer'}: {device.problem}")

@@ -6,7 +6,8 @@ import time
 import msgspec
 
 from ..protocol.devices import Device
-from ..protocol.lease import ARRAYS, Engines
+from ..protocol.lease import ARRAYS, TORCH, Engines
+from ..protocol.tensors import REQUIREMENT as TORCH_REQUIREMENT
 from .cpu import Cpu
 from .nvidia import NvidiaGpus
 
@@ -43,5 +44,7 @@ class Inventory:
     def _fit_engines(self, device: Device) -> None:
         device.engines = self._engines.usable.get(device.kind, [])
         device.problem = self._engines.problems.get(device.kind)
-        if device.problem and device.kind == "cuda" and ARRAYS not in device.engines and "cpu" in self._engines.usable:
-            device.problem += f'. Run: {self._python} -m pip install "{self._nvidia.cupy_package()}"'
+        if device.problem and device.kind == "cuda" and "cpu" in self._engines.usable:
+            packages = {ARRAYS: self._nvidia.cupy_package(), TORCH: TORCH_REQUIREMENT}
+            missing = " ".join(f'"{package}"' for engine, package in packages.items() if engine not in device.engines)
+            device.problem += f". Run: {self._python} -m pip install {missing}"

@@ -50,7 +50,7 @@ def _add_torch(engines: Engines, has_nvidia: bool) -> str | None:
     build = torch_build() or {}
     apple = sys.platform == "darwin" and platform.machine() == "arm64"
     if not (apple or build.get("hip") or build.get("xpu") or (has_nvidia and build.get("cuda"))):
-        return "PyTorch is a build without CUDA"
+        return "PyTorch is a build without CUDA (pytorch.org has one with it)"
     try:
         from .pytorch.devices import drives_nvidia, other_gpus
 

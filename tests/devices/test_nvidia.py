@@ -4,6 +4,7 @@ from types import SimpleNamespace
 import pynvml
 import pytest
 
+from neargpu.broker.workers import Interpreter
 from neargpu.devices.inventory import Inventory
 from neargpu.devices.nvidia import NvidiaGpus
 from neargpu.protocol import control as api
@@ -64,10 +65,21 @@ def test_without_a_driver_there_is_only_the_cpu_labelled_so(nvml):
 
 def test_a_gpu_without_cupy_says_which_build_to_install(nvml):
     inventory = Inventory()
-    inventory.set_engines(Engines({"cpu": ["arrays"]}, {"cuda": "CuPy is not installed"}), "python")
+    inventory.set_engines(Engines({"cpu": ["arrays"], "cuda": ["torch"]}, {"cuda": "CuPy is not installed"}), "python")
     first = asyncio.run(inventory.devices())[0]
-    assert first.engines == []
+    assert first.engines == ["torch"]
     assert first.problem == 'CuPy is not installed. Run: python -m pip install "cupy-cuda12x[ctk]"'
+
+
+def test_a_gpu_in_an_environment_with_no_engine_for_it_says_what_to_install(nvml, numpy_only, tmp_path):
+    interpreter, inventory = Interpreter.prepare(str(numpy_only), tmp_path), Inventory()
+    inventory.set_engines(interpreter.probe_engines({"cuda", "cpu"}), "python")
+    first, *_, cpu = asyncio.run(inventory.devices())
+    assert (first.engines, cpu.engines) == ([], ["arrays"])
+    assert first.problem == (
+        "PyTorch is not installed, and CuPy is not installed. "
+        'Run: python -m pip install "cupy-cuda12x[ctk]" "torch>=2.11,<2.15"'
+    )
 
 
 @pytest.mark.gpu

@@ -131,8 +131,18 @@ def test_determinism_reaches_the_lender():
     assert values.put(where, values).tolist() == [1, 1]
 
 
-def test_a_program_cannot_run_far_ahead_of_the_device():
-    x, before = torch.ones(1, device="cuda"), neargpu.report().waits
-    for _ in range(20_000):
-        x += 1
-    assert 4 <= neargpu.report().waits - before <= 40 and x.item() == 20_001
+def test_a_program_cannot_run_far_ahead_of_the_device_and_less_far_if_that_is_slow(monkeypatch):
+    x = torch.zeros(1, device="cuda")
+
+    def waits(calls, patience_s):
+        monkeypatch.setattr("neargpu.client.pytorch.link._BACKLOG_S", patience_s)
+        before = neargpu.report().waits
+        for _ in range(calls):
+            x.add_(1)
+        return neargpu.report().waits - before
+
+    assert waits(8000, 1e-9) > 100 and 4 <= waits(24_000, 1e9) <= 15 and x.item() == 32_000
+
+
+def test_a_recurrent_layer_leaves_this_machines_cudnn_alone(recwarn):
+    assert not torch.backends.cudnn.is_acceptable(torch.nn.LSTM(2, 2).cuda().weight_ih_l0) and not recwarn

@@ -1,5 +1,6 @@
 """The lender's engine by itself: what it refuses, and that it keeps every tensor on its own device."""
 
+import asyncio
 import functools
 import sys
 
@@ -8,11 +9,13 @@ import pytest
 import torch
 
 from neargpu.client.lease import Lease
+from neargpu.devices.inventory import Inventory
 from neargpu.protocol.codec import encode
 from neargpu.protocol.devices import Device
 from neargpu.protocol.lease import Call, Command, Define, Fetch, Spec, Synchronize, Upload
 from neargpu.protocol.tensors import CONSTANT, HELD, HOST, LIST, TENSOR
 from neargpu.protocol.torch_operations import OPERATORS
+from neargpu.worker import probe
 from neargpu.worker.session import Session
 from neargpu.worker.start import start_engine
 
@@ -158,6 +161,19 @@ def test_each_private_function_that_is_replaced_is_one_that_pytorch_calls():
 
     root = Path(sys.modules["torch"].__file__).parent
     files = [*root.glob("cuda/*.py"), *root.glob("accelerator/*.py"), root / "storage.py", root / "nn/parallel/comm.py"]
+    files.append(root / "_dynamo/device_interface.py")
     source = "".join(file.read_text("utf-8") for file in files)
     names = {path.rpartition(".")[2] for paths in internals._UNDERNEATH.values() for path in paths}
     assert {name for name in names if name not in source} <= {"_accelerator_emptyHostCache"}  # since 2.12
+
+
+def test_a_gpu_that_only_pytorch_can_see_is_listed_with_that_engine(monkeypatch):
+    """No such GPU is here, so PyTorch's answers are stood in for."""
+    monkeypatch.setattr(probe, "torch_build", lambda: {"__version__": torch.__version__, "xpu": "1"})
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    monkeypatch.setattr(torch.mps, "recommended_max_memory", lambda: 1 << 34)
+    inventory = Inventory()
+    inventory.set_engines(probe.probe(["cpu"]), "python")
+    apple, cpu = asyncio.run(inventory.devices())[-2:]
+    assert (apple.id, apple.engines, apple.memory_total, apple.utilization) == ("mps:0", ["torch"], 1 << 34, None)
+    assert cpu.engines == ["arrays", "torch"]

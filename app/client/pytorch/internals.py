@@ -87,6 +87,7 @@ _UNDERNEATH = {
     ],
     "current_stream": ["_C._accelerator_getStream"],
     "set_stream": ["_C._accelerator_setStream"],
+    "raw_stream": ["_C._cuda_getCurrentRawStream"],
     "broadcast": ["_C._broadcast"],
     "broadcast_all": ["_C._broadcast_coalesced"],
     "scatter": ["_C._scatter"],
@@ -181,6 +182,15 @@ def register(name: str, kernel: Callable[..., Any], key: str = "PrivateUse1", wi
 def override(name: str, kernel: Callable[..., Any], key: str, with_keys: bool = False) -> None:
     with warnings.catch_warnings(action="ignore"):  # that there was one already
         register(name, kernel, key, with_keys)
+
+
+def override_collectives(kernel: Callable[..., Any]) -> None:
+    library = torch.library.Library("c10d", "IMPL")
+    _kept.append(library)
+    with warnings.catch_warnings(action="ignore"):
+        for name in _C._dispatch_get_all_op_names():
+            if name.startswith("c10d::"):
+                library.m.impl(name[6:], "PrivateUse1", kernel, False)
 
 
 def register_fallback(kernel: Callable[..., Any], key: str) -> None:

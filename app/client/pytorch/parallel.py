@@ -1,9 +1,15 @@
-"""The copies behind `nn.DataParallel`, which PyTorch has only in CUDA's C++. Trainer uses it if it sees two GPUs."""
+"""Several GPUs at once: refuses `torch.distributed`, and supplies the copies behind `nn.DataParallel`.
 
+PyTorch has those only in CUDA's C++, and Hugging Face's Trainer uses them as soon as it sees two GPUs.
+"""
+
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from ...protocol.torch_operations import refusal
 from . import internals
 
 
@@ -28,6 +34,21 @@ def _gather(tensors: list[Any], dim: int, index: int | None) -> Any:
     return torch.cat([tensor.to(_on(index)) for tensor in tensors], dim)
 
 
+def _refuse(*args: Any, **kwargs: Any) -> Any:
+    raise refusal("torch.distributed does not work on borrowed GPUs. Run one process, with nn.DataParallel if need be.")
+
+
+def _without_nccl(start: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(start)
+    def init_process_group(backend: Any = None, *args: Any, **kwargs: Any) -> Any:
+        return _refuse() if "nccl" in str(backend).lower() else start(backend, *args, **kwargs)
+
+    return init_process_group
+
+
 def install() -> None:
+    if torch.distributed.is_available():
+        internals.override_collectives(_refuse)
+        torch.distributed.init_process_group = _without_nccl(torch.distributed.init_process_group)
     internals.answer(broadcast=_broadcast, broadcast_all=_broadcast_all, scatter=_scatter, gather=_gather)
     torch.nn.parallel.comm.nccl.is_available = lambda tensors: False

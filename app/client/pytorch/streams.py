@@ -6,12 +6,17 @@ from typing import Any, Self
 
 import torch
 
-from ...protocol.errors import BadInput, blended
+from ...protocol.errors import BadInput, Unsupported, blended
 from . import internals
 from .arguments import Held
 from .devices import Devices
 from .link import Link
 from .stand_in import stand_in
+
+NO_RAW_STREAM = (
+    "This code asks for a raw CUDA stream to launch kernels of its own, which cannot run on a borrowed GPU. "
+    "Use the library's plain PyTorch path, or do this step on the CPU."
+)
 
 _next_id = itertools.count(1).__next__
 
@@ -44,7 +49,7 @@ class Stream(torch.Stream):
 
     @property
     def cuda_stream(self) -> int:
-        return int(self.stream_id)
+        raise blended(Unsupported, "AttributeError", NO_RAW_STREAM)
 
     def wait_event(self, event: Any) -> None:
         """Work is in order on one device, and a copy between two waits for its source."""
@@ -130,6 +135,10 @@ def _set_stream(stream: Any) -> None:
         Stream.devices.current.index = stream.device_index
 
 
+def _no_raw_stream(index: int) -> int:
+    raise Unsupported(NO_RAW_STREAM)
+
+
 def install(devices: Devices) -> None:
     Stream.devices = devices
     public = {
@@ -141,5 +150,5 @@ def install(devices: Devices) -> None:
     }
     for name, value in public.items():
         internals.replace(f"cuda.{name}", value)
-    internals.answer(current_stream=_current_stream, set_stream=_set_stream)
+    internals.answer(current_stream=_current_stream, set_stream=_set_stream, raw_stream=_no_raw_stream)
     stand_in("Event", lambda device=None, **options: Event(**options), "cuda")
