@@ -84,7 +84,10 @@ class Listener:
         if "Origin" in request.headers:  # a web page
             raise web.HTTPForbidden
         response = web.WebSocketResponse(max_msg_size=MAX_MESSAGE, compress=False, timeout=0.2)
-        await response.prepare(request)
+        try:
+            await response.prepare(request)
+        except ConnectionError:  # it has hung up already, as when another of our addresses answered first
+            raise web.HTTPBadRequest from None
         self._conversations.add(response)
         try:
             with contextlib.suppress(Error, *LINK_FAULTS):
