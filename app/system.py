@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -33,13 +34,35 @@ def notice_dead_peer(connection: socket.socket) -> None:
             connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
 
 
-def firewall_command(platform: str, port: int) -> str:
-    """Return the command that lets neighbours reach a lender that runs `platform`."""
+def firewall_command(platform: str, port: int, protocol: str = "tcp", python: str = "PATH-OF-PYTHON") -> str:
+    """Return the command that opens a port on a machine that runs `platform`."""
     if platform == "win32":
-        return f"netsh advfirewall firewall add rule name=NearGPU dir=in action=allow protocol=TCP localport={port}"
+        rule = f"name=NearGPU dir=in action=allow protocol={protocol.upper()} localport={port}"
+        return f"netsh advfirewall firewall add rule {rule}"
     if platform == "darwin":
-        return "sudo /usr/libexec/ApplicationFirewall/socketfilterfw --unblockapp PATH-OF-PYTHON"
-    return f"sudo ufw allow {port}/tcp || sudo firewall-cmd --add-port={port}/tcp"
+        return f"sudo /usr/libexec/ApplicationFirewall/socketfilterfw --add {python} --unblockapp {python}"
+    return f"sudo ufw allow {port}/{protocol} || sudo firewall-cmd --add-port={port}/{protocol}"
+
+
+def answers_arp(host: str) -> bool:
+    """Whether an IPv4 address has lately answered on the wire, which a machine does even behind its firewall."""
+    with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+        if sys.platform == "linux":
+            rows = [line.split() for line in Path("/proc/net/arp").read_text().splitlines()]
+            return any(row[0] == host and row[2] != "0x0" for row in rows)
+        command = ["arp", "-a" if sys.platform == "win32" else "-n", host]
+        said = subprocess.run(command, capture_output=True, timeout=3).stdout.decode(errors="replace")
+        return bool(re.search(r"([0-9a-f]{1,2}[:-]){5}[0-9a-f]{1,2}", said))
+    return False
+
+
+def has_nvidia_card(pci: Path = Path("/sys/bus/pci/devices")) -> bool:
+    """Whether the PCI bus shows an NVIDIA GPU, driver or not. Only Linux says."""
+    for slot in pci.glob("*"):
+        with contextlib.suppress(OSError):
+            if (slot / "vendor").read_text().strip() == "0x10de" and (slot / "class").read_text().startswith("0x03"):
+                return True
+    return False
 
 
 def patiently(operation: Callable[[], T]) -> T:
@@ -49,6 +72,21 @@ def patiently(operation: Callable[[], T]) -> T:
             return operation()
         time.sleep(0.025)
     return operation()
+
+
+def on_end_of_input(callback: Callable[[], object]) -> None:
+    """Call back, on another thread, when the parent closes this process's standard input or dies."""
+    # A private copy: on Windows, starting a child or loading a library can hang on a handle that is being read.
+    descriptor = os.dup(0)
+    with open(os.devnull, "rb") as nothing:  # noqa: PTH123
+        os.dup2(nothing.fileno(), 0)
+
+    def watch() -> None:
+        while os.read(descriptor, 4096):
+            pass
+        callback()
+
+    threading.Thread(target=watch, name="neargpu-parent", daemon=True).start()
 
 
 def has_display() -> bool:
@@ -86,10 +124,24 @@ if sys.platform == "win32":
         command: Sequence[str],
         env: Mapping[str, str] | None = None,
         stdin: int = subprocess.DEVNULL,
-        output: IO[bytes] | None = None,
+        output: IO[bytes] | int | None = None,
+        folder: Path | None = None,
     ) -> subprocess.Popen[bytes]:
         flags = subprocess.CREATE_NEW_PROCESS_GROUP | subprocess.CREATE_NO_WINDOW
-        return subprocess.Popen(command, env=env, stdin=stdin, stdout=output, stderr=output, creationflags=flags)
+        errors = None if output is None else subprocess.STDOUT
+        return subprocess.Popen(
+            command, env=env, stdin=stdin, stdout=output, stderr=errors, cwd=folder, creationflags=flags
+        )
+
+    def stop_group(process: subprocess.Popen[bytes], gently: bool) -> None:
+        # Ctrl-C cannot be sent to a process that has no console.
+        command = ["taskkill", "/T", "/F", "/PID", str(process.pid)]
+        if process.poll() is None:
+            subprocess.run(command, capture_output=True, creationflags=subprocess.CREATE_NO_WINDOW)
+
+    def yield_the_foreground() -> None:
+        any_process = -1
+        ctypes.windll.user32.AllowSetForegroundWindow(any_process)
 
     def become(command: Sequence[str], env: Mapping[str, str]) -> NoReturn:
         # Windows cannot replace a process. Ctrl-C reaches the child through the console.
@@ -153,10 +205,22 @@ else:
         command: Sequence[str],
         env: Mapping[str, str] | None = None,
         stdin: int = subprocess.DEVNULL,
-        output: IO[bytes] | None = None,
+        output: IO[bytes] | int | None = None,
+        folder: Path | None = None,
     ) -> subprocess.Popen[bytes]:
-        """Start a process that Ctrl-C in this terminal does not reach."""
-        return subprocess.Popen(command, env=env, stdin=stdin, stdout=output, stderr=output, start_new_session=True)
+        """Start a process that Ctrl-C in this terminal does not reach. Both of its streams go to `output`."""
+        errors = None if output is None else subprocess.STDOUT
+        return subprocess.Popen(
+            command, env=env, stdin=stdin, stdout=output, stderr=errors, cwd=folder, start_new_session=True
+        )
+
+    def stop_group(process: subprocess.Popen[bytes], gently: bool) -> None:
+        """Interrupt, as Ctrl-C does, or kill a process from `start_apart` and all that it has started."""
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(process.pid, signal.SIGINT if gently else signal.SIGKILL)
+
+    def yield_the_foreground() -> None:
+        """Let another process raise its window. Only Windows asks for that."""
 
     def become(command: Sequence[str], env: Mapping[str, str]) -> NoReturn:
         """Run a program in place of this one, so that its streams, signals and exit code are its own."""
@@ -177,10 +241,4 @@ else:
 
     def die_with_parent() -> None:
         """Exit, even in mid-call, when the parent's end of standard input closes."""
-
-        def watch() -> None:
-            while os.read(0, 4096):
-                pass
-            os._exit(1)
-
-        threading.Thread(target=watch, name="neargpu-parent", daemon=True).start()
+        on_end_of_input(lambda: os._exit(1))

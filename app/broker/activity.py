@@ -4,12 +4,13 @@ import time
 from collections import deque
 from dataclasses import dataclass, field
 
-from ..protocol.control import HISTORY_S, Activity, PostFigures, Traffic
+from ..protocol.control import HISTORY_S, Activity, PostFigures, Traffic, Trial
 from ..protocol.text import plain_text
 
 _STEP_S = 0.5
 _GONE_S = 3.0  # without a post, a program has died
 _KEPT = 32
+_LONGEST_PATH = 1024
 
 Counts = tuple[int, int, int, int]
 
@@ -35,10 +36,13 @@ class _Program:
 
 class Activities:
     def __init__(self) -> None:
+        self.trials: deque[Trial] = deque(maxlen=_KEPT)  # the newest first
         self._programs: dict[str, _Program] = {}
 
     def post(self, figures: PostFigures) -> None:
         report, now = figures.report, time.monotonic()
+        for site in report.wait_sites:
+            site.site = plain_text(site.site, _LONGEST_PATH)
         program = self._programs.setdefault(figures.lease, _Program(figures))
         if not program.counts:
             program.counts.append((now - max(report.wall_s, 1e-3), (0, 0, 0, 0)))
@@ -70,4 +74,4 @@ class Activities:
         ]
         figures = (running or programs)[-1].figures
         name = plain_text(figures.program)
-        return Activity(figures.peer_id, figures.device, name, bool(running), figures.report, traffic)
+        return Activity(figures.peer_id, figures.device, name, figures.lease, len(running), figures.report, traffic)

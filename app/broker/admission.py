@@ -28,7 +28,7 @@ class Admission:
     def __init__(self, home: Path, name: str, fingerprint: str) -> None:
         self.exchanges = Exchanges()
         self._home = home
-        self._name = name
+        self.name = name
         self._fingerprint = fingerprint
         self._borrowers = Pairings.load(home).borrowers
         self._failures: deque[float] = deque(maxlen=PAIRING_ATTEMPTS)
@@ -62,7 +62,7 @@ class Admission:
     async def receive(self, conversation: Conversation, host: str) -> None:
         """Run one exchange to its end."""
         exchange = LiveExchange(host, host)
-        side = LenderSide(self._name, self._fingerprint, lambda secret: self._invitation(self._pairings(), secret))
+        side = LenderSide(self.name, self._fingerprint, lambda secret: self._invitation(self._pairings(), secret))
         try:
             self._check_turn()
         except Busy as busy:
@@ -79,19 +79,19 @@ class Admission:
                 log.info("Pairing with %s (%s) failed.", exchange.record.peer, host)
         finally:
             if not exchange.record.over:
-                exchange.move("failed", PairingFailed(f"{self._name} stopped sharing. Nothing was stored."))
+                exchange.move("failed", PairingFailed(f"{self.name} stopped sharing. Nothing was stored."))
 
     def _check_turn(self) -> None:
         if any(not record.over for record in self.exchanges.records()):
-            raise Busy(f"{self._name} is pairing with another machine. Try again when that is done.")
+            raise Busy(f"{self.name} is pairing with another machine. Try again when that is done.")
         if len(self._failures) == PAIRING_ATTEMPTS and time.monotonic() - self._failures[0] < PAIRING_PERIOD_S:
-            raise Busy(f"{self._name} has seen too many failed pairings. Try again in a minute.")
+            raise Busy(f"{self.name} has seen too many failed pairings. Try again in a minute.")
 
     async def _converse(self, conversation: Conversation, exchange: LiveExchange, side: LenderSide) -> None:
         async with contextlib.aclosing(exchange.events(conversation)) as events:
             async for event in events:
                 if event is None:
-                    raise PairingFailed(f"The owner of {self._name} declined to pair. Nothing was stored.")
+                    raise PairingFailed(f"The owner of {self.name} declined to pair. Nothing was stored.")
                 answer: Message | None = side.type_code(event) if isinstance(event, str) else side.receive(event)
                 exchange.record.peer = plain_text(side.borrower_name) or exchange.record.address
                 if side.trusted:
@@ -127,4 +127,4 @@ class Admission:
         if issued is not None and not issued.used and issued.expires > time.time():
             return issued
         state = "has already been used" if issued and issued.used else "has expired"
-        raise PairingFailed(f"This invitation {state}. Ask for a new one: `neargpu invite` on {self._name}.")
+        raise PairingFailed(f"This invitation {state}. Ask for a new one: `neargpu invite` on {self.name}.")

@@ -61,7 +61,8 @@ class Borrowing:
         peer, wanted = self._split(target)
         neighbour = await self.locate(peer)
         if not neighbour.paired or neighbour.route is None:
-            raise NotPaired(f"This machine is not paired with {neighbour.name}. Run `neargpu pair {quoted(peer)}`.")
+            name = quoted(peer, neighbour.id)
+            raise NotPaired(f"This machine is not paired with {neighbour.name}. Run `neargpu pair {name}`.")
         devices = neighbour.route.offer.devices
         device = find_device(devices, wanted)
         if device is None or device.uuid is None:

@@ -24,9 +24,9 @@ from .peers import trouble
 
 class Introductions:
     def __init__(self, home: Path, name: str, neighbourhood: Neighbourhood, borrowing: Borrowing) -> None:
+        self.name = name
         self.exchanges = Exchanges()
         self._home = home
-        self._name = name
         self._neighbourhood = neighbourhood
         self._borrowing = borrowing
         self._tasks: set[asyncio.Task[None]] = set()
@@ -46,8 +46,9 @@ class Introductions:
             exchange.record.new = False
             exchange.move("paired")
             return exchange.record
-        side = BorrowerSide(self._name, fingerprint, invitation.secret if invitation else None)
-        task = asyncio.create_task(self._pair(exchange, side, Lender(fingerprint, "", b"", neighbour.addresses)))
+        side = BorrowerSide(self.name, fingerprint, invitation.secret if invitation else None)
+        lender = Lender(fingerprint, neighbour.name, b"", neighbour.addresses)
+        task = asyncio.create_task(self._pair(exchange, side, lender))
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         return await exchange.settled("starting")
@@ -77,7 +78,7 @@ class Introductions:
         try:
             async with contact(lender.addresses[0], PAIR_PATH) as conversation:
                 if conversation.fingerprint != lender.fingerprint:
-                    raise identity_changed(exchange.record.peer, lender.addresses[0])
+                    raise identity_changed(lender, lender.addresses[0])
                 try:
                     await self._converse(conversation, exchange, side)
                 except (Error, *LINK_FAULTS) as error:
@@ -102,7 +103,7 @@ class Introductions:
         async with contextlib.aclosing(exchange.events(conversation)) as events:
             async for event in events:
                 if event is None:
-                    raise PairingFailed(f"Pairing was cancelled on {self._name}. Nothing was stored.")
+                    raise PairingFailed(f"Pairing was cancelled on {self.name}. Nothing was stored.")
                 answer: Message | None = side.confirm() if isinstance(event, str) else side.receive(event)
                 if answer is not None:
                     await conversation.send(answer)

@@ -19,6 +19,7 @@ from .relay import Relay
 from .workers import Interpreter, Worker
 
 _LAST_WORDS_S = 0.5
+_MEMORY_S = 0.02  # for a worker that is not in a long call to say what it holds
 
 log = logging.getLogger(__name__)
 
@@ -37,12 +38,19 @@ class Lease:
 
 class Leases:
     def __init__(self, lender: str) -> None:
-        self._lender = lender
+        self.lender = lender
         self._open: dict[str, Lease] = {}
         self._ended: dict[str, tuple[bytes, Error]] = {}
         self._chores: set[asyncio.Task[None]] = set()
 
-    def listed(self) -> list[control.Lease]:
+    async def listed(self) -> list[control.Lease]:
+        relays = [lease.relay for lease in self._open.values() if lease.relay]
+        for relay in relays:
+            relay.ask_memory()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_MEMORY_S):
+                for relay in relays:
+                    await relay.memory_told.wait()
         now = time.monotonic()
         return [
             control.Lease(
@@ -52,6 +60,7 @@ class Leases:
                 pid=lease.worker.pid,
                 age_s=round(now - lease.started, 1),
                 connected=lease.relay is None or lease.relay.connected,
+                memory_used=lease.relay.memory_used if lease.relay else None,
             )
             for lease in self._open.values()
         ]
@@ -60,11 +69,11 @@ class Leases:
         self, interpreter: Interpreter, borrower: Borrower, device: Device, request: Open
     ) -> tuple[Lease, Relay]:
         if len(self._open) >= MAX_LEASES:
-            raise Busy(f"{self._lender} is already serving {MAX_LEASES} programs. Try again when one has finished.")
+            raise Busy(f"{self.lender} is already serving {MAX_LEASES} programs. Try again when one has finished.")
         try:
-            lease = Lease(borrower, device, Worker(interpreter, self._lender, device, request.engines))
+            lease = Lease(borrower, device, Worker(interpreter, self.lender, device, request.engines))
         except OSError as error:
-            raise SetupError(f"{self._lender} cannot start a worker: {error.strerror}. Tell its owner.") from None
+            raise SetupError(f"{self.lender} cannot start a worker: {error.strerror}. Tell its owner.") from None
         self._open[lease.id] = lease
         try:
             stream = await lease.worker.ready()
@@ -77,7 +86,7 @@ class Leases:
         if lease.ended is not None:
             stream.transport.abort()
             raise lease.ended
-        lease.relay = Relay(stream, self._lender, request.grace_s, lambda reason: self._end(lease, reason))
+        lease.relay = Relay(stream, self.lender, request.grace_s, lambda reason: self._end(lease, reason))
         stream.on_lost = lambda _: self._chore(self._report_crash(lease))
         log.info("%s is borrowing %s (lease %s).", borrower.name, device.name, lease.id)
         return lease, lease.relay
@@ -94,7 +103,7 @@ class Leases:
             and lease.borrower.id == borrower.id
             and hmac.compare_digest(lease.secret, resume.secret)
         ):
-            raise LenderLost(f"{self._lender} has restarted, so this lease and its arrays are gone. Borrow again.")
+            raise LenderLost(f"{self.lender} has restarted, so this lease and its arrays are gone. Borrow again.")
         lease.relay.check_resume(resume.received)
         return lease, lease.relay
 
@@ -127,7 +136,7 @@ class Leases:
         self._end(
             lease,
             LenderLost(
-                f"The worker on {self._lender} stopped (exit code {code}), so this lease and its arrays are gone. "
+                f"The worker on {self.lender} stopped (exit code {code}), so this lease and its arrays are gone. "
                 "Borrow again; if it recurs, that machine may be out of memory."
             ),
         )

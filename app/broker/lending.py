@@ -2,17 +2,17 @@
 
 import asyncio
 import logging
+from collections.abc import Callable
 from pathlib import Path
 
 import msgspec
 
-from ..devices.inventory import Inventory
-from ..discovery.interfaces import own_addresses
+from ..discovery.interfaces import Network
 from ..discovery.mdns import Mdns
 from ..protocol.addresses import Address, peer_id
 from ..protocol.devices import Device, find_device
 from ..protocol.errors import BadInput, Error, NotPaired, NotShared, SetupError
-from ..protocol.lease import Engines, Open
+from ..protocol.lease import Open
 from ..protocol.limits import MAX_ADDRESSES
 from ..protocol.probes import Offer
 from ..protocol.sizes import parse_size
@@ -23,9 +23,9 @@ from ..store.pairings import Borrower
 from ..store.settings import Settings
 from .admission import Admission
 from .leases import Lease, Leases
-from .listener import Listener
+from .listener import Listener, bind
 from .relay import Relay
-from .workers import Interpreter
+from .workshop import Workshop
 
 _RETRY_S = 2.0
 
@@ -33,19 +33,18 @@ log = logging.getLogger(__name__)
 
 
 class Lending:
-    def __init__(self, home: Path, settings: Settings, identity: Identity, mdns: Mdns) -> None:
+    def __init__(self, home: Path, settings: Settings, identity: Identity, network: Network, mdns: Mdns) -> None:
         self.name = settings.shown_name
         self.admission = Admission(home, self.name, identity.fingerprint)
         self.leases = Leases(self.name)
+        self.workshop = Workshop(home, settings)
         self.problem: str | None = None
         self._home = home
         self._settings = settings
         self._identity = identity
+        self._network = network
         self._mdns = mdns
-        self._inventory = Inventory()
         self._shares = Choices.load(home).shares
-        self._interpreter: Interpreter | None = None
-        self._probed = asyncio.Event()
         self._listener: Listener | None = None
         self._changing = asyncio.Lock()
 
@@ -56,16 +55,19 @@ class Lending:
     @property
     def addresses(self) -> list[Address]:
         port = self.port
-        return [Address(host, port) for host in own_addresses()[:MAX_ADDRESSES]] if port else []
+        return [Address(host, port) for host in self._network.addresses()[:MAX_ADDRESSES]] if port else []
 
     async def run(self) -> None:
         """Put stored shares back on offer, and keep trying if their port or address is not there yet."""
         try:
-            await self._probe_engines()
+            await self.workshop.probe()
             while True:
                 async with self._changing:
                     try:
-                        if self._shares and self._listener is None:
+                        if self._listener is not None:
+                            await self._listener.follow(self._network)
+                            self.problem = None
+                        elif self._shares:
                             await self._listen(self._settings.port)
                     except Error as error:
                         if self.problem != str(error):
@@ -75,25 +77,16 @@ class Lending:
         finally:
             await self._take_back(None, "shut NearGPU down")
             await self._stop_listening()
-
-    async def _probe_engines(self) -> None:
-        try:
-            interpreter = await asyncio.to_thread(Interpreter.prepare, self._settings.worker_python, self._home)
-            kinds = {device.kind for device in await self._inventory.devices()}
-            self._inventory.set_engines(await asyncio.to_thread(interpreter.probe_engines, kinds), interpreter.python)
-            self._interpreter = interpreter
-        except Error as error:
-            self._inventory.set_engines(Engines({}, dict.fromkeys(("cpu", "cuda"), str(error).rstrip("."))), "")
-        self._probed.set()
+            await self.workshop.installer.cancel()
 
     async def devices(self, with_engines: bool = False) -> list[Device]:
         """List this machine's devices. Their engines are known a moment after the node starts."""
         if with_engines:
-            await self._probed.wait()
+            await self.workshop.probed.wait()
         limits = {share.uuid: share.memory_limit for share in self._shares}
         return [
             msgspec.structs.replace(device, memory_limit=limits.get(device.uuid or ""))
-            for device in await self._inventory.devices()
+            for device in await self.workshop.inventory.devices()
         ]
 
     async def shared(self) -> list[Device]:
@@ -101,13 +94,19 @@ class Lending:
             return []
         return [device for device in await self.devices() if any(share.uuid == device.uuid for share in self._shares)]
 
-    async def share(self, wanted: str | None, memory: str | None, port: int | None) -> Device:
+    async def examined(self, wanted: str | None) -> Device:
+        """Find one of this machine's devices. If it lacked an engine, the owner may have installed it since."""
         device = self._pick(await self.devices(with_engines=True), wanted)
-        if not device.engines:
-            await self._probe_engines()  # the owner may have installed what was missing
+        if not device.engines or device.installable:
+            await self.workshop.probe()
             device = self._pick(await self.devices(), wanted)
+        return device
+
+    async def share(self, wanted: str | None, memory: str | None, port: int | None) -> Device:
+        device = await self.examined(wanted)
         if not device.engines:
-            raise SetupError(f"{device.name} on {self.name} cannot be shared: {device.problem}.")
+            advice = " Run `neargpu install`." if device.installable else ""
+            raise SetupError(f"{device.name} on {self.name} cannot be shared: {device.problem}.{advice}")
         if memory is not None:
             device.memory_limit = None if folded(memory) == "none" else parse_size(memory, device.memory_total)
         if port is not None and not 0 <= port <= 65535:
@@ -142,6 +141,26 @@ class Lending:
                     await self._stop_listening()
         return [device.name for device in shared if uuid in (None, device.uuid)]
 
+    async def reconfigure(self, new: Settings, store: Callable[[], None]) -> None:
+        """Take up new settings, once `store` has saved them. A new port, or fewer interfaces, ends the leases."""
+        async with self._changing:
+            moves = new.port != self._settings.port and new.port != self.port
+            if moves:
+                bind(None if self._network.everywhere else self._network.addresses()[0], new.port).close()
+            store()
+            narrows = bool(new.interfaces) and not set(new.interfaces) >= set(self._network.chosen or [""])
+            changed = (new.shown_name, new.interfaces) != (self.name, self._network.chosen)
+            self.name = self.admission.name = self.leases.lender = new.shown_name
+            self._network.chosen = new.interfaces
+            if self._listener is not None and moves:
+                await self._listen(new.port)
+            elif self._listener is not None and changed:
+                await self._listener.follow(self._network)
+                await self._listener.hang_up()
+                if narrows:
+                    await self._take_back(None, "changed the networks that it lends on")
+                await self._announce(self._listener)
+
     def _pick(self, devices: list[Device], wanted: str | None) -> Device:
         if device := find_device(devices, wanted):
             return device
@@ -161,13 +180,16 @@ class Lending:
         )
 
     async def _listen(self, port: int) -> None:
-        listener = Listener(self, port)
-        await listener.start(self._identity.tls)
+        listener = Listener(self, self._identity.tls, port)
+        await listener.follow(self._network)
         previous, self._listener, self.problem = self._listener, listener, None
-        await self._mdns.announce(peer_id(self._identity.fingerprint), self.name, listener.port)
+        await self._announce(listener)
         if previous is not None:
             await self._take_back(None, "moved to another port")
             await previous.stop()
+
+    async def _announce(self, listener: Listener) -> None:
+        await self._mdns.announce(peer_id(self._identity.fingerprint), self.name, listener.port)
 
     async def _stop_listening(self) -> None:
         listener, self._listener, self.problem = self._listener, None, None
@@ -194,9 +216,8 @@ class Lending:
         shared = await self.shared() if borrower else []
         # Looked at again, since the owner may have acted while the devices were being read.
         if borrower is None or not self.admission.knows(borrower):
-            raise NotPaired(
-                f"{self.name} is no longer paired with this machine. Run `neargpu pair {quoted(self.name)}`."
-            )
+            name = quoted(self.name, peer_id(self._identity.fingerprint))
+            raise NotPaired(f"{self.name} is no longer paired with this machine. Run `neargpu pair {name}`.")
         device = find_device(shared, request.device)
         if device is None or all(share.uuid != device.uuid for share in self._shares):
             offered = ", ".join(each.id for each in shared) or "nothing"
@@ -204,6 +225,7 @@ class Lending:
                 f"{self.name} is not sharing that device. It shares: {offered}. "
                 "Ask its owner, or attach another GPU with `neargpu attach`."
             )
-        if self._interpreter is None or not device.engines:
+        interpreter = self.workshop.interpreter
+        if interpreter is None or not device.engines:
             raise SetupError(f"{self.name} has no engine for its {device.name}. Its owner should run `neargpu gpus`.")
-        return await self.leases.open(self._interpreter, borrower, device, request)
+        return await self.leases.open(interpreter, borrower, device, request)

@@ -6,13 +6,13 @@ import errno
 import ipaddress
 import socket
 import ssl
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable, Sequence
 from typing import Protocol
 
 from aiohttp import web
 
 from ..discovery.contact import LINK_FAULTS, PAIR_PATH, PROBE_PATH, Conversation
-from ..discovery.interfaces import confinement
+from ..discovery.interfaces import Network, confinement
 from ..protocol.codec import encode
 from ..protocol.errors import Error, Failure, NotPaired, SetupError
 from ..protocol.lease import HEADER, PATH, UPGRADE, Introduction, Open, Opened, from_header, to_header
@@ -37,8 +37,8 @@ class Lender(Protocol):
     async def lease(self, borrower: Borrower | None, request: Open) -> tuple[Lease, Relay]: ...
 
 
-def bind(port: int) -> socket.socket:
-    host = confinement()
+def bind(host: str | None, port: int) -> socket.socket:
+    """With no host, listen on every address."""
     try:
         if host is None and socket.has_dualstack_ipv6():
             return socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True)
@@ -46,6 +46,8 @@ def bind(port: int) -> socket.socket:
             (host or "", port), family=socket.AF_INET6 if ":" in (host or "") else socket.AF_INET
         )
     except OSError as error:
+        if error.errno == errno.EADDRNOTAVAIL and not confinement():
+            raise SetupError(f"The address {host} is not ready yet. Wait a moment, and try again.") from None
         if error.errno == errno.EADDRNOTAVAIL:
             raise SetupError(f"NEARGPU_INTERFACE is {host}, which this machine does not have. Correct it.") from None
         why = "another program is using it" if error.errno == errno.EADDRINUSE else "the system does not allow it"
@@ -54,28 +56,49 @@ def bind(port: int) -> socket.socket:
 
 
 class Listener:
-    def __init__(self, lender: Lender, port: int) -> None:
-        self._socket = bind(port)
-        self.port: int = self._socket.getsockname()[1]
+    def __init__(self, lender: Lender, tls: ssl.SSLContext, port: int) -> None:
+        self.port = port
         self._lender = lender
+        self._tls = tls
         self._conversations: set[web.WebSocketResponse] = set()
         app = web.Application(client_max_size=MAX_MESSAGE)
         app.add_routes([web.get(PROBE_PATH, self._probe), web.get(PAIR_PATH, self._pair), web.get(PATH, self._lease)])
         self._runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.1, keepalive_timeout=10)
-        self._site: web.SockSite | None = None
+        self._sites: dict[str | None, tuple[socket.socket, web.SockSite]] = {}
 
-    async def start(self, tls: ssl.SSLContext) -> None:
-        await self._runner.setup()
-        self._site = web.SockSite(self._runner, self._socket, ssl_context=tls)
-        await self._site.start()
+    async def follow(self, network: Network) -> None:
+        """Listen on the addresses that the network has now, and on no others. Raise if none will do."""
+        if self._runner.server is None:
+            await self._runner.setup()
+        hosts: Sequence[str | None] = [None] if network.everywhere else await asyncio.to_thread(network.addresses)
+        await self._leave(self._sites.keys() - set(hosts))
+        failures = []
+        for host in (host for host in hosts if host not in self._sites):
+            try:
+                bound = bind(host, self.port)
+            except SetupError as error:
+                failures.append(error)
+                continue
+            self.port = bound.getsockname()[1]
+            self._sites[host] = bound, web.SockSite(self._runner, bound, ssl_context=self._tls)
+            await self._sites[host][1].start()
+        if not self._sites:
+            raise failures[0]
+
+    async def hang_up(self) -> None:
+        """End probes and pairings. Neighbours that still can will probe afresh."""
+        await asyncio.gather(*(each.close() for each in self._conversations), return_exceptions=True)
 
     async def stop(self) -> None:
-        if self._site is not None:
-            await stop_accepting(self._socket)
-            await self._site.stop()
-        await asyncio.gather(*(each.close() for each in self._conversations), return_exceptions=True)
+        await self._leave(list(self._sites))
+        await self.hang_up()
         await self._runner.cleanup()
-        self._socket.close()
+
+    async def _leave(self, hosts: Iterable[str | None]) -> None:
+        for bound, site in map(self._sites.pop, hosts):
+            await stop_accepting(bound)
+            await site.stop()
+            bound.close()
 
     @contextlib.asynccontextmanager
     async def _converse(self, request: web.Request) -> AsyncIterator[tuple[Conversation, web.StreamResponse]]:

@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from ..discovery.interfaces import confinement, own_addresses
+from ..discovery.interfaces import Network, confinement
 from ..discovery.neighbourhood import Neighbourhood
 from ..protocol import control as api
 from ..protocol.addresses import ambiguous, matching, peer_id
@@ -17,7 +17,8 @@ from ..store.identity import load_identity
 from ..store.pairings import Borrower, Lender, Pairings
 from ..store.running import sole_node
 from ..store.settings import Settings
-from ..system import on_termination
+from ..system import on_end_of_input, on_termination
+from . import doctor, preferences
 from .activity import Activities
 from .borrowing import Borrowing
 from .control import Handlers, serving_control
@@ -33,15 +34,20 @@ class Node:
         identity = load_identity(home)
         self._home = home
         self._id = peer_id(identity.fingerprint)
-        self._neighbourhood = Neighbourhood(home, identity.fingerprint)
-        self._lending = Lending(home, settings, identity, self._neighbourhood.mdns)
+        self._settings = settings
+        self._network = Network(settings.interfaces)
+        self._neighbourhood = Neighbourhood(home, identity.fingerprint, self._network)
+        self._lending = Lending(home, settings, identity, self._network, self._neighbourhood.mdns)
         self._borrowing = Borrowing(home, self._neighbourhood)
         self._introductions = Introductions(home, settings.shown_name, self._neighbourhood, self._borrowing)
         self._activities = Activities()
         self._stopping = asyncio.Event()
 
-    async def run(self) -> None:
-        on_termination(asyncio.get_running_loop(), self._stopping.set)
+    async def run(self, tied: bool) -> None:
+        loop = asyncio.get_running_loop()
+        on_termination(loop, self._stopping.set)
+        if tied:
+            on_end_of_input(lambda: loop.is_closed() or loop.call_soon_threadsafe(self._stopping.set))
         async with asyncio.TaskGroup() as tasks:
             parts = [tasks.create_task(self._neighbourhood.run()), tasks.create_task(self._lending.run())]
             async with serving_control(self._home, self._handlers()):
@@ -58,7 +64,13 @@ class Node:
             api.GetGpus: lambda _: lending.devices(with_engines=True),
             api.GetPeers: lambda _: self._peers(),
             api.GetRequests: lambda _: lending.admission.exchanges.records(),
-            api.GetSnapshot: lambda _: self._snapshot(),
+            api.GetSnapshot: lambda asked: self._snapshot(asked.watching),
+            api.GetPreferences: lambda _: preferences.shown(self._settings),
+            api.ChangePreferences: self._change_preferences,
+            api.Diagnose: lambda asked: self._diagnose(asked.peer),
+            api.InstallEngines: lambda asked: self._install(asked.device),
+            api.GetInstallation: lambda _: lending.workshop.installer.latest,
+            api.CancelInstallation: lambda _: lending.workshop.installer.cancel(),
             api.Share: lambda asked: lending.share(asked.device, asked.memory, asked.port),
             api.Unshare: lambda asked: lending.unshare(asked.device),
             api.EndLease: lambda asked: self._end_lease(asked.lease),
@@ -73,6 +85,7 @@ class Node:
             api.Attach: lambda asked: borrowing.attach(asked.target),
             api.Detach: lambda asked: borrowing.detach(asked.target),
             api.PostFigures: self._activities.post,
+            api.PostTrial: lambda asked: self._activities.trials.appendleft(asked.trial),
             api.Quit: lambda _: self._stopping.set(),
         }
 
@@ -86,11 +99,11 @@ class Node:
             name=self._lending.name,
             id=self._id,
             pid=os.getpid(),
-            addresses=[str(address) for address in self._lending.addresses] or own_addresses(),
+            addresses=[str(address) for address in self._lending.addresses] or self._network.addresses(),
             port=self._lending.port,
             shared=await self._lending.shared(),
             attached=self._borrowing.attached(),
-            leases=self._lending.leases.listed(),
+            leases=await self._lending.leases.listed(),
             pairings=[*map(_shown, pairings.lenders), *map(_shown, pairings.borrowers)],
             problem=self._lending.problem,
         )
@@ -99,17 +112,35 @@ class Node:
         await self._neighbourhood.settle()
         return self._borrowing.peers()
 
-    async def _snapshot(self) -> api.Snapshot:
-        self._neighbourhood.watch()
-        neighbours = [each for each in self._neighbourhood.neighbours() if each.fingerprint]
+    async def _snapshot(self, watching: bool) -> api.Snapshot:
+        if watching:
+            self._neighbourhood.watch()
         return api.Snapshot(
             status=await self._status(settled=False),
             gpus=await self._lending.devices(),
             peers=self._borrowing.peers(),
             requests=self._lending.admission.exchanges.records(),
-            latency={each.id: self._neighbourhood.latency(each.fingerprint or "") for each in neighbours},
-            activity=self._activities.listed(),
+            samples=self._neighbourhood.samples() if watching else {},
+            activity=self._activities.listed() if watching else [],
+            trials=list(self._activities.trials),
+            installation=self._lending.workshop.installer.latest,
         )
+
+    async def _change_preferences(self, asked: api.ChangePreferences) -> api.Preferences:
+        try:
+            return await preferences.change(self._home, self._settings, self._lending, asked)
+        finally:
+            self._introductions.name = self._lending.name
+
+    async def _diagnose(self, peer: str | None) -> list[api.Finding]:
+        if peer is not None:
+            return await doctor.examine_peer(self._neighbourhood, peer)
+        await self._lending.examined(None)
+        status, devices = await self._status(settled=False), await self._lending.devices()
+        return await doctor.examine_machine(self._neighbourhood, self._network, status, devices)
+
+    async def _install(self, device: str | None) -> api.Installation:
+        return await self._lending.workshop.install(await self._lending.examined(device))
 
     async def _end_lease(self, lease_id: str) -> None:
         why = f"The owner of {self._lending.name} ended this lease. Ask them before you borrow again."
@@ -140,8 +171,8 @@ def _shown(pairing: Lender | Borrower) -> api.Pairing:
     return api.Pairing(pairing.id, pairing.name, "lender" if isinstance(pairing, Lender) else "borrower")
 
 
-def serve(home: Path, name: str | None, port: int | None, background: bool) -> None:
-    """Run a node. A name or a port is stored for later runs."""
+def serve(home: Path, name: str | None, port: int | None, background: bool, tied: bool) -> None:
+    """Run a node. A name or a port is stored for later runs. A `tied` node stops when its standard input ends."""
     confinement()
     with sole_node(home):
         settings, shares = Settings.load(home), Choices.load(home).shares
@@ -153,10 +184,10 @@ def serve(home: Path, name: str | None, port: int | None, background: bool) -> N
         settings.port = settings.port if port is None else port
         # Someone at a terminal hears of a taken port at once. In the background the node keeps trying.
         if port is not None or (shares and not background):
-            bind(settings.port).close()
+            bind(confinement(), settings.port).close()
         if (settings.name, settings.port) != stored or not (home / Settings.FILE).exists():
             settings.save(home)
-        asyncio.run(_run(home, settings))
+        asyncio.run(_run(home, settings, tied))
 
 
 def _report(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
@@ -165,6 +196,6 @@ def _report(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
         loop.default_exception_handler(context)
 
 
-async def _run(home: Path, settings: Settings) -> None:
+async def _run(home: Path, settings: Settings, tied: bool) -> None:
     asyncio.get_running_loop().set_exception_handler(_report)
-    await Node(home, settings).run()
+    await Node(home, settings).run(tied)

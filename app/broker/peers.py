@@ -49,7 +49,7 @@ def trouble(neighbour: Neighbour) -> Error | None:
         )
     for route in routes:
         if neighbour.lender and route.online and folded(route.name) == folded(name):
-            return identity_changed(name, route.address)
+            return identity_changed(neighbour.lender, route.address)
     faults = {route.fault for route in routes}
     if "refused" in faults:
         return Unreachable(f"{name} is not sharing anything. Ask its owner to click Share, or run `neargpu share`.")
@@ -92,7 +92,7 @@ def _only(text: str, found: list[Neighbour], neighbourhood: Neighbourhood) -> Ne
                 and folded(other.name) == folded(online[0].name)
                 and text != online[0].id
             ):
-                raise identity_changed(other.name, online[0].addresses[0])
+                raise identity_changed(other.lender, online[0].addresses[0])
     if len(found) > 1:
         raise ambiguous(text, (f"{each.name} ({each.id}) at {each.routes[0].address}" for each in found if each.routes))
     if problem := trouble(found[0]):

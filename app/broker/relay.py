@@ -24,6 +24,9 @@ _LINGER_S = 2.0  # closing on a borrower that is still sending would wipe out th
 class Relay:
     def __init__(self, worker: FrameStream, lender: str, grace_s: float, end: Callable[[Error], None]) -> None:
         self.received = 0
+        self.memory_used: int | None = None
+        self.memory_told = asyncio.Event()  # clear while the worker owes an answer
+        self.memory_told.set()
         self._worker = worker
         self._lender = lender
         self._grace_s = grace_s
@@ -47,6 +50,12 @@ class Relay:
     @property
     def connected(self) -> bool:
         return self._link is not None
+
+    def ask_memory(self) -> None:
+        """Ask only when someone looks, so that calls pay nothing for it. A busy worker answers after its call."""
+        if self.memory_told.is_set() and not self._worker.transport.is_closing():
+            self.memory_told.clear()
+            self._worker.transport.write(pack(PING))
 
     def check_resume(self, borrower_has: int) -> None:
         self._outbox.check_resume(borrower_has)
@@ -126,12 +135,16 @@ class Relay:
         outbox, reader = self._outbox, self._worker.reader
         try:
             while self._can_send() and (frame := reader.take()) is not None:
-                kind, _, _, arrived_ns, payload = frame
+                kind, number, _, arrived_ns, payload = frame
                 if kind == END:
                     self._end(LenderLost(f"{self._lender} ended the lease. {decode_failure(payload).error()}"))
                     return
                 if kind not in (REPLY, CHUNK):
-                    raise ProtocolError(f"Its worker sent a frame of kind {kind}.")
+                    if kind != ACK or self.memory_told.is_set():
+                        raise ProtocolError(f"Its worker sent a frame of kind {kind}.")
+                    self.memory_used = number
+                    self.memory_told.set()
+                    continue
                 held_ns = max(0, perf_counter_ns() - arrived_ns) if kind == REPLY else 0
                 self._to_borrower(outbox.add(kind, self._acknowledged, held_ns, payload))
         except ProtocolError as error:

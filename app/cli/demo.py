@@ -11,11 +11,10 @@ from pathlib import Path
 
 from ..client.control import Control
 from ..protocol.control import Attach, GetGpus, GetPairing, Invite, Share, StartPairing
-from ..protocol.devices import best_device
+from ..protocol.devices import ARRAYS, best_device
 from ..protocol.errors import SetupError
-from ..protocol.lease import ARRAYS
 from ..ui.launch import check_screen, open_window
-from .output import note
+from .output import note, problem_of
 
 _LOOPBACK = "127.0.0.1"
 _HEADLESS_S = 2
@@ -64,7 +63,7 @@ def _connect(lender: Control, borrower: Control) -> None:
     devices = lender(GetGpus())
     best, usable = best_device(devices), best_device(device for device in devices if ARRAYS in device.engines)
     if best is not None and best is not usable and best.problem:
-        note(f"{best.name} cannot be used yet: {best.problem}")
+        note(f"{best.name} cannot be used yet: {problem_of(best)}")
     shared = lender(Share(usable.id if usable else None))
     note(f"Lending {shared.name} on loopback" + (", since no NVIDIA GPU is usable." if shared.kind == "cpu" else "."))
     exchange = borrower(StartPairing(lender(Invite())))

@@ -17,7 +17,8 @@ from ..protocol.errors import Error, NotPaired
 from ..protocol.invitation import is_invitation
 from ..protocol.limits import INVITATION_MINUTES, MAX_GRACE_S
 from ..protocol.text import quoted
-from . import output, pairing
+from . import output, pairing, upkeep
+from .common import AsJson, DeviceName, node
 from .output import note
 
 app = typer.Typer(
@@ -26,17 +27,10 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+app.add_typer(upkeep.commands)
 
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 PeerName = Annotated[str, typer.Argument(metavar="PEER", help="A name, an id or an address.")]
-DeviceName = Annotated[str | None, typer.Argument(metavar="[DEVICE]", help="As `neargpu gpus` lists it.")]
 Port = Annotated[int | None, typer.Option(min=0, max=65535, help="The TCP port to lend on. It is remembered.")]
-
-
-def _node() -> Control:
-    control = Control()
-    control.start()
-    return control
 
 
 @app.callback(invoke_without_command=True)
@@ -46,9 +40,8 @@ def window(context: typer.Context, version: Annotated[bool, typer.Option("--vers
         print(f"neargpu {__version__}")
         raise typer.Exit
     if context.invoked_subcommand is None:
-        from ..ui.launch import check_screen, open_window
+        from ..ui.launch import open_window
 
-        check_screen()
         open_window(Control())
 
 
@@ -67,13 +60,14 @@ def serve(
     name: Annotated[str | None, typer.Option(help="What neighbours see. It is remembered.")] = None,
     port: Port = None,
     background: Annotated[bool, typer.Option("--background", hidden=True)] = False,
+    tied: Annotated[bool, typer.Option("--tied", hidden=True)] = False,
 ) -> None:
     """Run the node in the foreground, with no window."""
     from ..broker.node import serve as serve_node
 
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S", level=logging.ERROR)
     logging.getLogger("neargpu").setLevel(logging.INFO)
-    serve_node(Control().home, name, port, background)
+    serve_node(Control().home, name, port, background, tied)
 
 
 @app.command(name="quit")
@@ -85,7 +79,7 @@ def quit_node() -> None:
 @app.command()
 def gpus(as_json: AsJson = False) -> None:
     """List this machine's devices."""
-    (output.print_json if as_json else output.print_gpus)(_node()(api.GetGpus()))
+    (output.print_json if as_json else output.print_gpus)(node()(api.GetGpus()))
 
 
 @app.command()
@@ -95,7 +89,7 @@ def peers(
     forget: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Drop a remembered address.")] = None,
 ) -> None:
     """List the neighbours and their devices."""
-    control = _node()
+    control = node()
     if add is not None:
         control(api.AddAddress(add))
     if forget is not None:
@@ -106,7 +100,7 @@ def peers(
 @app.command()
 def status(as_json: AsJson = False) -> None:
     """Show shares, leases, attachments and pairings."""
-    (output.print_json if as_json else output.print_status)(_node()(api.GetStatus(settled=True)))
+    (output.print_json if as_json else output.print_status)(node()(api.GetStatus(settled=True)))
 
 
 @app.command()
@@ -120,10 +114,12 @@ def share(
     if memory is not None and (units := [word for word in words if re.fullmatch(r"%|[kmgt]i?b?", word, re.IGNORECASE)]):
         memory += units[0]  # --memory 8 GB, without quotes
         words.remove(units[0])
-    device, control = " ".join(words) or None, _node()
+    device, control = " ".join(words) or None, node()
     shared = control(api.Share(device, memory, port))
     if device is None and shared.kind == "cpu":
-        print("No NVIDIA GPU was found, so the CPU is shared.")
+        print(f"{shared.problem}. For now" if shared.problem else "No NVIDIA GPU was found, so", "the CPU is shared.")
+    elif shared.problem:
+        print(output.problem_of(shared))
     now = control(api.GetStatus())
     print(f"Sharing {shared.name}{output.limit_of(shared)}, as {now.name} at {now.addresses[0]}.")
     print("When a neighbour asks to pair, answer with `neargpu requests`.")
@@ -132,7 +128,7 @@ def share(
 @app.command()
 def unshare(device: DeviceName = None) -> None:
     """Stop sharing a device, or all of them. Its leases end at once."""
-    names = _node()(api.Unshare(device))
+    names = node()(api.Unshare(device))
     print(
         f"Stopped sharing {', '.join(names)}." if names else f"{device or 'Nothing'} was {'not ' * bool(device)}shared."
     )
@@ -141,44 +137,45 @@ def unshare(device: DeviceName = None) -> None:
 @app.command()
 def end(lease: Annotated[str, typer.Argument(help="Its id, from `neargpu status`.")]) -> None:
     """End one lease on this machine, and keep sharing."""
-    _node()(api.EndLease(lease))
+    node()(api.EndLease(lease))
     print("Ended.")
 
 
 @app.command()
 def pair(peer: Annotated[list[str], typer.Argument(metavar="PEER|INVITATION")]) -> None:
     """Pair with a lender, by six digits or by its invitation."""
-    exchange = pairing.pair(_node(), " ".join(peer))  # an e-mail may have wrapped the invitation
+    exchange = pairing.pair(node(), " ".join(peer))  # an e-mail may have wrapped the invitation
     outcome = "Paired" if exchange.new else "Already paired"
-    print(f"{outcome} with {exchange.peer}. Next: `neargpu attach {quoted(exchange.peer)}`.")
+    name = quoted(exchange.peer, exchange.peer_id or "PEER")
+    print(f"{outcome} with {exchange.peer}. Next: `neargpu attach {name}`.")
 
 
 @app.command()
 def requests(as_json: Annotated[bool, typer.Option("--json", help="List recent requests as JSON.")] = False) -> None:
     """Answer a neighbour who asks to pair, waiting for one if need be."""
     if as_json:
-        output.print_json(_node()(api.GetRequests()))
+        output.print_json(node()(api.GetRequests()))
     else:
-        print(f"Paired with {pairing.answer_request(_node()).peer}, which may now borrow.")
+        print(f"Paired with {pairing.answer_request(node()).peer}, which may now borrow.")
 
 
 @app.command()
 def invite(minutes: Annotated[int, typer.Option(help="How long it stays valid.")] = INVITATION_MINUTES) -> None:
     """Print an invitation that pairs one borrower with no code."""
-    print(_node()(api.Invite(minutes)), flush=True)
+    print(node()(api.Invite(minutes)), flush=True)
     note(f"It works once, within {minutes} minutes: `neargpu pair INVITATION` on the borrower.\n{api.PAIRING_WARNING}")
 
 
 @app.command()
 def unpair(peer: PeerName) -> None:
     """Forget a lender or a borrower. Its leases end at once."""
-    print(f"Unpaired from {_node()(api.Unpair(peer)).name}.")
+    print(f"Unpaired from {node()(api.Unpair(peer)).name}.")
 
 
 @app.command()
 def attach(target: Annotated[str, typer.Argument(help="PEER, PEER/DEVICE, or an invitation.")]) -> None:
     """Make a peer's device this machine's GPU."""
-    control = _node()
+    control = node()
     if is_invitation(target):
         target = pairing.pair(control, target).peer_id or ""
     try:
@@ -194,7 +191,7 @@ def attach(target: Annotated[str, typer.Argument(help="PEER, PEER/DEVICE, or an 
 @app.command()
 def detach(target: Annotated[str | None, typer.Argument(help="PEER, PEER/DEVICE or cuda:N.")] = None) -> None:
     """Detach a device, or all of them. Running programs keep their leases."""
-    detached = _node()(api.Detach(target))
+    detached = node()(api.Detach(target))
     print("\n".join(f"Detached {each.name} on {each.peer}." for each in detached) or "Nothing was attached.")
 
 

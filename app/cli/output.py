@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 import msgspec
 from rich.cells import cell_len, set_cell_size
 
-from ..protocol.control import Peer, Status
+from ..protocol.control import Lease, Peer, Status
 from ..protocol.devices import Device
 from ..protocol.sizes import format_size
 
@@ -43,6 +43,16 @@ def limit_of(device: Device) -> str:
     return "" if device.memory_limit is None else f", up to {format_size(device.memory_limit)} for each program"
 
 
+def problem_of(device: Device) -> str:
+    return f"{device.problem}." + (f" Run `neargpu install {device.id}`." if device.installable else "")
+
+
+def _lease(lease: Lease) -> str:
+    held = f"memory {UNKNOWN}" if lease.memory_used is None else format_size(lease.memory_used)
+    state = "" if lease.connected else ", reconnecting"
+    return f"{lease.id}  {lease.peer} on {lease.device}, {held}, {lease.age_s:.0f} s{state}"
+
+
 def print_gpus(devices: list[Device]) -> None:
     print_table(
         ["DEVICE", "NAME", "FREE MEMORY", "LOAD", "ENGINES"],
@@ -50,12 +60,13 @@ def print_gpus(devices: list[Device]) -> None:
     )
     for device in devices:
         if device.problem:
-            print(f"{device.id}: {device.problem}")
+            print(f"{device.id}: {problem_of(device)}")
 
 
 def print_peers(peers: list[Peer]) -> None:
     if not peers:
         print("Nobody nearby is sharing. If someone should be, add their address: `neargpu peers --add ADDRESS`.")
+        print("`neargpu doctor` names the likely causes.")
         return
     rows = []
     for peer in peers:
@@ -74,10 +85,7 @@ def print_status(status: Status) -> None:
     print(f"{status.name} (id {status.id}) at {', '.join(status.addresses)}")
     sections = {
         "Shared": [f"{each.id}  {each.name}{limit_of(each)}" for each in status.shared],
-        "Leases": [
-            f"{each.id}  {each.peer} on {each.device}, {each.age_s:.0f} s{'' if each.connected else ', reconnecting'}"
-            for each in status.leases
-        ],
+        "Leases": [_lease(each) for each in status.leases],
         "Attached": [
             f"{each.alias}  {each.name} on {each.peer}{'' if each.online else ' (not available)'}"
             for each in status.attached
@@ -90,4 +98,4 @@ def print_status(status: Status) -> None:
         print(f"Not on offer: {status.problem}")
     for device in status.shared:
         if device.problem:
-            print(f"{'An engine is missing' if device.engines else 'Not on offer'}: {device.problem}")
+            print(f"{device.id if device.engines else 'Not on offer'}: {problem_of(device)}")

@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 from ..client.control import Control
 from ..protocol.control import (
+    PAIRING_ALLOWS,
     PAIRING_WARNING,
     AnswerRequest,
     ConfirmPairing,
@@ -97,7 +98,7 @@ def answer_request(control: Control) -> Exchange:
         gone = Exchange(request.id, request.peer, request.address, "failed")
         return next((each for each in control(GetRequests()) if each.id == request.id), gone)
 
-    note(f"{request.peer} ({request.address}) asks to borrow from this machine.\n{PAIRING_WARNING}")
+    note(f"{request.peer} ({request.address}) asks to borrow from this machine.\n{PAIRING_ALLOWS}\n{PAIRING_WARNING}")
     while True:
         try:
             code = _ask(f"Type the six digits that {request.peer} shows, or nothing to decline:", lambda: latest().over)

@@ -13,6 +13,7 @@ from ..client.target import resolve_target
 from ..protocol.control import GetStatus
 from ..protocol.errors import BadInput, Error
 from ..system import become
+from .common import start_node
 
 
 def run(
@@ -44,7 +45,7 @@ def run(
         variables[program.GRACE] = str(grace)
     # A program needs no node, but one finds a lender whose address has changed.
     with contextlib.suppress(Error):
-        if control.start():
+        if start_node(control):
             control(GetStatus(settled=True))
     sys.stderr.flush()
     become([interpreter, *arguments], variables)

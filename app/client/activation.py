@@ -6,8 +6,8 @@ import threading
 from time import perf_counter
 from typing import Any
 
+from ..protocol.devices import TORCH
 from ..protocol.errors import BadInput, SetupError
-from ..protocol.lease import TORCH
 from ..protocol.report import Report
 from ..protocol.tensors import REQUIREMENT, SUPPORTED, supported
 from ..store.files import home

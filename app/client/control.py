@@ -62,16 +62,24 @@ class Control:
             return False
         return True
 
-    def start(self, *options: str, **environment: str) -> subprocess.Popen[bytes] | None:
-        """Start a node in the background unless one runs. Return its process if this call started it."""
+    def crashed(self) -> bool:
+        """Whether a node that does not answer left without tidying up."""
+        return (self.home / RunningNode.FILE).exists()
+
+    def start(self, *options: str, tied: bool = False, **environment: str) -> subprocess.Popen[bytes] | None:
+        """Start a node in the background unless one runs. Return its process if this call started it.
+
+        A `tied` node stops when this process ends, however that comes about. Keep what is returned until then.
+        """
         if self.running():
             return None
         log = self.home / LOG_FILE
-        with writing(log), log.open("wb") as output:
+        with writing(log), log.open("ab" if self.crashed() else "wb") as output:  # the log may say why it crashed
             process = start_apart(
-                [sys.executable, "-P", "-m", "neargpu", "serve", "--background", *options],
+                [sys.executable, "-P", "-m", "neargpu", "serve", "--background", *["--tied"] * tied, *options],
                 {**os.environ, **environment, "NEARGPU_HOME": str(self.home)},
-                output=output,
+                subprocess.PIPE if tied else subprocess.DEVNULL,
+                output,
             )
         deadline = time.monotonic() + _START_S
         while not self.running():

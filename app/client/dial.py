@@ -22,10 +22,10 @@ class Refused(Unreachable):
     """The lender's machine is there, and nothing listens on the port."""
 
 
-def identity_changed(name: str, address: object) -> IdentityChanged:
+def identity_changed(lender: Lender, address: object) -> IdentityChanged:
     return IdentityChanged(
-        f"The machine at {address} is not the {name} that you paired with: its certificate has changed. "
-        f"If its owner confirms a reinstall, run `neargpu unpair {quoted(name)}` and pair again."
+        f"The machine at {address} is not the {lender.name} that you paired with: its certificate has changed. "
+        f"If its owner confirms a reinstall, run `neargpu unpair {quoted(lender.name, lender.id)}` and pair again."
     )
 
 
@@ -49,7 +49,7 @@ def _connect(lender: Lender, address: Address) -> ssl.SSLSocket:
         connection = context.wrap_socket(plain)
     if fingerprint_of(connection.getpeercert(binary_form=True) or b"") != lender.fingerprint:
         connection.close()
-        raise identity_changed(lender.name, address)
+        raise identity_changed(lender, address)
     return connection
 
 

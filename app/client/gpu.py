@@ -14,9 +14,9 @@ import msgspec
 import numpy as np
 
 from ..protocol.control import PostFigures
-from ..protocol.devices import Device
+from ..protocol.devices import ARRAYS, Device
 from ..protocol.errors import BadInput, Error, SetupError
-from ..protocol.lease import ARRAYS, Open, Synchronize
+from ..protocol.lease import Open, Synchronize
 from ..protocol.limits import DEFAULT_GRACE_S, MAX_GRACE_S
 from ..protocol.report import Report
 from ..protocol.version import FEATURES, VERSIONS
@@ -40,6 +40,9 @@ class Gpu:
 
     def __init__(self, lease: Lease, control: Control) -> None:
         self.xp: Any = make_namespace(lease)
+        path = Path(sys.argv[0] if sys.argv else "")
+        # What the window's panel calls this program.
+        self.program = (path.parent if path.name == "__main__.py" else path).name.removeprefix("-c") or "Python"
         self._lease = lease
         self._control = control
         self._closed = threading.Event()
@@ -84,11 +87,11 @@ class Gpu:
     def _post_figures(self) -> None:
         """Feed the window's panel, if a node runs."""
         lease, running = self._lease, True
-        name = Path(sys.argv[0] if sys.argv else "").name.removeprefix("-c") or "Python"
         while running:
             running = not lease.over
+            figures = PostFigures(lease.id, lease.lender.id, lease.device.id, self.program, running, self.report())
             with contextlib.suppress(Error):
-                self._control(PostFigures(lease.id, lease.lender.id, lease.device.id, name, running, self.report()), 1)
+                self._control(figures, 1)
             if running:
                 self._closed.wait(_FIGURES_EVERY_S)
 
@@ -120,18 +123,18 @@ def borrow(target: str | None = None, *, grace: float | None = None) -> Gpu:
     return open_gpu(target or os.environ.get(program.TARGET) or None, grace, ARRAYS)
 
 
-def open_gpu(target: str | tuple[Lender, str | None] | None, grace: float | None, engine: str) -> Gpu:
+def open_gpu(target: str | tuple[Lender, str | None] | None, grace: float | None, engine: str | None) -> Gpu:
+    """Start `engine` with the lease, so that its faults show at once."""
     meter = Meter(perf_counter())
     meter.enter()
     program.begin_borrowing()
-    if engine == ARRAYS and np.__version__.startswith(
-        "1."
-    ):  # it picks dtypes by value, so its predictions could lose digits
+    # NumPy 1 picks dtypes by value, so its predictions could lose digits.
+    if engine == ARRAYS and np.__version__.startswith("1."):
         raise SetupError(f"This program has NumPy {np.__version__}, and NearGPU needs NumPy 2. Upgrade it.")
     folder = home()
     grace_s = parse_grace(os.environ.get(program.GRACE, DEFAULT_GRACE_S) if grace is None else grace)
     lender, device = target if isinstance(target, tuple) else resolve_target(folder, target)
-    request = Open(VERSIONS, [*FEATURES], device, grace_s, engines=[engine])
+    request = Open(VERSIONS, [*FEATURES], device, grace_s, engines=[engine] if engine else [])
     lease = Lease(folder, lender, request, meter, sync=bool(os.environ.get(program.SYNC)))
     program.count(meter)
     return Gpu(lease, Control(folder))

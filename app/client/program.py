@@ -17,6 +17,7 @@ from ..protocol.errors import (
     Unreachable,
     VersionMismatch,
 )
+from ..protocol.figures import advice
 from .meter import Meter, combine, inside_any_s
 
 TARGET = "NEARGPU_TARGET"
@@ -70,4 +71,4 @@ def finish(wall_s: float) -> None:
         sys.stdout.flush()
     unused = 'NearGPU: this process opened no lease. Use PyTorch\'s "cuda" device, or neargpu.borrow().'
     if _meters or not (_tried or isinstance(getattr(sys, "last_value", None), Error)):
-        print(report if _meters else unused, file=sys.stderr)
+        print(f"{report}\n  {advice(report)}" if _meters else unused, file=sys.stderr)

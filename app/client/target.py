@@ -45,7 +45,7 @@ def resolve_target(home: Path, target: str | None) -> tuple[Lender, str | None]:
         known = ", ".join(lender.name for lender in pairings.lenders) or "nobody"
         raise NotPaired(
             f"This machine is not paired with {peer!r} (it borrows from {known}). "
-            f"See who is nearby with `neargpu peers`, then run `neargpu pair {quoted(peer)}`."
+            f"See who is nearby with `neargpu peers`, then run `neargpu pair {quoted(peer, 'PEER')}`."
         )
     if device is None:
         device = next((uuid for lender, uuid in attached if lender is lenders[0]), None)

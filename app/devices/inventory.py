@@ -5,9 +5,9 @@ import time
 
 import msgspec
 
-from ..protocol.devices import Device
-from ..protocol.lease import ARRAYS, TORCH, Engines
-from ..protocol.tensors import REQUIREMENT as TORCH_REQUIREMENT
+from ..protocol.devices import ARRAYS, TORCH, Device
+from ..protocol.lease import Engines
+from .builds import Builds
 from .cpu import Cpu
 from .nvidia import NvidiaGpus
 
@@ -19,32 +19,36 @@ class Inventory:
         self._nvidia = NvidiaGpus()
         self._cpu = Cpu()
         self._engines = Engines({}, {})
-        self._python = ""
+        self._read_with = self._engines
         self._devices: list[Device] = []
         self._read_at = -_FRESH_S
         self._reading = asyncio.Lock()
 
-    def set_engines(self, engines: Engines, python: str) -> None:
-        self._engines, self._python = engines, python
-        self._read_at = -_FRESH_S
+    def set_engines(self, engines: Engines) -> None:
+        self._engines = engines
 
     async def devices(self) -> list[Device]:
         async with self._reading:
-            if time.monotonic() - self._read_at > _FRESH_S:
+            if time.monotonic() - self._read_at > _FRESH_S or self._read_with is not self._engines:
+                self._read_with = self._engines
                 # NVML can take tens of milliseconds, which a relayed call must not wait for.
-                self._devices = await asyncio.to_thread(self._read)
+                self._devices = await asyncio.to_thread(self._read, self._engines)
                 self._read_at = time.monotonic()
-                for device in self._devices:
-                    self._fit_engines(device)
         return self._devices
 
-    def _read(self) -> list[Device]:
-        return [*self._nvidia.read(), *map(msgspec.structs.replace, self._engines.devices), self._cpu.read()]
+    def builds_for(self, device: Device) -> Builds | str:
+        return self._nvidia.builds_for(device)
 
-    def _fit_engines(self, device: Device) -> None:
-        device.engines = self._engines.usable.get(device.kind, [])
-        device.problem = self._engines.problems.get(device.kind)
-        if device.problem and device.kind == "cuda" and "cpu" in self._engines.usable:
-            packages = {ARRAYS: self._nvidia.cupy_package(), TORCH: TORCH_REQUIREMENT}
-            missing = " ".join(f'"{package}"' for engine, package in packages.items() if engine not in device.engines)
-            device.problem += f". Run: {self._python} -m pip install {missing}"
+    def _read(self, engines: Engines) -> list[Device]:
+        devices = [*self._nvidia.read(), *map(msgspec.structs.replace, engines.devices), self._cpu.read()]
+        for device in devices:
+            device.engines = engines.usable.get(device.kind, [])
+            device.problem = engines.problems.get(device.kind)
+            if device.kind == "cpu":  # it is what would be shared in that GPU's place
+                device.problem = device.problem or self._nvidia.problem
+            elif device.problem and device.kind == "cuda" and "cpu" in engines.usable:
+                if isinstance(builds := self.builds_for(device), str):
+                    device.problem += f". {builds}"
+                else:
+                    device.installable = [engine for engine in (ARRAYS, TORCH) if engine not in device.engines]
+        return devices

@@ -6,6 +6,8 @@ from typing import Any
 import pynvml
 
 from ..protocol.devices import Device
+from ..system import has_nvidia_card
+from .builds import Builds, suitable
 
 
 def _guarded(query: Callable[..., Any], *args: Any) -> Any:
@@ -18,15 +20,18 @@ def _guarded(query: Callable[..., Any], *args: Any) -> Any:
 
 class NvidiaGpus:
     def __init__(self) -> None:
+        self.problem: str | None = None  # why a GPU that is there cannot be listed
         self._ready = False
+        self._has_card = has_nvidia_card()
 
     def read(self) -> list[Device]:
         if not self._ready:  # tried each time: a driver may load after the node starts
             try:
                 pynvml.nvmlInit()
-            except (pynvml.NVMLError, OSError):
+            except (pynvml.NVMLError, OSError) as error:
+                self.problem = self._explain(error)
                 return []
-            self._ready = True
+            self._ready, self.problem = True, None
         found = map(self._read_one, range(_guarded(pynvml.nvmlDeviceGetCount) or 0))
         return [device for device in found if device is not None]
 
@@ -50,7 +55,17 @@ class NvidiaGpus:
             temperature=_guarded(pynvml.nvmlDeviceGetTemperature, handle, pynvml.NVML_TEMPERATURE_GPU),
         )
 
-    def cupy_package(self) -> str:
-        """Name the build of CuPy that suits the driver."""
-        version = _guarded(pynvml.nvmlSystemGetCudaDriverVersion) if self._ready else None
-        return f"cupy-cuda{13 if version and version >= 13000 else 12}x[ctk]"
+    def _explain(self, error: Exception) -> str | None:
+        code = getattr(error, "value", None)
+        if code == pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH:
+            return "The NVIDIA driver has been updated, so its GPU cannot be used until this machine restarts"
+        if self._has_card:
+            state = "installed" if code == pynvml.NVML_ERROR_LIBRARY_NOT_FOUND else "running"
+            return f"This machine has an NVIDIA GPU, but its driver is not {state}. Install the driver, and restart"
+        return None
+
+    def builds_for(self, device: Device) -> Builds | str:
+        version = _guarded(pynvml.nvmlSystemGetCudaDriverVersion)
+        handle = _guarded(pynvml.nvmlDeviceGetHandleByIndex, int(device.id.partition(":")[2]))
+        capability = None if handle is None else _guarded(pynvml.nvmlDeviceGetCudaComputeCapability, handle)
+        return suitable((version // 1000, version % 1000 // 10) if version else None, capability)

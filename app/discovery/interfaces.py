@@ -3,6 +3,7 @@
 import ipaddress
 import os
 import socket
+from dataclasses import dataclass
 
 import psutil
 
@@ -33,16 +34,35 @@ def interfaces() -> dict[str, str]:
         for entry in entries
         if entry.family in (socket.AF_INET, socket.AF_INET6) and (name not in states or states[name].isup)
     ]
-    found.sort(key=lambda item: (item[0].is_loopback, item[1].lower().startswith(_VIRTUAL), item[0].version))
+    found.sort(key=lambda item: (item[0].is_loopback, is_virtual(item[1]), item[0].version))
     # A link-local IPv6 address means nothing without the other machine's name for the link.
     return {str(ip): name for ip, name in found if ip.version == 4 or not ip.is_link_local}
 
 
-def own_addresses() -> list[str]:
-    """Return the addresses to offer to neighbours: all of them, since we cannot know which they can reach."""
-    if confined := confinement():
-        return [confined]
-    return [host for host in interfaces() if not is_loopback(host)] or ["127.0.0.1"]
+def is_virtual(interface: str) -> bool:
+    return interface.lower().startswith(_VIRTUAL)
+
+
+@dataclass
+class Network:
+    """Where this node listens, announces itself and looks for others."""
+
+    chosen: list[str]  # interfaces, by name; empty for all
+
+    @property
+    def everywhere(self) -> bool:
+        return not (self.chosen or confinement())
+
+    def addresses(self) -> list[str]:
+        """Return every address that is allowed, since we cannot know which a neighbour can reach."""
+        if confined := confinement():
+            return [confined]
+        hosts = [
+            host
+            for host, name in interfaces().items()
+            if (name in self.chosen if self.chosen else not is_loopback(host))
+        ]
+        return hosts or ["127.0.0.1"]
 
 
 def is_loopback(host: str) -> bool:

@@ -5,7 +5,6 @@ An announcement is only a hint. A killed host's stays in caches for twenty minut
 
 import asyncio
 import contextlib
-import logging
 import secrets
 import sys
 import time
@@ -27,7 +26,7 @@ from ..protocol.addresses import Address
 from ..protocol.limits import MAX_ADDRESSES, MAX_ANNOUNCEMENTS
 from ..protocol.text import plain_text
 from ..protocol.version import VERSIONS
-from .interfaces import confinement, is_loopback, own_addresses
+from .interfaces import Network, confinement, is_loopback
 
 SERVICE = "_neargpu._tcp.local."
 
@@ -37,8 +36,6 @@ _QUERY, _PTR, _SRV, _INTERNET = 0, 12, 33, 1
 _CHECK_S = 1.0
 _SLEPT_S = 10.0
 _ANSWER_S = 1.6  # a responder may hold back an answer for a second if it has just sent it
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -52,8 +49,10 @@ class Announcement:
 
 
 class Mdns:
-    def __init__(self, changed: Callable[[], None]) -> None:
+    def __init__(self, network: Network, changed: Callable[[], None]) -> None:
         self.heard: dict[str, Announcement] = {}
+        self.fault: str | None = None  # why mDNS cannot be used
+        self._network = network
         self._changed = changed
         self._zeroconf: AsyncZeroconf | None = None
         self._browser: AsyncServiceBrowser | None = None
@@ -69,7 +68,7 @@ class Mdns:
         try:
             while True:
                 before = time.time()
-                if (addresses := await asyncio.to_thread(own_addresses)) != known or self._zeroconf is None:
+                if (addresses := await asyncio.to_thread(self._network.addresses)) != known or self._zeroconf is None:
                     known = addresses if await self._bind(addresses) else []
                 await asyncio.sleep(_CHECK_S * 2)
                 if time.time() - before > _SLEPT_S:
@@ -92,8 +91,9 @@ class Mdns:
                 await self._zeroconf.async_update_interfaces(hosts, version)
             await self._publish()
         except (OSError, RuntimeError, ZeroconfError) as error:
-            log.debug("mDNS is not available yet: %s", error)
+            self.fault = str(error) or type(error).__name__
             return False
+        self.fault = None
         self.ask()
         self._changed()
         return True
@@ -112,7 +112,11 @@ class Mdns:
                 return
             if self._broadcast is not None:
                 self._broadcast.cancel()  # a late repeat would undo what follows
-            previous, self._service = self._service, self._offer and _service_info(*self._offer)
+            previous = self._service
+            self._service = self._offer and _service_info(*self._offer, self._network.addresses())
+            if previous and self._service and previous.name != self._service.name:
+                await (await self._zeroconf.async_unregister_service(previous))
+                previous = None
             if self._service is None:
                 sending = previous and await self._zeroconf.async_unregister_service(previous)
             elif previous is None:
@@ -183,7 +187,7 @@ def _query(name: str, kind: int) -> DNSOutgoing:
     return query
 
 
-def _service_info(node_id: str, name: str, port: int) -> AsyncServiceInfo:
+def _service_info(node_id: str, name: str, port: int, hosts: list[str]) -> AsyncServiceInfo:
     label = name.replace(".", " ").encode()[:48].decode(errors="ignore")  # an instance name holds 63 bytes
     properties = {
         "protocol": str(VERSIONS.newest),
@@ -198,7 +202,7 @@ def _service_info(node_id: str, name: str, port: int) -> AsyncServiceInfo:
         port=port,
         properties=properties,
         server=f"neargpu-{node_id}.local.",
-        parsed_addresses=own_addresses()[:MAX_ADDRESSES],
+        parsed_addresses=hosts[:MAX_ADDRESSES],
     )
 
 

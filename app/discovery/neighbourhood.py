@@ -4,16 +4,17 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections import deque
+from collections import defaultdict, deque
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..protocol.addresses import Address, peer_id
-from ..protocol.control import HISTORY_S, Latency
+from ..protocol.control import HISTORY_S, Sample
 from ..protocol.errors import StoreError
 from ..protocol.limits import MAX_ADDRESSES
 from ..store.choices import Choices
 from ..store.pairings import Lender, Pairings
+from .interfaces import Network
 from .mdns import Announcement, Mdns
 from .route import Route
 
@@ -25,6 +26,9 @@ _CLEARLY_FASTER = 0.7  # so that two equal paths do not take turns
 _FIRST_ANSWERS_S = 1.3  # for mDNS answers to reach a node that has just started
 
 log = logging.getLogger(__name__)
+
+_Round = tuple[float, float, float, dict[str, tuple[float | None, int | None]]]
+"""When, the median and the p99, and each device's load and memory in use."""
 
 
 @dataclass
@@ -68,8 +72,8 @@ class Neighbour:
 
 
 class Neighbourhood:
-    def __init__(self, home: Path, own_fingerprint: str) -> None:
-        self.mdns = Mdns(self._on_announcements)
+    def __init__(self, home: Path, own_fingerprint: str, network: Network) -> None:
+        self.mdns = Mdns(network, self._on_announcements)
         self.remembered: list[Address] = []
         self._home = home
         self._own_fingerprint = own_fingerprint
@@ -78,7 +82,7 @@ class Neighbourhood:
         self._visiting: list[Address] = []
         self._in_use: dict[str, Route] = {}
         self._blocked: set[str] = set()  # announcements that answer mDNS but not our probes
-        self._history: dict[str, deque[tuple[float, float, float]]] = {}
+        self._history: dict[str, deque[_Round]] = {}
         self._started = time.monotonic()
         self._watched_until = 0.0
         self._news = asyncio.Event()
@@ -163,10 +167,16 @@ class Neighbourhood:
     def is_own(self, route: Route) -> bool:
         return route.fingerprint == self._own_fingerprint
 
-    def latency(self, fingerprint: str) -> list[Latency]:
-        now = time.monotonic()
-        samples = self._history.get(fingerprint, ())
-        return [Latency(now - at, median, p99) for at, median, p99 in samples if now - at <= HISTORY_S]
+    def samples(self) -> dict[str, list[Sample]]:
+        """Return the recent probes of each neighbour's devices, by PEER ID/DEVICE."""
+        now, found = time.monotonic(), defaultdict[str, list[Sample]](list)
+        for fingerprint, history in self._history.items():
+            prefix = f"{peer_id(fingerprint)}/"
+            for at, median, p99, devices in history:
+                if now - at <= HISTORY_S:
+                    for device, usage in devices.items():
+                        found[prefix + device].append(Sample(now - at, median, p99, *usage))
+        return found
 
     # What routes ask of their owner
 
@@ -186,7 +196,8 @@ class Neighbourhood:
             online = self._choose_path(fingerprint)
             if online and online[0] is route and (latency := route.latency_ms()):
                 history = self._history.setdefault(fingerprint, deque(maxlen=4 * HISTORY_S))
-                history.append((time.monotonic(), *latency))
+                usage = {device.id: (device.utilization, device.memory_used) for device in route.offer.devices}
+                history.append((time.monotonic(), *latency, usage))
             if online and fingerprint in self._lenders:
                 self._store_addresses(self._lenders[fingerprint], [each.address for each in online])
                 if any(address not in self._routes for address in route.offer.addresses):

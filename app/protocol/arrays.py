@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from .devices import ARRAYS
 from .errors import Unsupported, blended
-from .lease import ARRAYS, Spec
+from .lease import Spec
 from .limits import CHUNK_BYTES
 
 ENGINE = ARRAYS

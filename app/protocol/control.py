@@ -11,7 +11,9 @@ from .report import Report
 
 CONTROL_VERSION = 1
 HISTORY_S = 60  # how far back the live figures go
+TEST_DRIVE = "a test drive"  # in place of a program's name
 
+PAIRING_ALLOWS = "Pairing lets it compute on whatever you share, whenever you share it, until you unpair."
 PAIRING_WARNING = (
     "The lender can see the data that the borrower sends. The worker is not sandboxed, so a hostile borrower "
     "might take over the owner's account. Pair only with people you trust."
@@ -48,6 +50,7 @@ class Lease(msgspec.Struct):
     pid: int
     age_s: float
     connected: bool
+    memory_used: int | None = None  # by its arrays and tensors, when its worker last had a moment to say
 
 
 class Pairing(msgspec.Struct):
@@ -86,10 +89,14 @@ class Exchange(msgspec.Struct):
         return self.state in ("paired", "failed")
 
 
-class Latency(msgspec.Struct, array_like=True):
+class Sample(msgspec.Struct, array_like=True, gc=False):
+    """One round of probes."""
+
     age_s: float
     median_ms: float
     p99_ms: float
+    utilization: float | None
+    memory_used: int | None
 
 
 class Traffic(msgspec.Struct, array_like=True):
@@ -107,10 +114,55 @@ class Activity(msgspec.Struct):
 
     peer_id: str
     device: str
-    program: str  # the newest one
-    running: bool
+    program: str  # the newest one, which `lease` and `report` are also of
+    lease: str
+    running: int  # how many
     report: Report
     traffic: list[Traffic]
+
+
+class Trial(msgspec.Struct, kw_only=True):
+    """What a test drive measured. A figure is None until its turn has come."""
+
+    peer_id: str
+    device: str
+    label: str  # NAME on PEER
+    wait_median_ms: float | None = None
+    wait_p99_ms: float | None = None
+    up_bytes_per_s: float | None = None
+    down_bytes_per_s: float | None = None
+    matmul_size: int | None = None
+    matmul_here_s: float | None = None
+    matmul_there_s: float | None = None
+
+
+class Installation(msgspec.Struct):
+    """The latest attempt to install a GPU's engines."""
+
+    device: str
+    state: Literal["running", "done", "failed", "cancelled"]
+    step: str  # what is under way, or how it ended
+    share: float | None = None  # of the step, where it is a download
+
+
+class Preferences(msgspec.Struct, kw_only=True):
+    """The node's settings, and what they can be chosen from."""
+
+    name: str
+    port: int
+    interfaces: list[str]  # empty for all
+    worker_python: str | None
+    available: dict[str, list[str]]  # each interface's addresses
+    confined_to: str | None  # NEARGPU_INTERFACE, which overrides `interfaces`
+
+
+class Finding(msgspec.Struct):
+    """One line of a diagnosis."""
+
+    code: str  # stable, for programs
+    level: Literal["ok", "hint", "problem"]
+    text: str
+    command: str | None = None  # that mends it. `text` says where to run it
 
 
 class Snapshot(msgspec.Struct):
@@ -118,8 +170,10 @@ class Snapshot(msgspec.Struct):
     gpus: list[Device]
     peers: list[Peer]
     requests: list[Exchange]
-    latency: dict[str, list[Latency]]  # by peer id
+    samples: dict[str, list[Sample]]  # by PEER ID/DEVICE
     activity: list[Activity]
+    trials: list[Trial]
+    installation: Installation | None
 
 
 T = TypeVar("T")
@@ -154,6 +208,35 @@ class GetRequests(Action[list[Exchange]]):
 
 
 class GetSnapshot(Action[Snapshot]):
+    watching: bool = True  # someone sees the figures, so they are worth brisk probes and a history
+
+
+class GetPreferences(Action[Preferences]):
+    pass
+
+
+class ChangePreferences(Action[Preferences]):
+    """None leaves a setting as it is, and an empty value restores its default."""
+
+    name: str | None = None
+    port: str | None = None
+    interfaces: list[str] | None = None
+    worker_python: str | None = None
+
+
+class Diagnose(Action[list[Finding]]):
+    peer: str | None = None
+
+
+class InstallEngines(Action[Installation]):
+    device: str | None = None
+
+
+class GetInstallation(Action[Installation | None]):
+    pass
+
+
+class CancelInstallation(Action[None]):
     pass
 
 
@@ -220,6 +303,10 @@ class PostFigures(Action[None]):
     program: str
     running: bool
     report: Report
+
+
+class PostTrial(Action[None]):
+    trial: Trial
 
 
 class Quit(Action[None]):

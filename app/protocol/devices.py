@@ -9,6 +9,8 @@ from .text import folded, plain_text
 
 Count = Annotated[int, msgspec.Meta(ge=0)]
 
+ARRAYS, TORCH = "arrays", "torch"  # the engines
+
 
 class Device(msgspec.Struct, kw_only=True):
     """One GPU, or the CPU. What is unknown is None, never 0. Sizes are bytes."""
@@ -23,7 +25,8 @@ class Device(msgspec.Struct, kw_only=True):
     uuid: str | None = None  # what shares and attachments store; withheld from unpaired neighbours
     temperature: int | None = None  # degrees Celsius; for the owner only
     memory_limit: Count | None = None  # set by the owner of a shared device
-    problem: str | None = None  # why it lacks an engine; for the owner only
+    problem: str | None = None  # why it lacks an engine, or why a GPU is not listed; for the owner only
+    installable: Annotated[list[str], msgspec.Meta(max_length=8)] = []  # missing engines that NearGPU can install
 
     def __post_init__(self) -> None:
         self.id, self.name, self.kind = plain_text(self.id), plain_text(self.name), plain_text(self.kind)
@@ -31,7 +34,19 @@ class Device(msgspec.Struct, kw_only=True):
 
     def offered(self, paired: bool) -> "Device":
         """Return what a neighbour may know."""
-        return msgspec.structs.replace(self, uuid=self.uuid if paired else None, temperature=None, problem=None)
+        uuid = self.uuid if paired else None
+        return msgspec.structs.replace(self, uuid=uuid, temperature=None, problem=None, installable=[])
+
+    @property
+    def memory_used(self) -> int | None:
+        if not self.memory_total or self.memory_free is None:
+            return None
+        return max(0, self.memory_total - self.memory_free)
+
+    def libraries(self, engines: Iterable[str]) -> list[str]:
+        """Name engines as people know them."""
+        names = {TORCH: "PyTorch", ARRAYS: "CuPy" if self.kind == "cuda" else "NumPy"}
+        return [names.get(engine, engine) for engine in sorted(engines, reverse=True)]
 
 
 D = TypeVar("D", bound=Device)

@@ -19,8 +19,6 @@ PATH = "/lease"
 UPGRADE = "neargpu-lease"
 HEADER = "NearGPU-Lease"  # holds Open in the request and Opened in the response, in base64
 
-ARRAYS, TORCH = "arrays", "torch"  # the engines
-
 Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e9)]
 Slot = Annotated[int, msgspec.Meta(ge=0, lt=MAX_TEMPLATES)]
 

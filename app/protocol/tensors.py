@@ -11,8 +11,8 @@ from typing import Annotated, Final
 
 import msgspec
 
-from .devices import Count
-from .lease import TORCH, Spec
+from .devices import TORCH, Count
+from .lease import Spec
 
 ENGINE = TORCH
 

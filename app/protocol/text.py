@@ -7,6 +7,7 @@ from .limits import MAX_NAME
 # These reorder the text around them, so a name could disguise the rest of its line.
 _DIRECTION_MARKS = frozenset("\u061c\u200e\u200f\u202a\u202b\u202c\u202d\u202e\u2066\u2067\u2068\u2069")
 _QUOTES = "\"'`<>\u2018\u2019\u201c\u201d"
+_LIVE_IN_QUOTES = frozenset('"$`\\!%\u201c\u201d\u201e')  # in sh, cmd or PowerShell
 
 
 def plain_text(text: str, limit: int = MAX_NAME) -> str:
@@ -30,6 +31,8 @@ def folded(name: str) -> str:
     return typed(name).casefold().replace("\u2019", "'")
 
 
-def quoted(word: str) -> str:
-    """Quote a name for a suggested command, if it needs it."""
-    return word if all(letter.isalnum() or letter in "-_.:/" for letter in word) else f'"{word}"'
+def quoted(name: str, otherwise: str) -> str:
+    """Write a name for a command that someone may paste. One that some shell would act on gives way to `otherwise`."""
+    if name.startswith("-") or _LIVE_IN_QUOTES.intersection(name):
+        return otherwise
+    return name if all(letter.isalnum() or letter in "-_.:/" for letter in name) else f'"{name}"'

@@ -25,6 +25,7 @@ class Settings(StoredFile, forbid_unknown_fields=True):
 
     name: str | None = None  # what neighbours see; the host name if unset
     port: Annotated[int, msgspec.Meta(ge=0, le=65535)] = DEFAULT_PORT  # 0 takes any free port
+    interfaces: list[str] = msgspec.field(default_factory=list)  # by name; all of them if empty
     worker_python: str | None = None  # the interpreter or environment with the engines; NearGPU's own if unset
 
     @property
@@ -47,6 +48,11 @@ def _loosely(text: str) -> Any:
     return json.loads(text.strip("\x1a\0").rstrip() or "{}", object_pairs_hook=_tidy)
 
 
+def _listed(names: str | list[Any]) -> list[Any]:
+    """One name, or several with commas, may stand for a list."""
+    return [name for name in names.split(",") if name.strip()] if isinstance(names, str) else names
+
+
 def _tidy(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     record: dict[str, Any] = {}
     for written, value in pairs:
@@ -54,4 +60,6 @@ def _tidy(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         if key in record:
             raise ValueError(f"`{key}` is given twice")
         record[key] = (value.strip() or None) if isinstance(value, str) else value
+    if isinstance(names := record.get("interfaces"), str | list):
+        record["interfaces"] = [name.strip() if isinstance(name, str) else name for name in _listed(names)]
     return {key: value for key, value in record.items() if value is not None}

@@ -1,57 +1,48 @@
 """The cards down the left: this computer's devices, and the neighbours'."""
 
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable
 
 from PySide6.QtCore import Qt
 from PySide6.QtGui import QFocusEvent
-from PySide6.QtWidgets import QPushButton, QWidget
-from shiboken6 import isValid
+from PySide6.QtWidgets import QWidget
 
-from ..protocol.control import Detach, EndLease, ForgetAddress, Lease, Share, Status, Unpair, Unshare
+from ..protocol import control as api
+from ..protocol import figures
 from ..protocol.devices import Device
 from ..protocol.sizes import format_size
-from . import figures
-from .model import Model, Nearby
-from .widgets import Bar, Card, Sparkline, Stack, Text, button, column, restyle, row
+from .dialogs.limit import LimitDialog
+from .dialogs.pairing import pair
+from .dialogs.troubleshoot import TroubleshootDialog
+from .gauges import Bar, Sparkline
+from .layouts import Stack, column, holder, row
+from .model import Model, Work
+from .nearby import Nearby
+from .widgets import Button, Card, Name, Text, restyle, show_if
 
 _SLOW_MS = 3.0  # Wi-Fi rather than a cable
 _SPARK_SAMPLES = 30
 
-Work = Coroutine[None, None, object]
-
 
 class _DeviceCard(Card):
-    """What both kinds of card show, and a button that stays disabled until its work is done."""
+    """What both kinds of card show."""
 
     def __init__(self, model: Model) -> None:
         super().__init__()
-        self.title, self.state = Text(style="title"), Text(style="muted")
+        self.title, self.state = Name(style="title"), Name(style="muted")
         self.memory, self.load, self.problem = Text(style="muted"), Text(style="muted"), Text(style="muted", wrap=True)
-        self.action: QPushButton = button("", self._act)
+        self.action = Button("", lambda: self.action.work(model, self._work()) if self._work else None)
         self._model = model
         self._bar = Bar(6)
         self._work: Callable[[], Work] | None = None
-        self._top = row(column(self.title, self.state, spacing=3), self.action)
-        self._top.setStretch(0, 1)
+        self._top = row(column(self.title, self.state, spacing=3), self.action, stretch=[0])
         self._usage = column(self._bar, row(self.memory, None, self.load))
 
     def _offer(self, text: str, work: Callable[[], Work] | None, primary: bool = False) -> None:
         self._work = work
         self.action.setText(text)
-        self.action.setVisible(work is not None)
+        self.action.setAccessibleName(f"{text}: {self.accessibleName()}")
+        show_if(self.action, work)
         restyle(self.action, "primary", primary)
-
-    def _act(self) -> None:
-        async def once(work: Work) -> None:
-            self.action.setEnabled(False)
-            try:
-                await work
-            finally:
-                if isValid(self):  # the card may have gone meanwhile
-                    self.action.setEnabled(True)
-
-        if self._work is not None:
-            self._model.spawn(once(self._work()))
 
     def _show_usage(self, device: Device, colour: str) -> None:
         share, words = figures.memory(device)
@@ -59,59 +50,91 @@ class _DeviceCard(Card):
         self.memory.setText(words)
         self.load.setText(figures.load(device))
 
-    def _show_problem(self, problem: str | None) -> None:
-        self.problem.say(problem or "", "amber")
-        self.problem.setVisible(problem is not None)
-
 
 class LeaseRow(QWidget):
     def __init__(self, model: Model, lease_id: str) -> None:
         super().__init__()
-        self.text = Text()
-        self.end = button("End", lambda: model.spawn(model.ask(EndLease(lease_id))), "link")
-        self.setLayout(row(self.text, None, self.end))
+        self.who, self.amount = Name(), Text(style="muted")
+        self.end = Button("End", lambda: self.end.work(model, model.ask(api.EndLease(lease_id))), "link")
+        self.setLayout(row(self.who, self.amount, self.end, stretch=[0]))
 
-    def show_lease(self, lease: Lease) -> None:
-        doing = "is borrowing" if lease.connected else "is reconnecting"
-        self.text.setText(figures.joined(f"{lease.peer} {doing}", figures.duration(lease.age_s)))
+    def show_lease(self, lease: api.Lease) -> None:
+        held = "memory unknown" if lease.memory_used is None else format_size(lease.memory_used)
+        self.who.setText(f"{lease.peer} {'is borrowing' if lease.connected else 'is reconnecting'}")
+        self.amount.setText(figures.joined(held, figures.duration(lease.age_s)))
+        self.end.setAccessibleName(f"End the lease of {lease.peer}")
 
 
 class OwnCard(_DeviceCard):
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, device: Device) -> None:
         super().__init__(model)
-        self.leases = Stack(lambda lease_id: LeaseRow(model, lease_id), spacing=4)
-        self.fill(self._top, self._usage, self.problem, self.leases, spacing=12)
+        self.limit, self.step = Text(style="muted"), Name(style="muted")
+        self.change = Button("Change", lambda: LimitDialog(self.window(), model, self._device), "link")
+        self.install = Button("", lambda: self.install.work(model, model.ask(api.InstallEngines(device.uuid))))
+        self.cancel = Button("Cancel", lambda: self.cancel.work(model, model.ask(api.CancelInstallation())), "link")
+        self.progress = Bar(6)
+        self.leases = Stack(lambda lease_id: LeaseRow(model, lease_id), spacing=6)
+        self._device = device
+        self._installing = holder(column(row(self.step, self.cancel, stretch=[0]), self.progress))
+        self.change.setAccessibleName(f"Change the memory limit of {device.name}")
+        self.cancel.setAccessibleName("Cancel the installation")
+        self.setAccessibleName(device.name)
+        limit = row(self.limit, None, self.change)
+        self.fill(self._top, self._usage, limit, self.problem, self.install, self._installing, self.leases, spacing=9)
 
-    def show_device(self, device: Device, status: Status, has_gpu: bool) -> None:
+    def show_device(self, device: Device, snapshot: api.Snapshot) -> None:
+        self._device, model, status = device, self._model, snapshot.status
         shared = any(each.uuid == device.uuid for each in status.shared)
-        limit = f", up to {format_size(device.memory_limit)} a program" if device.memory_limit else ""
-        heat = None if device.temperature is None else f"{device.temperature} °C"
-        only_cpu = None if has_gpu else "no NVIDIA GPU was found"
-        self.title.setText(device.name)
-        self.state.say(figures.joined(f"Shared{limit}" if shared else "Not shared", heat, only_cpu), "green" * shared)
-        self._show_usage(device, "green" if shared else "grey")
-        self._show_problem(device.problem or (status.problem if shared else None))
-        if shared:
-            self._offer("Stop sharing", lambda: self._model.ask(Unshare(device.uuid)))
-        else:
-            self._offer("Share", lambda: self._model.ask(Share(device.uuid)), primary=True)
         leases = [lease for lease in status.leases if lease.device == device.id]
+        heat = "temperature unknown" if device.temperature is None else f"{device.temperature} °C"
+        alone = "no GPU was found" if len(snapshot.gpus) == 1 and not device.problem else None
+        state = "Not on offer" if shared and status.problem else "Shared" if shared else "Not shared"
+        self.title.setText(device.name)
+        self.state.say(figures.joined(state, alone if device.kind == "cpu" else heat), "green" * (state == "Shared"))
+        self._show_usage(device, "green" if shared else "grey")
+        limit = model.memory_limit(device)
+        self.limit.setText("No memory limit" if limit is None else f"Up to {format_size(limit)} for each program")
+        if shared:
+            self._offer("Take it back" if leases else "Stop sharing", lambda: model.unshare(device))
+        elif device.installable and not device.engines:
+            self._offer("Share", None)
+        else:
+            best = device.kind != "cpu" or len(snapshot.gpus) == 1
+            self._offer("Share", lambda: model.share(device), primary=best)
+        latest = snapshot.installation
+        self._show_engines(device, latest if latest and latest.device == device.id else None, shared and status.problem)
         for line, lease in zip(self.leases.arrange([lease.id for lease in leases]), leases, strict=True):
             line.show_lease(lease)
 
+    def _show_engines(self, device: Device, installation: api.Installation | None, other: str | bool | None) -> None:
+        installing = installation is not None and installation.state == "running"
+        failure = installation.step if installation and installation.state == "failed" and device.installable else None
+        problems = [device.problem and f"{device.problem}.", failure, other]
+        self.problem.say_or_hide("\n".join(each for each in problems if isinstance(each, str)), "amber")
+        self.install.setText(f"Install {' and '.join(device.libraries(device.installable))}")
+        self.install.setToolTip("Downloads the builds that suit the driver, a few GB, into NearGPU's own folder.")
+        restyle(self.install, "primary", not device.engines)
+        show_if(self.install, device.installable and not installing)
+        show_if(self._installing, installing)
+        if installation is not None and installing:
+            share = installation.share
+            self.step.setText(f"{installation.step}…" if share is None else f"{share:.0%} · {installation.step}")
+            self.progress.show_shares([] if share is None else [(share, "blue")])
+
 
 class NearbyCard(_DeviceCard):
-    def __init__(self, model: Model, key: str, attach: Callable[[Nearby], Work]) -> None:
+    def __init__(self, model: Model, key: str) -> None:
         super().__init__(model)
-        self.latency = Text(style="muted")
+        self.latency, self.engines = Text(style="muted"), Name(style="muted")
+        self.troubleshoot = Button("Troubleshoot", self._troubleshoot, "link")
+        self.sparkline = Sparkline()
         self.latency.setAlignment(Qt.AlignmentFlag.AlignRight)
+        self.latency.setFixedWidth(self.sparkline.width())
         self._key = key
-        self._attach = attach
-        self._sparkline = Sparkline()
-        self._usage.insertStretch(0)
-        self._figures = QWidget()
-        self._figures.setLayout(row(self._usage, column(self._sparkline, self.latency, spacing=2), spacing=24))
-        self.fill(self._top, self._figures, self.problem, spacing=8)
+        self._peer = ""
+        self._usage.insertWidget(0, self.engines)
+        self._figures = holder(row(self._usage, column(None, self.sparkline, self.latency, spacing=2), spacing=20))
+        self.fill(self._top, self._figures, self.problem, self.troubleshoot, spacing=6)
         self.setFocusPolicy(Qt.FocusPolicy.StrongFocus)
 
     def focusInEvent(self, event: QFocusEvent) -> None:
@@ -119,27 +142,38 @@ class NearbyCard(_DeviceCard):
             self._model.select(self._key)
         super().focusInEvent(event)
 
+    def _troubleshoot(self) -> None:
+        TroubleshootDialog(self.window(), self._model, self._peer)
+
+    async def _attach(self, nearby: Nearby) -> None:
+        model = self._model
+        if nearby.peer.paired or await pair(self.window(), model, nearby.peer.id or ""):
+            await model.ask(api.Attach(nearby.key))
+            model.select(nearby.key)
+
     def show_nearby(self, nearby: Nearby, selected: bool) -> None:
-        peer, device, attached = nearby.peer, nearby.device, nearby.attached
+        peer, device, model = nearby.peer, nearby.device, self._model
+        attached = nearby.attached if peer.paired else None
+        self._peer = peer.address or peer.name
         restyle(self, "selected", selected)
+        self.setAccessibleName(nearby.label)
         self.title.setText(nearby.title)
         where = peer.name if nearby.title != peer.name else peer.address if peer.address != peer.name else None
-        if attached and peer.paired:
-            self.state.say(figures.joined(where, f"attached as {attached.alias}"), "blue")
-        else:
-            self.state.say(figures.joined(where, "paired" if peer.paired else "not paired yet" if device else None))
-        self._figures.setVisible(device is not None)
-        self._show_problem(peer.problem or (None if device else f"{peer.name} is not sharing this device now."))
+        standing = f"attached as {attached.alias}" if attached else "paired" if peer.paired else "not paired yet"
+        self.state.say(figures.joined(where, standing if device or peer.paired else None), "blue" * bool(attached))
+        show_if(self._figures, device)
+        self.problem.say_or_hide(peer.problem or (None if device else f"{peer.name} is not sharing this now."), "amber")
+        show_if(self.troubleshoot, peer.problem)
         if device is not None:
             colour = "amber" if (peer.rtt_ms or 0) > _SLOW_MS else "green"
             self._show_usage(device, "blue")
-            self._sparkline.show_values([sample.median_ms for sample in nearby.latency[-_SPARK_SAMPLES:]], colour)
+            self.engines.setText(", ".join(device.libraries(device.engines)) or "no engine")
+            self.sparkline.show_values([sample.median_ms for sample in nearby.samples[-_SPARK_SAMPLES:]], colour)
             self.latency.say(figures.milliseconds(peer.rtt_ms), colour)
-        if attached and peer.paired:
-            self._offer("Detach", lambda: self._model.ask(Detach(nearby.key)))
+        if attached:
+            self._offer("Detach", lambda: model.ask(api.Detach(nearby.key)))
         elif device is not None:
             self._offer("Attach", lambda: self._attach(nearby), primary=True)
-        elif peer.remembered:
-            self._offer("Forget", lambda: self._model.ask(ForgetAddress(peer.remembered[0])))
         else:
-            self._offer("Unpair", (lambda: self._model.ask(Unpair(peer.id or ""))) if peer.paired else None)
+            forget = (lambda: model.ask(api.ForgetAddress(peer.remembered[0]))) if peer.remembered else None
+            self._offer("Forget", forget)

@@ -2,97 +2,85 @@
 
 import asyncio
 import contextlib
-import subprocess
 from collections.abc import Callable, Coroutine
-from dataclasses import dataclass
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
-from ..client.control import Control
-from ..protocol.control import Action, Activity, Attached, GetSnapshot, Latency, Peer, Snapshot
+from ..protocol.control import Action, GetSnapshot, Share, Snapshot, Unshare
 from ..protocol.devices import Device
 from ..protocol.errors import Error, NoNode
+from ..store.window import Memory
+from .nearby import Nearby, list_nearby
+from .service import Service
 
-_REFRESH_S = 0.5
+_LIVELY_S, _QUIET_S, _UNSEEN_S = 0.5, 1.0, 2.0  # between refreshes
+_PATIENCE_S = 5.0
 
 T = TypeVar("T")
+Work = Coroutine[None, None, object]
 
 
-@dataclass(frozen=True)
-class Nearby:
-    """One card under Nearby: a neighbour's device, or a neighbour that offers none just now."""
-
-    peer: Peer
-    device: Device | None
-    attached: Attached | None
-    latency: list[Latency]
-    activity: Activity | None
-
-    @property
-    def device_id(self) -> str:
-        return self.device.id if self.device else self.attached.device if self.attached else ""
-
-    @property
-    def key(self) -> str:
-        """Also the target that names it to the node."""
-        return f"{self.peer.id or self.peer.address}/{self.device_id}"
-
-    @property
-    def title(self) -> str:
-        return self.device.name if self.device else self.attached.name if self.attached else self.peer.name
-
-
-def _nearby(snapshot: Snapshot) -> list[Nearby]:
-    found = []
-    for peer in snapshot.peers:
-        devices = {device.id: device for device in peer.devices}
-        attached = {each.device: each for each in snapshot.status.attached if each.peer_id == peer.id}
-        activity = {each.device: each for each in snapshot.activity if each.peer_id == peer.id}
-        latency = snapshot.latency.get(peer.id or "", [])
-        found += [
-            Nearby(peer, devices.get(key), attached.get(key), latency, activity.get(key))
-            for key in devices | attached or [""]
-        ]
-    return sorted(found, key=lambda each: (each.attached is None, not each.peer.online))
+class Message(NamedTuple):
+    text: str
+    good: bool = False
 
 
 class Model:
-    def __init__(self, control: Control) -> None:
+    def __init__(self, service: Service) -> None:
+        self.service = service
+        self.home = service.control.home
+        self.memory = Memory(self.home)
         self.snapshot: Snapshot | None = None
         self.nearby: list[Nearby] = []
-        self.message: str | None = None  # why the last action failed
+        self.message = Message(self.memory.problem) if self.memory.problem else None
         self.node_problem: str | None = None
-        self._starts: list[asyncio.Future[object]] = []
-        self._control = control
+        self.shared_here: set[str] = set()  # the UUIDs that this window put on offer
+        self._seen = True
         self._chosen: str | None = None
+        self._leases: set[str] = set()
         self._subscribers: list[Callable[[], None]] = []
         self._stale = asyncio.Event()
         self._tasks: set[asyncio.Task[None]] = set()
 
     @property
     def selected(self) -> Nearby | None:
-        """What the panel shows: the card last clicked, else one in use, else the first."""
-        chosen = [each for each in self.nearby if each.key == self._chosen]
-        running = [each for each in self.nearby if each.activity and each.activity.running]
-        return next(iter(chosen + running + self.nearby), None)
+        """What the panel shows: the card last clicked or computed on, else the first."""
+        return next((each for each in self.nearby if each.key == self._chosen), next(iter(self.nearby), None))
+
+    @property
+    def shared(self) -> list[Device]:
+        return self.snapshot.status.shared if self.snapshot else []
 
     def subscribe(self, subscriber: Callable[[], None]) -> None:
         self._subscribers.append(subscriber)
 
     def select(self, key: str) -> None:
-        self._chosen = key
-        self._publish()
+        if key != self._chosen:
+            self._chosen = key
+            self.publish()
 
-    def tell(self, message: str | None) -> None:
-        self.message = message
-        self._publish()
+    def tell(self, text: str | None, good: bool = False) -> None:
+        self.message = None if text is None else Message(text, good)
+        self.publish()
+
+    def set_seen(self, seen: bool) -> None:
+        """A window that nobody sees asks for less, and less often."""
+        if seen and not self._seen:
+            self._stale.set()
+        self._seen = seen
+
+    def remember(self) -> None:
+        try:
+            self.memory.save()
+        except Error as error:
+            self.tell(str(error))
 
     async def ask(self, action: Action[T]) -> T:
         try:
-            return await asyncio.to_thread(self._control, action)
+            return await asyncio.to_thread(self.service.control, action)
         finally:
             self._stale.set()
 
-    def spawn(self, work: Coroutine[None, None, object]) -> None:
+    def spawn(self, work: Work) -> None:
         """Do something for a click. An error becomes the message at the top of the window."""
 
         async def guarded() -> None:
@@ -105,47 +93,102 @@ class Model:
         task = asyncio.ensure_future(guarded())
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
+        task.add_done_callback(lambda _: work.close())  # in case it was cancelled before it began
 
-    def start_node(self) -> None:
-        self.spawn(self._start_node())
+    def memory_limit(self, device: Device) -> int | None:
+        """Return the limit in force, or the one that the next click on Share will set."""
+        if any(each.uuid == device.uuid for each in self.shared):
+            return device.memory_limit
+        return self.memory.remembered.memory_limits.get(device.uuid or "")
 
-    async def _start_node(self) -> None:
-        self._starts.append(asyncio.ensure_future(asyncio.to_thread(self._control.start)))
-        await asyncio.shield(self._starts[-1])
+    def remember_limit(self, device: Device, limit: int | None) -> None:
+        limits, uuid = self.memory.remembered.memory_limits, device.uuid or ""
+        if limit is None:
+            limits.pop(uuid, None)
+        else:
+            limits[uuid] = limit
+        self.remember()
+
+    async def share(self, device: Device) -> None:
+        self.shared_here.add(device.uuid or "")
+        await self.ask(Share(device.uuid, str(self.memory_limit(device) or "none")))
+
+    async def unshare(self, device: Device | None = None) -> None:
+        shared = [device] if device else self.shared
+        await self.ask(Unshare(device.uuid if device else None))
+        for each in shared:
+            self.shared_here.discard(each.uuid or "")
+            self.remember_limit(each, each.memory_limit)
+
+    async def restart_node(self) -> None:
+        await self.service.restart()
         self._stale.set()
-
-    async def stop_own_node(self) -> None:
-        """Stop the node if this window started it, even if it is still starting."""
-        outcomes = await asyncio.gather(*self._starts, return_exceptions=True)
-        if any(isinstance(outcome, subprocess.Popen) and outcome.poll() is None for outcome in outcomes):
-            await asyncio.to_thread(self._control.stop)
 
     async def run(self) -> None:
         try:
             try:
-                await self._start_node()
+                await self.service.start()
             except Error as error:
-                self.message = str(error)
+                self.message = Message(str(error))
             while True:
                 self._stale.clear()
                 await self._refresh()
                 with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(_REFRESH_S):
+                    async with asyncio.timeout(self._interval_s()):
                         await self._stale.wait()
         finally:
             for task in self._tasks:
                 task.cancel()
             await asyncio.gather(*self._tasks, return_exceptions=True)
 
+    def _interval_s(self) -> float:
+        if not self._seen:
+            return _UNSEEN_S
+        now = self.snapshot
+        lively = now and (
+            any(each.running for each in now.activity)
+            or any(not each.over for each in now.requests)
+            or (now.installation and now.installation.state == "running")
+        )
+        return _LIVELY_S if lively else _QUIET_S
+
     async def _refresh(self) -> None:
         try:
-            self.snapshot, self.node_problem = await asyncio.to_thread(self._control, GetSnapshot(), 10), None
+            snapshot = await asyncio.to_thread(self.service.control, GetSnapshot(self._seen), _PATIENCE_S)
         except Error as error:
-            stopped = "NearGPU's background service is not running, so nothing is shared or measured."
-            self.snapshot, self.node_problem = None, stopped if isinstance(error, NoNode) else str(error)
-        self.nearby = _nearby(self.snapshot) if self.snapshot else []
-        self._publish()
+            self.snapshot, self.nearby = None, []
+            await self._mourn(error)
+        else:
+            self.service.note_answer(snapshot.status.pid)
+            self.snapshot, self.nearby, self.node_problem = snapshot, list_nearby(snapshot), None
+            if self._seen:
+                self._follow_programs()
+        self.publish()
 
-    def _publish(self) -> None:
+    def _follow_programs(self) -> None:
+        """Turn the panel to the device of a program that has just begun."""
+        active = {each.activity.lease: each for each in self.nearby if each.activity}
+        new = [each for lease, each in active.items() if lease not in self._leases]
+        if new:
+            self._chosen = max(new, key=lambda each: each.activity.running if each.activity else 0).key
+        self._leases = set(active)
+
+    async def _mourn(self, error: Error) -> None:
+        stopped = "NearGPU's background service is not running, so nothing is shared or measured."
+        self.node_problem = stopped if isinstance(error, NoNode) else str(error)
+        if isinstance(error, NoNode) and self.service.deserves_restart():
+            self.publish()
+            try:
+                await self.restart_node()
+            except Error as failure:
+                self.message = Message(str(failure))
+            else:
+                self.node_problem = None
+                self.message = Message(
+                    "NearGPU's background service stopped unexpectedly, and has been started again. "
+                    "Programs that were borrowing from this machine must borrow again."
+                )
+
+    def publish(self) -> None:
         for subscriber in self._subscribers:
             subscriber()

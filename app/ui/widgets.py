@@ -1,16 +1,18 @@
-"""Small pieces that the views are built from."""
+"""Text, buttons and cards."""
 
-from collections.abc import Callable, Sequence
-from typing import Generic, TypeVar
+import html
+from collections.abc import Callable
 
-from PySide6.QtCore import QPointF, QRectF, QSize, Qt
-from PySide6.QtGui import QColor, QPainter, QPaintEvent, QPen
-from PySide6.QtWidgets import QBoxLayout, QFrame, QHBoxLayout, QLabel, QLayout, QPushButton, QVBoxLayout, QWidget
+from PySide6.QtCore import QEvent, QSize, Qt, QTimer
+from PySide6.QtGui import QGuiApplication, QHelpEvent, QKeyEvent, QKeySequence, QPainter, QPaintEvent
+from PySide6.QtWidgets import QFrame, QLabel, QLineEdit, QPushButton, QSizePolicy, QToolTip, QWidget
+from shiboken6 import isValid
 
-from .theme import COLOURS
+from .layouts import Item, column
+from .model import Model, Work
 
-W = TypeVar("W", bound=QWidget)
-Item = QWidget | QLayout | None  # None stretches
+_LEFT = Qt.AlignmentFlag.AlignLeft | Qt.AlignmentFlag.AlignAbsolute | Qt.AlignmentFlag.AlignVCenter
+_COPIED_MS = 1500
 
 
 def restyle(widget: QWidget, name: str, value: object) -> None:
@@ -19,64 +21,126 @@ def restyle(widget: QWidget, name: str, value: object) -> None:
         widget.setProperty(name, value)
         widget.style().unpolish(widget)
         widget.style().polish(widget)
+        widget.update()
+
+
+def show_if(widget: QWidget, wanted: object) -> None:
+    if widget.isHidden() == bool(wanted) or not wanted:
+        widget.setVisible(bool(wanted))
+
+
+def plain_tip(text: str) -> str:
+    """A tooltip guesses whether it is HTML, so it is always given HTML that says exactly `text`."""
+    return f"<qt>{html.escape(text)}</qt>"
 
 
 class Text(QLabel):
-    """Always plain text, since names come from other machines. One that is too long is shortened, or wraps."""
+    """Always plain text, since names come from other machines."""
 
     def __init__(self, text: str = "", style: str = "", wrap: bool = False) -> None:
         super().__init__()
         self.setObjectName(style)
         self.setTextFormat(Qt.TextFormat.PlainText)
+        self.setAlignment(_LEFT)
         self.setWordWrap(wrap)
         self.setText(text)
         if wrap:
             self.setTextInteractionFlags(Qt.TextInteractionFlag.TextSelectableByMouse)
+            self.setFocusPolicy(Qt.FocusPolicy.NoFocus)
+            self.setMinimumWidth(10)
 
     def say(self, text: str, tone: str = "") -> None:
         self.setText(text)
-        restyle(self, "tone", tone)
+        restyle(self, "tone", tone or None)
+
+    def say_or_hide(self, text: str | None, tone: str = "") -> None:
+        self.say(text or "", tone)
+        show_if(self, text)
+
+
+class Name(Text):
+    """One line that is shortened if it does not fit, with the whole in a tooltip."""
+
+    cut = Qt.TextElideMode.ElideRight
 
     def minimumSizeHint(self) -> QSize:
         return QSize(10, super().minimumSizeHint().height())
 
+    def event(self, event: QEvent) -> bool:
+        if isinstance(event, QHelpEvent) and self.sizeHint().width() > self.width():
+            QToolTip.showText(event.globalPos(), plain_tip(self.text()), self)
+            return True
+        return super().event(event)
+
     def paintEvent(self, event: QPaintEvent) -> None:
-        if self.wordWrap() or self.sizeHint().width() <= self.width():
-            super().paintEvent(event)
-            return
-        shortened = self.fontMetrics().elidedText(self.text(), Qt.TextElideMode.ElideRight, self.width())
+        shortened = self.fontMetrics().elidedText(self.text(), self.cut, self.width() + 1)
         with QPainter(self) as painter:
             painter.drawText(self.rect(), self.alignment(), shortened)
 
 
-def button(text: str, clicked: Callable[[], object], style: str = "") -> QPushButton:
-    made = QPushButton(text)
-    made.setCursor(Qt.CursorShape.PointingHandCursor)
-    made.setObjectName("link" if style == "link" else "")
-    made.setProperty("primary", style == "primary")
-    made.clicked.connect(lambda: clicked())
-    return made
+class Button(QPushButton):
+    """`style` is empty, "primary" or "link"."""
 
+    def __init__(self, text: str, clicked: Callable[[], object], style: str = "", keys: str = "") -> None:
+        super().__init__(text)
+        self.busy = False
+        self.setCursor(Qt.CursorShape.PointingHandCursor)
+        self.setObjectName("link" if style == "link" else "")
+        self.setProperty("primary", style == "primary")
+        self.setAutoDefault(False)
+        self.setSizePolicy(QSizePolicy.Policy.Fixed, QSizePolicy.Policy.Fixed)
+        self.clicked.connect(lambda: self.busy or clicked())
+        if keys:
+            self.setShortcut(QKeySequence(keys))
+            self.setToolTip(self.shortcut().toString(QKeySequence.SequenceFormat.NativeText))
 
-def _fill(layout: QBoxLayout, items: Sequence[Item], spacing: int) -> QBoxLayout:
-    layout.setSpacing(spacing)
-    layout.setContentsMargins(0, 0, 0, 0)
-    for item in items:
-        if item is None:
-            layout.addStretch(1)
-        elif isinstance(item, QLayout):
-            layout.addLayout(item)
+    def work(self, model: Model, work: Work) -> None:
+        """Ignore clicks until `work` is done. A disabled button would lose the keyboard's focus."""
+
+        async def once() -> None:
+            try:
+                await work
+            finally:
+                if isValid(self):  # its card or dialog may have gone meanwhile
+                    self._set_busy(False)
+
+        self._set_busy(True)
+        model.spawn(once())
+
+    def _set_busy(self, busy: bool) -> None:
+        self.busy = busy
+        restyle(self, "busy", busy)
+
+    def keyPressEvent(self, event: QKeyEvent) -> None:
+        if event.key() in (Qt.Key.Key_Return, Qt.Key.Key_Enter):
+            self.click()
         else:
-            layout.addWidget(item)
-    return layout
+            super().keyPressEvent(event)
 
 
-def row(*items: Item, spacing: int = 12) -> QBoxLayout:
-    return _fill(QHBoxLayout(), items, spacing)
+class CopyButton(Button):
+    def __init__(self, text: str, content: Callable[[], str], keys: str = "") -> None:
+        super().__init__(text, self._copy, keys=keys)
+        self._text, self._content = text, content
+
+    def _copy(self) -> None:
+        QGuiApplication.clipboard().setText(self._content())
+        self.setFixedWidth(self.width())
+        self._rename("Copied")
+        QTimer.singleShot(_COPIED_MS, self, lambda: self._rename(self._text))
+
+    def _rename(self, text: str) -> None:
+        keys = self.shortcut()  # which a new text clears
+        self.setText(text)
+        self.setShortcut(keys)
 
 
-def column(*items: Item, spacing: int = 6) -> QBoxLayout:
-    return _fill(QVBoxLayout(), items, spacing)
+def field(name: str, text: str = "", hint: str = "") -> QLineEdit:
+    made = QLineEdit(text)
+    made.setAccessibleName(name)
+    made.setPlaceholderText(hint)
+    made.setCursorPosition(0)
+    return made
 
 
 class Card(QFrame):
@@ -86,81 +150,3 @@ class Card(QFrame):
         layout.setContentsMargins(16, 12, 16, 12)
         self.setLayout(layout)
         return self
-
-
-class Stack(QWidget, Generic[W]):
-    """A column with one widget per key. A widget stays for as long as its key, and so keeps focus and hover."""
-
-    def __init__(self, make: Callable[[str], W], spacing: int = 12) -> None:
-        super().__init__()
-        self.widgets: dict[str, W] = {}
-        self._make = make
-        self._layout = column(spacing=spacing)
-        self.setLayout(self._layout)
-
-    def arrange(self, keys: Sequence[str]) -> list[W]:
-        for key in self.widgets.keys() - set(keys):
-            gone = self.widgets.pop(key)
-            self._layout.removeWidget(gone)
-            gone.hide()
-            gone.deleteLater()
-        for position, key in enumerate(keys):
-            if key not in self.widgets:
-                self.widgets[key] = self._make(key)
-            if self._layout.indexOf(self.widgets[key]) != position:
-                self._layout.removeWidget(self.widgets[key])
-                self._layout.insertWidget(position, self.widgets[key])
-        self.setVisible(bool(keys))
-        return [self.widgets[key] for key in keys]
-
-
-class Bar(QWidget):
-    """Coloured shares of a whole, on a track."""
-
-    def __init__(self, height: int) -> None:
-        super().__init__()
-        self.shares: list[tuple[float, str]] = []
-        self.setFixedHeight(height)
-
-    def show_shares(self, shares: list[tuple[float, str]]) -> None:
-        if shares != self.shares:
-            self.shares = shares
-            self.update()
-
-    def paintEvent(self, event: QPaintEvent) -> None:
-        with QPainter(self) as painter:
-            painter.setRenderHint(QPainter.RenderHint.Antialiasing)
-            painter.setPen(Qt.PenStyle.NoPen)
-            painter.setBrush(QColor(COLOURS["border"]))
-            painter.drawRoundedRect(self.rect(), 3, 3)
-            left = 0.0
-            for share, colour in self.shares:
-                width = share * (self.width() + 2)
-                if width > 2.5:
-                    painter.setBrush(QColor(COLOURS[colour]))
-                    painter.drawRoundedRect(QRectF(left, 0, width - 2, self.height()), 3, 3)
-                left += width
-
-
-class Sparkline(QWidget):
-    def __init__(self) -> None:
-        super().__init__()
-        self._values: list[float] = []
-        self._colour = "green"
-        self.setFixedSize(110, 20)
-
-    def show_values(self, values: list[float], colour: str) -> None:
-        if (values, colour) != (self._values, self._colour):
-            self._values, self._colour = values, colour
-            self.update()
-
-    def paintEvent(self, event: QPaintEvent) -> None:
-        if len(self._values) < 2:
-            return
-        step, scale = self.width() / (len(self._values) - 1), (self.height() - 3) / (max(self._values) or 1)
-        with QPainter(self) as painter:
-            painter.setRenderHint(QPainter.RenderHint.Antialiasing)
-            painter.setPen(QPen(QColor(COLOURS[self._colour]), 1.4))
-            painter.drawPolyline(
-                [QPointF(at * step, self.height() - 1 - y * scale) for at, y in enumerate(self._values)]
-            )

@@ -1,137 +1,189 @@
-"""The main window: lays the views out, and keeps them in step with the model."""
+"""The main window: lays the views out, keeps them in step with the model, and decides what closing it means."""
 
 import asyncio
+import contextlib
 
-from PySide6.QtCore import QSize, Qt
-from PySide6.QtGui import QCloseEvent, QIcon, QPixmap
-from PySide6.QtWidgets import QApplication, QLayout, QMainWindow, QScrollArea, QWidget
+from PySide6.QtCore import QEvent, QSize, Qt, QTimer
+from PySide6.QtGui import QCloseEvent, QKeySequence, QResizeEvent, QShortcut
+from PySide6.QtWidgets import QMainWindow, QSplitter
 
-from ..protocol.control import Attach, Exchange
-from . import figures
-from .cards import NearbyCard, OwnCard
-from .dialogs import AddressDialog, RequestDialog, pair
-from .model import Model, Nearby
+from ..protocol import figures
+from ..protocol.control import Unshare
+from ..protocol.errors import Error
+from .console import Console
+from .dialogs.leave import LeaveDialog
+from .dialogs.script import ScriptDialog
+from .dialogs.settings import SettingsDialog
+from .dialogs.troubleshoot import TroubleshootDialog
+from .icons import icon
+from .layouts import column, holder, order_tabs, row, scrolling
+from .model import Model
+from .nearby import Nearby
 from .panel import Panel
-from .theme import resource, style_sheet
-from .widgets import Card, Stack, Text, button, column, row
+from .requests import Requests
+from .sidebar import Sidebar
+from .theme import Theme
+from .tray import Tray
+from .welcome import Welcome
+from .widgets import Button, Card, Name, Text, restyle, show_if
 
-_NOBODY = (
-    "Nobody nearby is sharing. On the other machine, open NearGPU and click Share. If it still does not appear, "
-    "this network may block discovery: use Add by address."
-)
-
-
-def _page(layout: QLayout) -> QWidget:
-    page = QWidget()
-    page.setObjectName("page")
-    page.setLayout(layout)
-    return page
+_NARROW = 720  # pixels of panel
+_PATIENCE_S = 3.0
 
 
-def _scrolling(layout: QLayout) -> QScrollArea:
-    area = QScrollArea()
-    area.setWidget(_page(layout))
-    area.setWidgetResizable(True)
-    area.setHorizontalScrollBarPolicy(Qt.ScrollBarPolicy.ScrollBarAlwaysOff)
-    area.setFocusPolicy(Qt.FocusPolicy.NoFocus)
-    return area
+def _splitter(way: Qt.Orientation, handle: int) -> QSplitter:
+    return QSplitter(way, childrenCollapsible=False, handleWidth=handle)
 
 
 class Window(QMainWindow):
     def __init__(self, model: Model) -> None:
         super().__init__()
         self.closed = asyncio.Event()
-        self.identity, self.message = Text(style="muted"), Text(wrap=True)
-        self.dismiss = button("Dismiss", lambda: model.tell(None), "link")
-        self.restart = button("Start it", model.start_node, "link")
-        self.own = Stack(lambda _: OwnCard(model))
-        self.nearby = Stack(lambda key: NearbyCard(model, key, self._attach))
-        self.add = button("Add by address", lambda: AddressDialog(self, model), "link")
-        self.panel = Panel()
+        self.theme = Theme(self, model.memory.remembered.theme)
+        self.identity, self.message = Name(style="muted"), Text(wrap=True)
+        self.troubleshoot = Button("Troubleshoot", lambda: TroubleshootDialog(self, model), keys="F1")
+        self.settings = Button("Settings", lambda: self.settings.work(model, self._open_settings()), keys="Ctrl+,")
+        self.dismiss = Button("Dismiss", lambda: model.tell(None), "link")
+        self.restart = Button("Start it again", lambda: self.restart.work(model, model.restart_node()), "link")
+        self.sidebar, self.welcome, self.console = Sidebar(model), Welcome(), Console(model)
+        self.panel = Panel(model, self._run_script)
+        self.tray = Tray(self, model, self.bring_forward, self.leave)
         self._model = model
-        self._request: RequestDialog | None = None
-        self._seen_requests: set[str] | None = None
-        self._nobody = Card().fill(Text(_NOBODY, "muted", wrap=True))
-        self._banner = Card().fill(banner := row(self.message, self.restart, self.dismiss))
+        self._requests = Requests(self, model, self.tray)
+        self._leaving: LeaveDialog | None = None
+        self._told_of_tray = False
+        self._banner = Card().fill(row(self.message, self.restart, self.dismiss, stretch=[0]))
         self._banner.setObjectName("banner")
-        self._banner.hide()
-        banner.setStretch(0, 1)
-
-        nearby_heading = row(Text("NEARBY", "section"), None, self.add)
-        nearby_heading.setContentsMargins(0, 14, 0, 0)
-        left = _scrolling(
-            column(
-                Text("THIS COMPUTER", "section"), self.own, nearby_heading, self.nearby, self._nobody, None, spacing=8
-            )
-        )
-        left.setFixedWidth(420)
-        header = row(Text("NearGPU", "brand"), self.identity, None, spacing=14)
-        layout = column(header, self._banner, row(left, _scrolling(column(self.panel)), spacing=24), spacing=18)
-        layout.setContentsMargins(24, 18, 24, 22)
-        layout.setStretch(2, 1)
-        self.setCentralWidget(_page(layout))
-
-        icon = QPixmap()
-        icon.loadFromData(resource("icon.svg"))
-        self.setWindowIcon(QIcon(icon))
+        self._lay_out()
+        self.setWindowIcon(icon())
         self.setWindowTitle("NearGPU")
-        self.setStyleSheet(style_sheet())
-        self.setMinimumSize(980, 520)
-        self.resize(self.screen().availableSize().boundedTo(QSize(1280, 820)))
+        QShortcut(QKeySequence("Ctrl+W"), self, self.close)
+        QShortcut(QKeySequence("Ctrl+Q"), self, self.leave)
+        self.theme.changed.connect(self.panel.recolour)
         self.setFocus()
         model.subscribe(self._refresh)
-        self._refresh()
+        self._draw()
 
-    def closeEvent(self, event: QCloseEvent) -> None:
-        self.closed.set()
-        super().closeEvent(event)
-
-    async def _attach(self, nearby: Nearby) -> None:
-        if nearby.peer.paired or await pair(self, self._model, nearby.peer.id or ""):
-            await self._model.ask(Attach(nearby.key))
-            self._model.select(nearby.key)
+    def _lay_out(self) -> None:
+        self._right = _splitter(Qt.Orientation.Vertical, 12)
+        self._right.addWidget(scrolling(column(self.welcome, self.panel)))
+        self._right.addWidget(self.console)
+        self._right.setStretchFactor(0, 1)
+        self._right.setMinimumWidth(470)
+        self._right.setSizes([520, 210])
+        self.columns = _splitter(Qt.Orientation.Horizontal, 20)
+        self.columns.addWidget(self.sidebar)
+        self.columns.addWidget(self._right)
+        self.columns.setStretchFactor(1, 1)
+        self.columns.setSizes([400, 820])
+        self.columns.splitterMoved.connect(self._reflow)
+        header = row(Text("NearGPU", "brand"), self.identity, self.troubleshoot, self.settings, spacing=10, stretch=[1])
+        layout = column(header, self._banner, self.columns, spacing=14, stretch=[2])
+        layout.setContentsMargins(20, 14, 20, 18)
+        self.setCentralWidget(holder(layout))
+        self.setMinimumSize(860, 460)
+        saved = self._model.memory.remembered.layout
+        if not self.restoreGeometry(saved.get("window", b"")):  # which brings it back from a screen that has gone
+            self.resize((self.screen().availableSize() - QSize(16, 48)).boundedTo(QSize(1280, 820)))
+        self.columns.restoreState(saved.get("columns", b""))
 
     def _refresh(self) -> None:
-        model, snapshot = self._model, self._model.snapshot
-        self._follow_requests(snapshot.requests if snapshot else [])
-        self.message.setText("\n".join(filter(None, [model.node_problem, model.message])))
-        self._banner.setVisible(bool(self.message.text()))
-        self.dismiss.setVisible(model.message is not None)
-        self.restart.setVisible(model.node_problem is not None)
+        seen = self.isVisible() and not self.isMinimized()
+        self._model.set_seen(seen)
+        self.tray.refresh()
+        self._requests.refresh(seen)
+        if seen:
+            self._draw()
+        elif not (self.isVisible() or self.tray.available or self.closed.is_set()):
+            self.showMinimized()  # the tray has gone, and with it the only sign that this is sharing
 
-        gpus = snapshot.gpus if snapshot else []
-        cards = self.own.arrange([device.id for device in gpus])
-        if snapshot is not None:
-            self.identity.setText(figures.joined(snapshot.status.name, *snapshot.status.addresses[:1]))
-            for card, device in zip(cards, gpus, strict=True):
-                card.show_device(device, snapshot.status, has_gpu=len(gpus) > 1)
+    def _draw(self) -> None:
+        model, status = self._model, self._model.snapshot.status if self._model.snapshot else None
+        self.message.setText("\n".join(filter(None, [model.node_problem, model.message and model.message.text])))
+        restyle(self._banner, "good", bool(model.message and model.message.good and not model.node_problem))
+        show_if(self._banner, self.message.text())
+        show_if(self.dismiss, model.message)
+        show_if(self.restart, model.node_problem)
+        if status is not None:
+            self.identity.setText(figures.joined(status.name, *status.addresses[:1]))
+        self.sidebar.refresh()
         selected = model.selected
-        for nearby_card, nearby in zip(
-            self.nearby.arrange([each.key for each in model.nearby]), model.nearby, strict=True
-        ):
-            nearby_card.show_nearby(nearby, nearby is selected)
-        self._nobody.setVisible(snapshot is not None and not model.nearby)
-        self.panel.show_nearby(selected)
+        show_if(self.welcome, selected is None)
+        show_if(self.panel, selected is not None)
+        if selected is not None:
+            self.panel.show_nearby(selected)
 
-    def _follow_requests(self, requests: list[Exchange]) -> None:
-        """Open a dialog for a request, and say how each attempt ended, even one that never came to a code."""
-        if self._seen_requests is None:
-            if self._model.snapshot is None:
-                return
-            self._seen_requests = {request.id for request in requests if request.over}
-        pending = next((request for request in requests if request.state in ("asking", "waiting")), None)
-        dialog = self._request
-        if dialog is not None and (pending is None or pending.id != dialog.request.id):
-            self._request = None
-            if not dialog.closed:
-                dialog.accept()
-        if pending is not None and self._request is None:
-            self._request = RequestDialog(self, self._model, pending)
-            QApplication.alert(self)
-        for request in requests:
-            if request.over and request.id not in self._seen_requests:
-                self._seen_requests.add(request.id)
-                failed = (
-                    request.failure and f"Pairing with {request.peer} ({request.address}): {request.failure.error()}"
-                )
-                self._model.message = failed or f"Paired with {request.peer}, which may now borrow what you share."
+    def _reflow(self) -> None:
+        self.panel.set_narrow(self._right.width() < _NARROW)
+
+    def _run_script(self, nearby: Nearby) -> None:
+        if self.console.running:
+            self._model.tell("A script is already running here. Stop it first, or use Copy command in a terminal.")
+        else:
+            ScriptDialog(self, self._model, nearby, self.console.follow)
+
+    async def _open_settings(self) -> None:
+        await SettingsDialog.open_on(self, self._model, self.theme.choose)
+
+    def bring_forward(self) -> None:
+        self.setWindowState(self.windowState() & ~Qt.WindowState.WindowMinimized)
+        self.show()
+        self.raise_()
+        self.activateWindow()
+
+    # Qt's events
+
+    def resizeEvent(self, event: QResizeEvent) -> None:
+        super().resizeEvent(event)
+        QTimer.singleShot(0, self, self._reflow)
+
+    def event(self, event: QEvent) -> bool:
+        if event.type() in (QEvent.Type.Show, QEvent.Type.WindowStateChange) and self.centralWidget():
+            QTimer.singleShot(0, self, self._refresh)
+        return super().event(event)
+
+    def focusNextPrevChild(self, forward: bool) -> bool:
+        order_tabs(self)
+        return super().focusNextPrevChild(forward)
+
+    def closeEvent(self, event: QCloseEvent) -> None:
+        """Sharing goes on only where it can be seen: in the tray, or in a window."""
+        if self.closed.is_set():
+            return
+        self._remember_layout()
+        if (self._model.shared or self.console.running) and self.tray.available:
+            if not self._told_of_tray:
+                self._told_of_tray = True
+                doing = "sharing" if self._model.shared else "running your script"
+                self.tray.notify(f"NearGPU is still {doing}", "It stays in the tray. To stop, use the icon's menu.")
+            return
+        self.leave()
+        event.setAccepted(self.closed.is_set())
+
+    # Leaving
+
+    def leave(self) -> None:
+        """Quit, asking first if that would end something."""
+        if not (self._model.shared or self.console.running):
+            self.closed.set()
+        elif self._leaving is None or self._leaving.closed:
+            self.bring_forward()
+            self._leaving = LeaveDialog(self, self._model, self.console.running, self.closed.set)
+
+    async def finish(self) -> None:
+        """Tidy up, however the window came to close. A node that it started stops by itself."""
+        self._remember_layout()
+        self.hide()
+        self.tray.icon.hide()
+        if self.console.job is not None:
+            await self.console.job.stop()
+        service = self._model.service
+        for uuid in () if service.own else list(self._model.shared_here):
+            with contextlib.suppress(Error):
+                await asyncio.to_thread(service.control, Unshare(uuid), _PATIENCE_S)
+
+    def _remember_layout(self) -> None:
+        layout = {"window": self.saveGeometry(), "columns": self.columns.saveState()}
+        self._model.memory.remembered.layout = {name: bytes(state.data()) for name, state in layout.items()}
+        with contextlib.suppress(Error):  # there is nobody left to tell, and only a layout is lost
+            self._model.memory.save()

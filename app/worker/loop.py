@@ -6,7 +6,7 @@ from time import perf_counter_ns
 
 from ..protocol.codec import encode
 from ..protocol.errors import ProtocolError
-from ..protocol.frames import CALLS, CHUNK, REPLY, REQUEST, FrameReader, pack
+from ..protocol.frames import ACK, CALLS, CHUNK, PING, REPLY, REQUEST, FrameReader, pack
 from ..protocol.lease import decode_commands, decode_request
 from .session import Session
 
@@ -65,5 +65,7 @@ def serve(connection: socket.socket, session: Session) -> None:
             backlog.add(started_ns, session.device_s - device_before)
         elif kind == CHUNK:
             session.receive_chunk(payload)
+        elif kind == PING:
+            connection.sendall(pack(ACK, session.memory_used))
         else:
             raise ProtocolError(f"A worker takes no frame of kind {kind}.")

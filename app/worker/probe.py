@@ -7,7 +7,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from ..protocol.lease import ARRAYS, TORCH, Engines
+from ..protocol.devices import ARRAYS, TORCH
+from ..protocol.lease import Engines
 from ..protocol.tensors import REQUIREMENT, SUPPORTED, supported
 
 
@@ -50,7 +51,7 @@ def _add_torch(engines: Engines, has_nvidia: bool) -> str | None:
     build = torch_build() or {}
     apple = sys.platform == "darwin" and platform.machine() == "arm64"
     if not (apple or build.get("hip") or build.get("xpu") or (has_nvidia and build.get("cuda"))):
-        return "PyTorch is a build without CUDA (pytorch.org has one with it)"
+        return "PyTorch is a build without CUDA"
     try:
         from .pytorch.devices import drives_nvidia, other_gpus
 

@@ -53,6 +53,10 @@ class Session:
             Abandon: self._abandon,
         }
 
+    @property
+    def memory_used(self) -> int:
+        return self._handles.memory_used
+
     def execute(self, commands: list[Command]) -> None:
         self._arriving = None  # the borrower was interrupted, and never learnt that handle
         if commands:
@@ -88,7 +92,7 @@ class Session:
             if isinstance(question, Fetch):
                 chunks = self._fetch(question, reply)
             elif isinstance(question, Synchronize):
-                reply.memory_used = self._handles.memory_used
+                reply.memory_used = self.memory_used
         except Exception as error:
             reply.failure = self._failure("A wait", error)
         reply.device_total_s = self.device_s

@@ -1,8 +1,7 @@
 """Starts an engine on a device. Each imports its library only then, since that takes time and memory."""
 
-from ..protocol.devices import Device
+from ..protocol.devices import ARRAYS, TORCH, Device
 from ..protocol.errors import Error, SetupError, Unsupported, VersionMismatch
-from ..protocol.lease import ARRAYS, TORCH
 from .engine import Engine
 from .handles import Handles
 from .probe import torch_advice, torch_build, torch_problem

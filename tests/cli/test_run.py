@@ -99,7 +99,9 @@ def test_the_environments_own_sitecustomize_still_runs(laptop, project):
 @pytest.mark.skipif(sys.platform == "win32", reason="needs Unix signals")
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_signals_are_the_programs(laptop, number):
-    program = laptop.spawn(*NEARGPU, "run", "-c", "import neargpu; neargpu.borrow(); print(flush=True); input()")
+    # Short sleeps: Python itself misses a signal that comes just before a long blocking call.
+    waits = "import neargpu, time; neargpu.borrow(); print(flush=True)\nwhile True: time.sleep(0.05)"
+    program = laptop.spawn(*NEARGPU, "run", "-c", waits)
     program.stdout.readline()
     program.send_signal(number)
     assert program.wait(20) == -number

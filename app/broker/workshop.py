@@ -1,0 +1,59 @@
+"""The interpreter that workers run in: what it can do, and changing it for another."""
+
+import asyncio
+from pathlib import Path
+
+from ..devices.inventory import Inventory
+from ..protocol.control import Installation
+from ..protocol.devices import Device
+from ..protocol.errors import BadInput, Error, SetupError
+from ..protocol.lease import Engines
+from ..store.settings import Settings
+from .installing import Installer
+from .workers import Interpreter
+
+
+class Workshop:
+    def __init__(self, home: Path, settings: Settings) -> None:
+        self.inventory = Inventory()
+        self.installer = Installer(home, self._adopt)
+        self.interpreter: Interpreter | None = None
+        self.probed = asyncio.Event()
+        self._home = home
+        self._settings = settings
+
+    async def probe(self) -> None:
+        try:
+            self.use(*await self.try_out(self._settings.worker_python))
+        except Error as error:
+            self.inventory.set_engines(Engines({}, dict.fromkeys(("cpu", "cuda"), str(error).rstrip("."))))
+        self.probed.set()
+
+    async def try_out(self, python: str | None) -> tuple[Interpreter, Engines]:
+        interpreter = await asyncio.to_thread(Interpreter.prepare, python, self._home)
+        kinds = {device.kind for device in await self.inventory.devices()}
+        return interpreter, await asyncio.to_thread(interpreter.probe_engines, kinds)
+
+    def use(self, interpreter: Interpreter, engines: Engines) -> None:
+        """Leases that are open keep their workers."""
+        self.interpreter = interpreter
+        self.inventory.set_engines(engines)
+
+    async def install(self, device: Device) -> Installation:
+        builds = await asyncio.to_thread(self.inventory.builds_for, device) if device.installable else None
+        if builds is None or isinstance(builds, str) or self.interpreter is None:
+            why = device.problem or ("It has its engines" if device.kind == "cuda" else "It is not an NVIDIA GPU")
+            raise BadInput(f"There is nothing that NearGPU can install for {device.name}. {why}.")
+        return self.installer.start(device, builds, self.interpreter.python)
+
+    async def _adopt(self, python: str, device: Device) -> None:
+        interpreter, engines = await self.try_out(python)
+        if not set(engines.usable.get(device.kind, ())) > set(device.engines):
+            raise SetupError(
+                f"The download worked, but {engines.problems.get(device.kind)}. Nothing was changed. "
+                "Update the NVIDIA driver, and try again."
+            )
+        with Settings.edit(self._home) as stored:
+            stored.worker_python = python
+        self._settings.worker_python = python
+        self.use(interpreter, engines)

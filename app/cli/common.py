@@ -1,0 +1,26 @@
+"""What several commands share: argument types, and a running node."""
+
+from typing import Annotated
+
+import typer
+
+from ..client.control import Control
+from ..store.choices import Choices
+from .output import note
+
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+DeviceName = Annotated[str | None, typer.Argument(metavar="[DEVICE]", help="As `neargpu gpus` lists it.")]
+
+
+def start_node(control: Control) -> bool:
+    """Return whether one had to be started. It takes up stored shares, which must not happen unseen."""
+    started = control.start() is not None
+    if started and Choices.load(control.home).shares:
+        note("NearGPU has started in the background, and is sharing as before. `neargpu unshare` ends that.")
+    return started
+
+
+def node() -> Control:
+    control = Control()
+    start_node(control)
+    return control

@@ -1,0 +1,137 @@
+"""The commands that measure, diagnose and set up: bench, export, doctor, install and settings."""
+
+import sys
+import textwrap
+import time
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+import typer
+
+from ..client.control import Control
+from ..client.target import resolve_target
+from ..protocol import control as api
+from ..protocol.devices import find_device
+from ..protocol.errors import SetupError
+from ..protocol.figures import trial_rows, trial_verdict
+from ..protocol.text import folded
+from .common import AsJson, DeviceName, node
+from .output import note, print_json, print_table
+
+commands = typer.Typer()
+
+Target = Annotated[str | None, typer.Argument(metavar="[TARGET]", help="The first attached device by default.")]
+
+_POLL_S = 0.2
+
+
+@commands.command()
+def bench(
+    target: Target = None,
+    as_json: AsJson = False,
+    progress: Annotated[bool, typer.Option("--progress", help="Print a line of JSON at each step.")] = False,
+) -> None:
+    """Test-drive a borrowed device: latency, link speed each way, and a matmul here against there."""
+    from ..client.trial import test_drive
+
+    shown = 0
+    for trial in test_drive(target):
+        if progress:
+            print(msgspec.json.encode(trial).decode(), flush=True)
+        elif not as_json:
+            known = [(title, words) for title, words in trial_rows(trial).items() if words]
+            for title, words in known[shown:]:
+                print(f"{title:<20}{words}", flush=True)
+            shown = len(known)
+    if as_json and not progress:
+        print_json(trial)
+    elif not progress:
+        print(trial_verdict(trial))
+
+
+@commands.command()
+def export(file: Annotated[Path, typer.Argument(help="Ending in .csv or .json.")], target: Target = None) -> None:
+    """Write a borrowed device's figures from the last minute, and the latest program's report."""
+    from ..client.export import export as write
+
+    lender, wanted = resolve_target(Control().home, target)
+    control = node()
+    attached = [each.device for each in control(api.GetStatus(settled=True)).attached if each.peer_id == lender.id]
+    snapshot = control(api.GetSnapshot())
+    peer = next(peer for peer in snapshot.peers if peer.id == lender.id)
+    device = find_device(peer.devices, wanted)
+    write(snapshot, peer, device.id if device else next(iter(attached), wanted or ""), file)
+    print(f"Wrote {file}.")
+
+
+@commands.command()
+def doctor(
+    peer: Annotated[list[str] | None, typer.Argument(metavar="[PEER]", help="A name, an id or an address.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Say why the list is empty, or why a peer cannot be used. The exit code is 1 if a problem is found."""
+    findings = node()(api.Diagnose(" ".join(peer) if peer else None))
+    if as_json:
+        print_json(findings)
+    for finding in () if as_json else findings:
+        first, rest = f"{finding.level:<9}", " " * 9
+        print(textwrap.fill(finding.text, 110, initial_indent=first, subsequent_indent=rest, break_on_hyphens=False))
+        if finding.command:
+            print(f"{rest}  {finding.command}")
+    raise typer.Exit(any(finding.level == "problem" for finding in findings))
+
+
+@commands.command()
+def install(device: DeviceName = None) -> None:
+    """Install the PyTorch and CuPy builds that an NVIDIA GPU lacks, into a folder of NearGPU's own."""
+    control = node()
+    installation: api.Installation | None = control(api.InstallEngines(device))
+    said = None
+    try:
+        while installation is not None and installation.state == "running":
+            if installation.step != said:
+                note(said := installation.step)
+            if installation.share is not None and sys.stderr.isatty():
+                print(f"{installation.share:4.0%}", end="\r", file=sys.stderr, flush=True)
+            time.sleep(_POLL_S)
+            installation = control(api.GetInstallation())
+    except KeyboardInterrupt:
+        control(api.CancelInstallation())
+        raise
+    if installation is None or installation.state != "done":
+        raise SetupError(installation.step if installation else "The node restarted. Run `neargpu install` again.")
+    for each in control(api.GetGpus()):
+        if each.id == installation.device:
+            print(f"{each.name} can now run {' and '.join(each.libraries(each.engines))}.")
+            if each.problem:
+                print(f"{each.problem}.")
+
+
+@commands.command()
+def settings(
+    name: Annotated[str | None, typer.Option(help="What neighbours see.")] = None,
+    port: Annotated[str | None, typer.Option(metavar="NUMBER", help="The TCP port to lend on.")] = None,
+    interfaces: Annotated[str | None, typer.Option(metavar="NAME,...", help="The networks to use, or all.")] = None,
+    worker_python: Annotated[str | None, typer.Option(metavar="PATH", help="The environment with the engines.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show or change the settings, with no restart. An empty value restores the default."""
+    names = None
+    if interfaces is not None:
+        names = [] if folded(interfaces) == "all" else [each for each in interfaces.split(",") if each.strip()]
+    if worker_python and Path(worker_python).exists():  # the node has another working folder
+        worker_python = str(Path(worker_python).absolute())
+    change = api.ChangePreferences(name, port, names, worker_python)
+    now = node()(api.GetPreferences()) if change == api.ChangePreferences() else node()(change)
+    if as_json:
+        print_json(now)
+        return
+    networks = ", ".join(now.interfaces) or f"all ({', '.join(now.available)})"
+    rows = {
+        "name": now.name,
+        "port": str(now.port),
+        "interfaces": f"only {now.confined_to}, by NEARGPU_INTERFACE" if now.confined_to else networks,
+        "worker-python": now.worker_python or "NearGPU's own",
+    }
+    print_table(["SETTING", "VALUE"], rows.items())

@@ -1,0 +1,86 @@
+"""Writes a borrowed device's live figures to a file: the last minute, second by second, and the program's report."""
+
+import csv
+import datetime
+import io
+import re
+import statistics
+import time
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from ..protocol.control import Peer, Snapshot
+from ..protocol.errors import BadInput, StoreError
+from ..protocol.report import Parts
+from ..store.files import write_atomically
+
+EXPORT_VERSION = 1
+
+_PROBED = ("rtt_median_ms", "rtt_p99_ms", "utilization", "memory_used")
+_RATES = ("bytes_up_per_s", "bytes_down_per_s", "calls_per_s", "waits_per_s")
+_TOTALS = ("wall_s", "overhead", *(f"{part}_s" for part, _ in Parts().items()), "longest_wait_site")
+
+# A spreadsheet runs a cell that starts with one of these. Some split cells at semicolons, even within quotes.
+_FORMULA = re.compile(r"(^|[;,])(?=[\s\"]*[-+=@\uff0d\uff0b\uff1d\uff20])")
+
+
+def _record(snapshot: Snapshot, peer: Peer, device: str) -> dict[str, Any]:
+    now, key = time.time(), (peer.id, device)
+    activity = next((each for each in snapshot.activity if (each.peer_id, each.device) == key), None)
+    seconds: dict[int, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+    probes, traffic = snapshot.samples.get(f"{peer.id}/{device}", []), activity.traffic if activity else []
+    for names, series in ((_PROBED, probes), (_RATES, traffic)):
+        for age_s, *values in map(msgspec.structs.astuple, series):
+            for name, value in zip(names, values, strict=True):
+                seconds[int(now - age_s)][name] += [] if value is None else [value]
+    samples = [
+        {"time": datetime.datetime.fromtimestamp(second).astimezone().isoformat()}
+        | {name: round(statistics.mean(seen[name]), 3) if seen[name] else None for name in (*_PROBED, *_RATES)}
+        for second, seen in sorted(seconds.items())
+    ]
+    return {
+        "version": EXPORT_VERSION,
+        "peer": peer.name,
+        "device": device,
+        "program": activity.program if activity else None,
+        "report": activity.report if activity else None,
+        "test_drive": next((each for each in snapshot.trials if (each.peer_id, each.device) == key), None),
+        "samples": samples,
+    }
+
+
+def _inert(cell: object) -> object:
+    return _FORMULA.sub(r"\1'", cell) if isinstance(cell, str) else cell
+
+
+def _as_csv(record: dict[str, Any]) -> bytes:
+    names = {name: record[name] for name in ("peer", "device", "program")}
+    rows = [sample | names for sample in record["samples"]]
+    if report := record["report"]:
+        site = report.wait_sites[0].site if report.wait_sites else None
+        rows[-1] |= zip(_TOTALS, [report.wall_s, report.overhead, *report.seconds.values(), site], strict=True)
+    text = io.StringIO()
+    writer = csv.DictWriter(text, ["time", *names, *_PROBED, *_RATES, *_TOTALS])
+    writer.writeheader()
+    writer.writerows({key: _inert(cell) for key, cell in row.items()} for row in rows)
+    return text.getvalue().encode("utf-8-sig")  # without the mark, Excel misreads other scripts
+
+
+def export(snapshot: Snapshot, peer: Peer, device: str, path: Path) -> None:
+    """The file's suffix chooses the format."""
+    path, suffix = path.expanduser(), path.suffix.lower()
+    if suffix not in (".csv", ".json"):
+        raise BadInput(f"{path.name} ends in neither .csv nor .json. Add the one that you want.")
+    record = _record(snapshot, peer, device)
+    if not record["samples"]:
+        raise BadInput(f"There are no figures for {peer.name} from the last minute. Check that it is sharing.")
+    content = _as_csv(record) if suffix == ".csv" else msgspec.json.format(msgspec.json.encode(record)) + b"\n"
+    try:
+        if not path.parent.is_dir():
+            raise StoreError
+        write_atomically(path, content)
+    except StoreError:
+        raise StoreError(f"Cannot write {path}. Choose a folder that exists, has room, and is yours.") from None

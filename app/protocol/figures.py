@@ -1,0 +1,107 @@
+"""Puts measured figures into words, for the window and the command line alike. What is unknown says so."""
+
+from .control import Trial
+from .devices import Device
+from .report import Report
+from .sizes import format_size
+
+UNKNOWN = "–"
+
+_SMALL_OVERHEAD = 0.25
+
+
+def milliseconds(value: float | None) -> str:
+    return UNKNOWN if value is None else f"{value:,.{2 if value < 1 else 1 if value < 100 else 0}f} ms"
+
+
+def megabytes(per_second: float) -> str:
+    value = per_second / 1e6
+    return f"{value:,.{1 if 0 < value < 10 else 0}f}"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 60:
+        return f"{seconds:.0f} s"
+    return f"{seconds // 60:.0f} min" if seconds < 7200 else f"{seconds // 3600:.0f} h"
+
+
+def counted(count: float, noun: str) -> str:
+    return f"{count:,.0f} {noun}{'' if round(count) == 1 else 's'}"
+
+
+def memory(device: Device) -> tuple[float | None, str]:
+    """Return the share of memory in use, and the words for it."""
+    used, total = device.memory_used, device.memory_total
+    if used is None or not total:
+        return None, "memory unknown"
+    return used / total, f"{used / 2**30:.1f} of {format_size(total)}" if total >= 2**30 else format_size(used)
+
+
+def load(device: Device) -> str:
+    if device.utilization is None:
+        return "load unknown"
+    return f"{device.utilization:.0f}% busy" if device.utilization >= 0.5 else "idle"
+
+
+def joined(*parts: str | None) -> str:
+    return " · ".join(part for part in parts if part)
+
+
+def trial_rows(trial: Trial | None) -> dict[str, str | None]:
+    """Return each figure's title, in the order of measuring, with its words once it is known."""
+    trial = trial or Trial(peer_id="", device="", label="")
+
+    def rate(per_second: float | None) -> str | None:
+        return None if per_second is None else f"{megabytes(per_second)} MB/s"
+
+    def matmul(seconds: float | None) -> str | None:
+        if seconds is None or trial.matmul_size is None:
+            return None
+        return f"{milliseconds(1000 * seconds)}, {2 * trial.matmul_size**3 / seconds / 1e9:,.0f} GFLOPS"
+
+    wait = f"{milliseconds(trial.wait_median_ms)}, p99 {milliseconds(trial.wait_p99_ms)}"
+    return {
+        "A call that waits": None if trial.wait_median_ms is None else wait,
+        "Upload": rate(trial.up_bytes_per_s),
+        "Download": rate(trial.down_bytes_per_s),
+        "Matmul on this CPU": matmul(trial.matmul_here_s),
+        "Matmul there": matmul(trial.matmul_there_s),
+    }
+
+
+def trial_verdict(trial: Trial) -> str | None:
+    if not (trial.matmul_here_s and trial.matmul_there_s):
+        return None
+    gain = trial.matmul_here_s / trial.matmul_there_s
+    speed = "about as fast as" if 0.8 < gain < 1.25 else f"{gain:,.1f} times as fast as"
+    return (
+        f"{trial.label} multiplies float32 matrices of side {trial.matmul_size:,} {speed} NumPy does here, "
+        "once they are there. Its result matched ours."
+    )
+
+
+def advice(report: Report) -> str:
+    """Say what holds a program up, and what would help."""
+    if report.wall_s <= 0 or not (report.ops or report.waits or report.bytes_up):
+        return "Nothing has been computed on the device yet."
+    share = {part: seconds / report.wall_s for part, seconds in report.seconds.items()}
+    costs = {part: share[part] for part in ("transfer", "network", "startup")}
+    costs["calls"] = share["dispatch"] + share["lender"]
+    worst = max(costs, key=lambda part: costs[part])
+    if report.overhead < _SMALL_OVERHEAD:
+        link = share["transfer"] + share["network"]
+        saving = f"A faster network would save {'under 1%' if link < 0.01 else f'at most {link:.0%}'}."
+        if share["device"] >= share["script"]:
+            return f"The device is the limit here, not the link. {saving}"
+        return f"The script's own code takes {share['script']:.0%} of the time, so the link is not the limit. {saving}"
+    cost = f"{costs[worst]:.0%} of the time"
+    if worst == "transfer":
+        moved = f"{format_size(report.bytes_up)} up, {format_size(report.bytes_down)} down"
+        return f"Moving data takes {cost} ({moved}). Keep data on the device, or use a faster link."
+    if worst == "network":
+        sites = sorted(report.wait_sites, key=lambda site: -site.waits)
+        where = f", starting with {sites[0].site}" if sites else ""
+        return f"Round trips take {cost} ({counted(report.waits, 'wait')}). Read results less often{where}."
+    if worst == "startup":
+        return f"Opening the lease takes {cost}. That is paid once, so it matters less in a longer run."
+    return f"Handling {counted(report.ops, 'call')} takes {cost}. Fewer and larger operations would help."

@@ -1,0 +1,117 @@
+"""The settings: this machine's name, networks and port, the look, and whom it is paired with."""
+
+from collections.abc import Callable
+from typing import Literal, Self
+
+from PySide6.QtGui import QGuiApplication
+from PySide6.QtWidgets import QBoxLayout, QCheckBox, QComboBox, QWidget
+
+from ...protocol import control as api
+from ...protocol.errors import BadInput
+from ...protocol.limits import INVITATION_MINUTES, MAX_NAME
+from ..layouts import Stack, column, row, scrolling
+from ..model import Model
+from ..widgets import Button, Name, Text, field, show_if
+from .base import Dialog
+
+_THEMES: dict[str, Literal["system", "light", "dark"]] = {"As the system": "system", "Light": "light", "Dark": "dark"}
+_ROLES = {"lender": "lends to this machine", "borrower": "may borrow from this machine"}
+
+
+class PairingRow(QWidget):
+    def __init__(self, pairing: api.Pairing, unpair: Callable[[Button], None]) -> None:
+        super().__init__()
+        self.name = Name(pairing.name)
+        self.unpair = Button("Unpair", lambda: unpair(self.unpair), "link")
+        self.unpair.setAccessibleName(f"Unpair {pairing.name}")
+        role = Text(f"{_ROLES[pairing.role]} · {pairing.id[:6]}", "muted")
+        self.setLayout(row(self.name, role, self.unpair, stretch=[0]))
+
+
+class SettingsDialog(Dialog):
+    @classmethod
+    async def open_on(cls, parent: QWidget, model: Model, set_theme: Callable[[str], None]) -> Self:
+        now, status = await model.ask(api.GetPreferences()), await model.ask(api.GetStatus())
+        return cls(parent, model, now, status, set_theme)
+
+    def __init__(
+        self, parent: QWidget, model: Model, now: api.Preferences, status: api.Status, set_theme: Callable[[str], None]
+    ) -> None:
+        super().__init__(parent, model, "Settings", "Save", "Cancel", width=600)
+        self.name, self.port = field("Name", now.name, "The host name"), field("Port", str(now.port))
+        self.worker = field("Python environment for lending", now.worker_python or "", "NearGPU's own")
+        self.theme = QComboBox()
+        self.theme.setAccessibleName("Theme")
+        self.theme.addItems(list(_THEMES))
+        self.theme.setCurrentIndex(list(_THEMES.values()).index(model.memory.remembered.theme))
+        self.name.setMaxLength(2 * MAX_NAME)  # Qt counts an emoji as two
+        self.port.setFixedWidth(90)
+        self.everywhere = QCheckBox("All networks, new ones too")
+        self.interfaces = {
+            name: QCheckBox(f"{name}  ({', '.join(now.available.get(name, ['not connected'])[:1])})".replace("&", "&&"))
+            for name in dict.fromkeys([*now.available, *now.interfaces])
+        }
+        for name, box in self.interfaces.items():
+            box.setChecked(name in now.interfaces)
+            self.everywhere.toggled.connect(box.setDisabled)
+        self.everywhere.setChecked(not now.interfaces)
+        self.invite = Button("Copy an invitation", lambda: self._try(self.invite, api.Invite()), "link")
+        self.paired = Stack(self._pairing_row, spacing=8)
+        self._nobody = Text("None yet.", "muted")
+        self._pairings = {pairing.id: pairing for pairing in status.pairings}
+        self._set_theme = set_theme
+        self._show_pairings()
+        notes = []
+        if now.confined_to:
+            notes.append(f"NEARGPU_INTERFACE confines NearGPU to {now.confined_to}, whatever is chosen here.")
+        if status.leases:
+            notes.append("A new port, or fewer networks, ends the programs that are borrowing now.")
+
+        def titled(title: str, widget: QWidget) -> QBoxLayout:
+            return column(Text(title, "caption"), widget)
+
+        form = column(
+            row(titled("Name", self.name), titled("Port", self.port), titled("Theme", self.theme), stretch=[0]),
+            column(Text("Networks", "caption"), self.everywhere, *self.interfaces.values()),
+            *(Text(note, "muted", wrap=True) for note in notes),
+            titled("Python environment for lending", self.worker),
+            column(row(Text("Paired machines", "caption"), None, self.invite), self.paired, self._nobody, spacing=8),
+            None,
+            spacing=16,
+        )
+        self._show(scrolling(form), height=540)
+        self.name.setFocus()
+
+    def _pairing_row(self, pairing_id: str) -> PairingRow:
+        return PairingRow(self._pairings[pairing_id], lambda button: self._try(button, api.Unpair(pairing_id)))
+
+    def _show_pairings(self) -> None:
+        self.paired.arrange(list(self._pairings))
+        show_if(self._nobody, not self._pairings)
+
+    def _try(self, button: Button, action: api.Invite | api.Unpair) -> None:
+        """These two take effect at once, with or without Save."""
+
+        async def act() -> None:
+            if isinstance(action, api.Invite):
+                QGuiApplication.clipboard().setText(await self._model.ask(action))
+                how = f"Copied. Pasted into Add by address, it pairs one machine, within {INVITATION_MINUTES} minutes."
+                self._say(f"{how} {api.PAIRING_WARNING}", "blue")
+            else:
+                gone = self._pairings.pop((await self._model.ask(action)).id)
+                self._say(f"Unpaired from {gone.name}.", "green")
+                if not self.closed:
+                    self._show_pairings()
+
+        button.work(self._model, self._guarded(act()))
+
+    async def _confirmed(self) -> None:
+        chosen = [name for name, box in self.interfaces.items() if box.isChecked()]
+        if not (chosen or self.everywhere.isChecked()):
+            raise BadInput("Choose at least one network.")
+        interfaces, theme = [] if self.everywhere.isChecked() else chosen, _THEMES[self.theme.currentText()]
+        await self._model.ask(api.ChangePreferences(self.name.text(), self.port.text(), interfaces, self.worker.text()))
+        self._model.memory.remembered.theme = theme
+        self._model.remember()
+        self._set_theme(theme)
+        self._done()

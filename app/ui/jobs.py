@@ -1,0 +1,95 @@
+"""Runs a `neargpu` command for the window, in a process of its own so that its work never holds up a repaint."""
+
+import asyncio
+import codecs
+import os
+import re
+import subprocess
+import sys
+import threading
+import time
+from collections import deque
+from pathlib import Path
+
+from ..protocol.errors import SetupError
+from ..system import start_apart, stop_group
+
+KEPT_LINES = 5000
+
+_LONGEST_LINE = 2000  # characters; a longer one is broken
+_BREATHER_S = 0.01  # between reads, so that a flood of output leaves the interpreter to the window
+_POLL_S = 0.05
+_GENTLY_S = 3.0
+_ESCAPES = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(?:\x07|\x1b\\)|[@-_])|[\0-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def _visible(line: str) -> str:
+    """Return what a terminal would leave of a line: a progress bar's last state, with no colours."""
+    return _ESCAPES.sub("", line.rstrip("\r").rpartition("\r")[2])
+
+
+class Job:
+    def __init__(self, home: Path, arguments: list[str], folder: Path | None = None) -> None:
+        self.code: int | None = None  # set once it has ended and its output has been read
+        self.stopped = False
+        self._lines: deque[str] = deque(maxlen=KEPT_LINES)
+        self._partial = ""
+        self._lock = threading.Lock()
+        variables = {**os.environ, "NEARGPU_HOME": str(home), "PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8"}
+        command = [sys.executable, "-P", "-m", "neargpu", *arguments]
+        try:
+            self._process = start_apart(command, variables, output=subprocess.PIPE, folder=folder)
+        except OSError as error:
+            raise SetupError(f"Cannot start {error.filename or 'the program'}: {error.strerror}.") from None
+        self._reader = threading.Thread(target=self._read, name="neargpu-output", daemon=True)
+        self._reader.start()
+
+    def _read(self) -> None:
+        decode = codecs.getincrementaldecoder("utf-8")("replace").decode
+        if (output := self._process.stdout) is None:
+            return
+        with output:
+            while chunk := os.read(output.fileno(), 65536):
+                *lines, partial = (self._partial + decode(chunk)).split("\n")
+                partial = partial[partial.rstrip("\r").rfind("\r") + 1 :]
+                if len(partial) > _LONGEST_LINE:
+                    lines, partial = [*lines, partial], ""
+                with self._lock:
+                    self._lines.extend(lines)
+                    self._partial = partial
+                time.sleep(_BREATHER_S)
+
+    def take(self, characters: int = sys.maxsize) -> tuple[list[str], str | None]:
+        """Return about that much of the new lines, and the unfinished one after them: None while lines are left."""
+        taken = []
+        with self._lock:
+            while self._lines and characters > 0:
+                line = _visible(self._lines.popleft())
+                if len(line) > _LONGEST_LINE:
+                    self._lines.appendleft(line[_LONGEST_LINE:])
+                taken.append(line[:_LONGEST_LINE])
+                characters -= len(taken[-1]) + 80  # a line costs something, however short
+            return taken, None if self._lines else _visible(self._partial)
+
+    async def wait(self) -> int:
+        """Return the exit code. If this is cancelled, the job is killed."""
+        try:
+            while self._process.poll() is None:  # noqa: ASYNC110 (asyncio cannot watch a Popen)
+                await asyncio.sleep(_POLL_S)
+            await asyncio.to_thread(self._reader.join, 0.5)  # a child that it left behind may hold the pipe open
+        finally:
+            if self.stopped or self._process.poll() is None:
+                stop_group(self._process, gently=False)
+            self.code = self._process.wait()
+        return self.code
+
+    async def stop(self) -> None:
+        """Interrupt it, so that it can save its work. Kill it if it lingers, or is stopped a second time."""
+        if self.code is not None:
+            return
+        stop_group(self._process, gently=not self.stopped)
+        self.stopped, deadline = True, time.monotonic() + _GENTLY_S
+        while self.code is None and self._process.poll() is None:
+            await asyncio.sleep(_POLL_S)
+            if time.monotonic() > deadline:
+                stop_group(self._process, gently=False)

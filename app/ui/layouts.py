@@ -1,0 +1,98 @@
+"""Ways to arrange widgets, and the order in which the Tab key visits them."""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Generic, TypeVar
+
+from PySide6.QtCore import Qt
+from PySide6.QtWidgets import QBoxLayout, QHBoxLayout, QLayout, QScrollArea, QSplitter, QVBoxLayout, QWidget
+
+W = TypeVar("W", bound=QWidget)
+Item = QWidget | QLayout | None  # None stretches
+
+
+def _fill(layout: QBoxLayout, items: Sequence[Item], spacing: int, stretch: Sequence[int]) -> QBoxLayout:
+    layout.setSpacing(spacing)
+    layout.setContentsMargins(0, 0, 0, 0)
+    for item in items:
+        if item is None:
+            layout.addStretch(1)
+        elif isinstance(item, QLayout):
+            layout.addLayout(item)
+        else:
+            layout.addWidget(item)
+    for position in stretch:
+        layout.setStretch(position, 1)
+    return layout
+
+
+def row(*items: Item, spacing: int = 12, stretch: Sequence[int] = ()) -> QBoxLayout:
+    """`stretch` lists the positions of the items that share any spare room."""
+    return _fill(QHBoxLayout(), items, spacing, stretch)
+
+
+def column(*items: Item, spacing: int = 6, stretch: Sequence[int] = ()) -> QBoxLayout:
+    return _fill(QVBoxLayout(), items, spacing, stretch)
+
+
+def holder(layout: QLayout) -> QWidget:
+    made = QWidget()
+    made.setLayout(layout)
+    return made
+
+
+def scrolling(layout: QLayout) -> QScrollArea:
+    area, inside = QScrollArea(), holder(layout)
+    area.setWidget(inside)
+    inside.setAutoFillBackground(False)
+    area.setWidgetResizable(True)
+    area.setHorizontalScrollBarPolicy(Qt.ScrollBarPolicy.ScrollBarAlwaysOff)
+    area.setFocusPolicy(Qt.FocusPolicy.NoFocus)
+    return area
+
+
+class Stack(QWidget, Generic[W]):
+    """A column with one widget per key. A widget stays for as long as its key, and so keeps focus and hover."""
+
+    def __init__(self, make: Callable[[str], W], spacing: int = 12) -> None:
+        super().__init__()
+        self.widgets: dict[str, W] = {}
+        self._make = make
+        self._layout = column(spacing=spacing)
+        self.setLayout(self._layout)
+        self.hide()
+
+    def arrange(self, keys: Sequence[str]) -> list[W]:
+        if list(keys) != list(self.widgets):
+            for key in self.widgets.keys() - set(keys):
+                gone = self.widgets.pop(key)
+                self._layout.removeWidget(gone)
+                gone.hide()
+                gone.deleteLater()
+            self.widgets = {key: self.widgets.get(key) or self._make(key) for key in keys}
+            for position, widget in enumerate(self.widgets.values()):
+                if self._layout.indexOf(widget) != position:
+                    self._layout.removeWidget(widget)
+                    self._layout.insertWidget(position, widget)
+            self.setVisible(bool(keys))
+        return list(self.widgets.values())
+
+
+def _in_reading_order(item: QWidget | QLayout | None) -> Iterator[QWidget]:
+    if isinstance(item, QLayout):
+        for child in map(item.itemAt, range(item.count())):
+            yield from _in_reading_order((child.widget() or child.layout()) if child else None)
+    elif item is not None:
+        if item.focusPolicy().value & Qt.FocusPolicy.TabFocus.value:
+            yield item
+        if isinstance(item, QSplitter):
+            for position in range(item.count()):
+                yield from _in_reading_order(item.widget(position))
+        else:
+            yield from _in_reading_order(item.widget() if isinstance(item, QScrollArea) else item.layout())
+
+
+def order_tabs(root: QWidget) -> None:
+    """Qt's own order is that of making, which puts a new card after everything else."""
+    for first, second in itertools.pairwise(_in_reading_order(root)):
+        QWidget.setTabOrder(first, second)

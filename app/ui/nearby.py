@@ -1,0 +1,69 @@
+"""Sorts a snapshot into the neighbours' devices, each with all that is known about it."""
+
+from dataclasses import dataclass
+
+from ..protocol.control import Activity, Attached, Peer, Sample, Snapshot, Trial
+from ..protocol.devices import Device
+from ..protocol.text import folded, quoted
+
+
+@dataclass(frozen=True)
+class Nearby:
+    """One card under Nearby: a neighbour's device, or a neighbour that offers none just now."""
+
+    peer: Peer
+    device_id: str
+    device: Device | None
+    attached: Attached | None
+    samples: list[Sample]
+    activity: Activity | None
+    trial: Trial | None
+    ambiguous: bool  # another neighbour has the same name
+
+    @property
+    def key(self) -> str:
+        """Also the target that names it to the node."""
+        return f"{self.peer.id or self.peer.address}/{self.device_id}"
+
+    @property
+    def title(self) -> str:
+        return self.device.name if self.device else self.attached.name if self.attached else self.peer.name
+
+    @property
+    def label(self) -> str:
+        return self.title if self.title == self.peer.name else f"{self.title} on {self.peer.name}"
+
+    @property
+    def usable(self) -> bool:
+        return self.device is not None and self.peer.paired
+
+    @property
+    def typed_target(self) -> str:
+        """The target for a command that someone will paste."""
+        name = self.peer.name
+        risky = self.ambiguous or "/" in name or folded(name).strip("0123456789.:") == ""  # it reads as an address
+        return self.key if risky else quoted(f"{name}/{self.device_id}", self.key)
+
+
+def list_nearby(snapshot: Snapshot) -> list[Nearby]:
+    found = []
+    names = [folded(peer.name) for peer in snapshot.peers]
+    for peer, name in zip(snapshot.peers, names, strict=True):
+        devices = {device.id: device for device in peer.devices}
+        attached = {each.device: each for each in snapshot.status.attached if each.peer_id == peer.id}
+        activity = {each.device: each for each in snapshot.activity if each.peer_id == peer.id}
+        trials = {each.device: each for each in reversed(snapshot.trials) if each.peer_id == peer.id}
+        found += [
+            Nearby(
+                peer=peer,
+                device_id=key,
+                device=devices.get(key),
+                attached=attached.get(key),
+                samples=snapshot.samples.get(f"{peer.id}/{key}", []),
+                activity=activity.get(key),
+                trial=trials.get(key),
+                ambiguous=names.count(name) > 1,
+            )
+            for key in devices | attached or [""]
+        ]
+    return sorted(found, key=lambda each: (each.attached is None, not each.peer.online, not each.peer.paired))

@@ -1,0 +1,48 @@
+"""Tells the owner of each attempt to pair, even one that never came to a code."""
+
+from PySide6.QtWidgets import QApplication, QWidget
+
+from ..protocol.control import PAIRING_ALLOWS, Exchange
+from .dialogs.pairing import RequestDialog
+from .model import Message, Model
+from .tray import Tray
+
+
+class Requests:
+    def __init__(self, window: QWidget, model: Model, tray: Tray) -> None:
+        self._window, self._model, self._tray = window, model, tray
+        self._dialog: RequestDialog | None = None
+        self._announced: str | None = None
+        self._ended: set[str] | None = None
+
+    def refresh(self, seen: bool) -> None:
+        """A stranger's request must not put a window over the owner's game, so a hidden window only notifies."""
+        snapshot = self._model.snapshot
+        requests = snapshot.requests if snapshot else []
+        pending = next((request for request in requests if request.state in ("asking", "waiting")), None)
+        if self._dialog is not None and (pending is None or pending.id != self._dialog.request.id):
+            dialog, self._dialog = self._dialog, None
+            if not dialog.closed:
+                dialog.accept()
+        if pending is not None and pending.id != self._announced:
+            self._announced = pending.id
+            self._tray.notify(f"{pending.peer} asks to pair", f"{PAIRING_ALLOWS} Open NearGPU to answer.")
+            QApplication.alert(self._window)
+        if pending is not None and self._dialog is None and seen:
+            self._dialog = RequestDialog(self._window, self._model, pending)
+        if snapshot is not None:
+            ended = [request for request in requests if request.over]
+            for request in ended:
+                if self._ended is not None and request.id not in self._ended:
+                    self._report(request, seen)
+            self._ended = {request.id for request in ended}
+
+    def _report(self, request: Exchange, seen: bool) -> None:
+        if request.failure is not None:
+            title, text = f"Pairing with {request.peer} failed", str(request.failure.error())
+            self._model.message = Message(f"Pairing with {request.peer} ({request.address}): {text}")
+        else:
+            title = f"Paired with {request.peer}"
+            self._model.message = Message(f"{title}, which may now borrow what you share.", good=True)
+        if not seen and request.id != self._announced:
+            self._tray.notify(title, "Open NearGPU for more.")
