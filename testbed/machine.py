@@ -83,7 +83,7 @@ class Machine:
     def start(self, *options: str) -> "Machine":
         self.log.parent.mkdir(parents=True, exist_ok=True)
         with self.log.open("a") as log:
-            node = self.node = self.spawn(*NEARGPU, "serve", "--name", self.name, *options, stdout=log, stderr=log)
+            node = self.node = self.spawn(*NEARGPU, "serve", f"--name={self.name}", *options, stdout=log, stderr=log)
         until(lambda: self.running() or node.poll() is not None)
         if node.poll() is not None:
             raise RuntimeError(self.log.read_text())

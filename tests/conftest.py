@@ -48,7 +48,9 @@ for variable in ("DISPLAY", "WAYLAND_DISPLAY"):
 import pytest  # noqa: E402
 from hypothesis import HealthCheck, settings  # noqa: E402
 
+from neargpu.protocol.control import ChangePreferences  # noqa: E402
 from testbed.machine import Machine  # noqa: E402
+from testbed.packages import Index  # noqa: E402
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -152,6 +154,21 @@ def lan(isolated, tmp_path):
     lan.close()
     for host in lan.hosts:
         check_logs(host)
+
+
+@pytest.fixture
+def index():
+    with Index() as index:
+        yield index
+
+
+@pytest.fixture
+def bare_gpu(machine, numpy_only, index):
+    """A machine whose stand-in driver shows a GPU, whose worker has no engine for it, and whose pip asks `index`."""
+    den = machine("den", start=False)
+    den.variables |= {"PYTHONPATH": str(Path(__file__).parents[1] / "testbed" / "driver"), **index.variables}
+    den.start("--port", "0").ask(ChangePreferences(worker_python=str(numpy_only)))
+    return den
 
 
 @pytest.fixture(scope="session")

@@ -55,7 +55,7 @@ class Lending:
     @property
     def addresses(self) -> list[Address]:
         port = self.port
-        return [Address(host, port) for host in self._network.addresses()[:MAX_ADDRESSES]] if port else []
+        return [Address(host, port) for host in self._network.recent_addresses()[:MAX_ADDRESSES]] if port else []
 
     async def run(self) -> None:
         """Put stored shares back on offer, and keep trying if their port or address is not there yet."""
@@ -152,6 +152,7 @@ class Lending:
             changed = (new.shown_name, new.interfaces) != (self.name, self._network.chosen)
             self.name = self.admission.name = self.leases.lender = new.shown_name
             self._network.chosen = new.interfaces
+            await asyncio.to_thread(self._network.addresses)
             if self._listener is not None and moves:
                 await self._listen(new.port)
             elif self._listener is not None and changed:
@@ -201,7 +202,7 @@ class Lending:
 
     async def offer(self, paired: bool) -> Offer:
         devices = [device.offered(paired) for device in await self.shared()]
-        return Offer(devices, paired, await asyncio.to_thread(lambda: self.addresses) if paired else [])
+        return Offer(devices, paired, self.addresses if paired else [])
 
     async def unpair(self, borrower: Borrower) -> None:
         self.admission.forget(borrower)

@@ -99,7 +99,7 @@ class Node:
             name=self._lending.name,
             id=self._id,
             pid=os.getpid(),
-            addresses=[str(address) for address in self._lending.addresses] or self._network.addresses(),
+            addresses=[str(address) for address in self._lending.addresses] or self._network.recent_addresses(),
             port=self._lending.port,
             shared=await self._lending.shared(),
             attached=self._borrowing.attached(),
@@ -149,6 +149,7 @@ class Node:
 
     async def _invite(self, minutes: int) -> str:
         await self._lending.devices(with_engines=True)  # stored shares return just after this
+        await asyncio.to_thread(self._network.addresses)
         if not self._lending.addresses:
             raise NotShared(self._lending.problem or "Nothing is shared, so nobody could pair. Run `neargpu share`.")
         return str(self._lending.admission.invite(self._lending.addresses, minutes))

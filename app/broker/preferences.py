@@ -67,8 +67,8 @@ async def change(home: Path, settings: Settings, lending: Lending, asked: Change
         msgspec.structs.replace(Settings.load(home), **changes).save(home)
         for key, value in changes.items():
             setattr(settings, key, value)
+        if tried is not None:
+            lending.workshop.use(*tried)
 
     await lending.reconfigure(msgspec.structs.replace(settings, **changes), store)
-    if tried is not None:
-        lending.workshop.use(*tried)
     return shown(settings)

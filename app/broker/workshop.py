@@ -23,21 +23,24 @@ class Workshop:
         self._settings = settings
 
     async def probe(self) -> None:
+        python, interpreter = self._settings.worker_python, None
         try:
-            self.use(*await self.try_out(self._settings.worker_python))
+            interpreter, engines = await self.try_out(python)
         except Error as error:
-            self.inventory.set_engines(Engines({}, dict.fromkeys(("cpu", "cuda"), str(error).rstrip("."))))
-        self.probed.set()
+            engines = Engines({}, dict.fromkeys(("cpu", "cuda"), str(error).rstrip(".")))
+        if python == self._settings.worker_python:  # else whoever changed it meanwhile has probed the new one
+            self.use(interpreter, engines)
 
     async def try_out(self, python: str | None) -> tuple[Interpreter, Engines]:
         interpreter = await asyncio.to_thread(Interpreter.prepare, python, self._home)
         kinds = {device.kind for device in await self.inventory.devices()}
         return interpreter, await asyncio.to_thread(interpreter.probe_engines, kinds)
 
-    def use(self, interpreter: Interpreter, engines: Engines) -> None:
+    def use(self, interpreter: Interpreter | None, engines: Engines) -> None:
         """Leases that are open keep their workers."""
         self.interpreter = interpreter
         self.inventory.set_engines(engines)
+        self.probed.set()
 
     async def install(self, device: Device) -> Installation:
         builds = await asyncio.to_thread(self.inventory.builds_for, device) if device.installable else None

@@ -1,5 +1,6 @@
 """The `neargpu` command."""
 
+import gc
 import io
 import logging
 import re
@@ -63,10 +64,14 @@ def serve(
     tied: Annotated[bool, typer.Option("--tied", hidden=True)] = False,
 ) -> None:
     """Run the node in the foreground, with no window."""
+    gc.disable()  # what is loaded now stays, so collecting it would only slow the start and stall a relayed call
     from ..broker.node import serve as serve_node
 
+    gc.freeze()
+    gc.enable()
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S", level=logging.ERROR)
     logging.getLogger("neargpu").setLevel(logging.INFO)
+    logging.getLogger("zeroconf").setLevel(logging.ERROR)  # it warns, with a traceback, whenever an address goes away
     serve_node(Control().home, name, port, background, tied)
 
 

@@ -3,6 +3,7 @@
 import ipaddress
 import os
 import socket
+import time
 from dataclasses import dataclass
 
 import psutil
@@ -11,6 +12,7 @@ from ..protocol.errors import SetupError
 from ..protocol.text import typed
 
 _VIRTUAL = ("docker", "br-", "veth", "virbr", "vmnet", "vboxnet", "tun", "tap", "utun", "wg", "tailscale", "zt")
+_RECENT_S = 2.5
 
 
 def confinement() -> str | None:
@@ -48,6 +50,7 @@ class Network:
     """Where this node listens, announces itself and looks for others."""
 
     chosen: list[str]  # interfaces, by name; empty for all
+    _latest: tuple[float, list[str]] = (0.0, [])
 
     @property
     def everywhere(self) -> bool:
@@ -62,7 +65,13 @@ class Network:
             for host, name in interfaces().items()
             if (name in self.chosen if self.chosen else not is_loopback(host))
         ]
-        return hosts or ["127.0.0.1"]
+        self._latest = time.monotonic(), hosts or ["127.0.0.1"]
+        return self._latest[1]
+
+    def recent_addresses(self) -> list[str]:
+        """For what is asked every second. mDNS keeps the answer fresh, and listing takes a millisecond."""
+        at, hosts = self._latest
+        return hosts if hosts and time.monotonic() - at < _RECENT_S else self.addresses()
 
 
 def is_loopback(host: str) -> bool:

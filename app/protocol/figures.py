@@ -73,10 +73,10 @@ def trial_verdict(trial: Trial) -> str | None:
     if not (trial.matmul_here_s and trial.matmul_there_s):
         return None
     gain = trial.matmul_here_s / trial.matmul_there_s
-    speed = "about as fast as" if 0.8 < gain < 1.25 else f"{gain:,.1f} times as fast as"
+    speed = "about as fast as" if 0.8 < gain < 1.25 else f"{gain:,.{1 if gain < 20 else 0}f} times as fast as"
     return (
-        f"{trial.label} multiplies float32 matrices of side {trial.matmul_size:,} {speed} NumPy does here, "
-        "once they are there. Its result matched ours."
+        f"At multiplying float32 matrices of side {trial.matmul_size:,}, {trial.label} is {speed} this machine's CPU, "
+        "leaving out the transfer. The results agree."
     )
 
 

@@ -28,7 +28,8 @@ class TimeSplit(Card):
         self.legend = {part: Text(style="muted") for part in _PARTS}
         self._bar = Bar(20)
         self._grid = QGridLayout()
-        self._grid.setSpacing(4)
+        self._grid.setHorizontalSpacing(14)
+        self._grid.setColumnStretch(len(_PARTS), 1)
         self._entries: list[QWidget] = []
         for part, (_, colour) in _PARTS.items():
             swatch = Bar(10)
@@ -36,7 +37,9 @@ class TimeSplit(Card):
             swatch.show_shares([(1.0, colour)])
             self._entries.append(holder(row(swatch, self.legend[part], None, spacing=5)))
             self._entries[-1].setToolTip(f"Time spent on {MEANINGS[part]}")
-        self.fill(row(Text("Where the time goes", "caption"), None, self.span), self._bar, self._grid, self.advice)
+        self.fill(
+            row(Text("Where the time goes", "caption"), None, self.span), self._bar, self._grid, self.advice, spacing=8
+        )
         self.set_narrow(False)
 
     def set_narrow(self, narrow: bool) -> None:

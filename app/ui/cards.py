@@ -21,6 +21,7 @@ from .widgets import Button, Card, Name, Text, restyle, show_if
 
 _SLOW_MS = 3.0  # Wi-Fi rather than a cable
 _SPARK_SAMPLES = 30
+_BY_KEYBOARD = (Qt.FocusReason.TabFocusReason, Qt.FocusReason.BacktabFocusReason)
 
 
 class _DeviceCard(Card):
@@ -131,7 +132,7 @@ class NearbyCard(_DeviceCard):
         self.latency.setAlignment(Qt.AlignmentFlag.AlignRight)
         self.latency.setFixedWidth(self.sparkline.width())
         self._key = key
-        self._peer = ""
+        self._shown: Nearby | None = None
         self._usage.insertWidget(0, self.engines)
         self._figures = holder(row(self._usage, column(None, self.sparkline, self.latency, spacing=2), spacing=20))
         self.fill(self._top, self._figures, self.problem, self.troubleshoot, spacing=6)
@@ -139,11 +140,13 @@ class NearbyCard(_DeviceCard):
 
     def focusInEvent(self, event: QFocusEvent) -> None:
         if event.reason() != Qt.FocusReason.ActiveWindowFocusReason:
+            restyle(self, "keyed", event.reason() in _BY_KEYBOARD)
             self._model.select(self._key)
         super().focusInEvent(event)
 
     def _troubleshoot(self) -> None:
-        TroubleshootDialog(self.window(), self._model, self._peer)
+        if self._shown is not None:
+            TroubleshootDialog(self.window(), self._model, self._shown.peer.address or self._shown.peer.name)
 
     async def _attach(self, nearby: Nearby) -> None:
         model = self._model
@@ -151,11 +154,13 @@ class NearbyCard(_DeviceCard):
             await model.ask(api.Attach(nearby.key))
             model.select(nearby.key)
 
-    def show_nearby(self, nearby: Nearby, selected: bool) -> None:
-        peer, device, model = nearby.peer, nearby.device, self._model
-        attached = nearby.attached if peer.paired else None
-        self._peer = peer.address or peer.name
+    def show_nearby(self, nearby: Nearby, selected: bool, in_sight: bool) -> None:
+        """Out of sight, it skips news that is only of figures."""
         restyle(self, "selected", selected)
+        if self._shown and (nearby is self._shown or (not in_sight and nearby.standing == self._shown.standing)):
+            return
+        self._shown, peer, device, model = nearby, nearby.peer, nearby.device, self._model
+        attached = nearby.attached if peer.paired else None
         self.setAccessibleName(nearby.label)
         self.title.setText(nearby.title)
         where = peer.name if nearby.title != peer.name else peer.address if peer.address != peer.name else None

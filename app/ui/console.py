@@ -19,8 +19,8 @@ class Console(Card):
         super().__init__()
         self.job: Job | None = None
         self.title, self.state = Name(style="caption"), Text(style="muted")
-        self.stop = Button("Stop", lambda: model.spawn(self.job.stop()) if self.job else None, keys="Ctrl+.")
-        self.dismiss = Button("Close", self.hide)
+        self.stop = Button("Stop", lambda: model.spawn(self.job.stop()) if self.job else None, "link", "Ctrl+.")
+        self.dismiss = Button("Close", self.hide, "link")
         self.output = QPlainTextEdit(readOnly=True, maximumBlockCount=KEPT_LINES, tabChangesFocus=True)
         self.output.setAccessibleName("The script's output")
         self.output.setLineWrapMode(QPlainTextEdit.LineWrapMode.NoWrap)

@@ -1,11 +1,11 @@
-"""Opens the window, after making sure that there is a screen to open it on and no window open already."""
+"""Opens the window, unless there is no screen to open it on or one is open already."""
 
 import asyncio
 import contextlib
 import gc
+import os
 import subprocess
 import sys
-from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 from ..client.control import Control
@@ -16,35 +16,46 @@ from .model import Model
 from .service import Service
 
 if TYPE_CHECKING:
+    from PySide6.QtWidgets import QApplication
+
     from .window import Window
 
-_TRY_QT = "from PySide6.QtGui import QGuiApplication; QGuiApplication([])"
+_TRY_QT = "from PySide6.QtWidgets import QApplication; QApplication([])"
 _PACKAGES = "libegl1 libgl1 libxcb-cursor0 libxcb-icccm4 libxcb-keysyms1 libxcb-shape0 libxkbcommon-x11-0"
 _TERMINAL = "Everything also works in a terminal: see `neargpu --help`."
+_NO_SCREEN = f"There is no screen to open the window on. {_TERMINAL}"
+_NO_QT = f"Qt cannot open a window here. Check DISPLAY; on Debian or Ubuntu, run `sudo apt install {_PACKAGES}`."
 _KNOCK_S = 0.3
 
 
-@contextlib.contextmanager
-def _checking_screen() -> Iterator[None]:
-    """Qt aborts the process when it cannot start, so another process finds out, while this one gets on."""
-    if not has_display():
-        raise SetupError(f"There is no screen to open the window on. {_TERMINAL}")
-    if sys.platform != "linux":
-        yield
-        return
-    quiet = subprocess.DEVNULL
-    with subprocess.Popen([sys.executable, "-P", "-c", _TRY_QT], stdout=quiet, stderr=quiet) as trial:
-        try:
-            yield
-        finally:  # which also explains an import that failed for want of a library
-            if trial.wait():
-                advice = f"Check DISPLAY; on Debian or Ubuntu, run `sudo apt install {_PACKAGES}`."
-                raise SetupError(f"Qt cannot open a window here. {advice} {_TERMINAL}")
-
-
 def check_screen() -> None:
-    with _checking_screen():
-        pass
+    """For a caller that can do without the window. Qt aborts when it cannot start, so another process finds out."""
+    if not has_display():
+        raise SetupError(_NO_SCREEN)
+    trial = [sys.executable, "-P", "-c", _TRY_QT]
+    if sys.platform == "linux" and subprocess.run(trial, capture_output=True).returncode:
+        raise SetupError(f"{_NO_QT} {_TERMINAL}")
+
+
+def _start_qt() -> "QApplication":
+    try:
+        from PySide6.QtCore import QtMsgType, qInstallMessageHandler
+        from PySide6.QtWidgets import QApplication
+    except ImportError as error:
+        raise SetupError(f"{_NO_QT} ({error}.) {_TERMINAL}") from None
+
+    def explain(kind: QtMsgType, context: object, message: str) -> None:
+        if kind == QtMsgType.QtFatalMsg:  # Qt aborts as soon as this returns
+            print(f"neargpu: {_NO_QT} {_TERMINAL}", file=sys.stderr, flush=True)
+            os._exit(1)
+
+    qInstallMessageHandler(explain)
+    application = QApplication(["NearGPU"])
+    qInstallMessageHandler(None)
+    application.setStyle("Fusion")  # the one style that takes a palette alike on every system
+    application.setDesktopFileName("neargpu")
+    application.setQuitOnLastWindowClosed(False)  # the event loop must outlive the window
+    return application
 
 
 async def attend(window: "Window", model: Model) -> None:
@@ -57,47 +68,39 @@ async def attend(window: "Window", model: Model) -> None:
             await asyncio.sleep(_KNOCK_S)
 
     window.show()
-    tasks = [asyncio.ensure_future(work) for work in (model.run(), answer_knocks())]
-    for task in tasks:
-        task.add_done_callback(lambda _: window.closed.set())
+    following, answering = asyncio.ensure_future(model.run()), asyncio.ensure_future(answer_knocks())
+    following.add_done_callback(lambda _: window.closed.set())
     try:
         await window.closed.wait()
-        tasks[1].cancel()  # from here on, a second launch waits to take over
+        answering.cancel()  # from here on, a second launch waits to take over
         await window.finish()
     finally:
-        for task in tasks:
+        for task in (answering, following):
             task.cancel()
             with contextlib.suppress(asyncio.CancelledError):
                 await task
 
 
-def open_window(control: Control, on_open: Callable[["Window", Model], object] | None = None) -> None:
+def open_window(control: Control) -> None:
     """Return when the window has closed. A node that the window started stops with it, so nothing is lent unseen."""
-    with contextlib.ExitStack() as stack:
-        if (lock := claim_window(control.home)) is None:
-            return
-        stack.enter_context(lock)
-        service = Service(control)
-        stack.callback(service.stop_own)
-        with _checking_screen():
-            service.begin()
-            import qasync
-            from PySide6.QtWidgets import QApplication
+    if not has_display():
+        raise SetupError(_NO_SCREEN)
+    if (lock := claim_window(control.home)) is None:
+        return
+    with lock, contextlib.closing(Service(control)) as service:
+        gc.disable()  # loading makes no garbage, and a collection of Qt's and NumPy's objects is a visible stall
+        service.begin()
+        application = _start_qt()
+        import qasync
 
-            from .window import Window
-
-        application = QApplication(["NearGPU"])
-        application.setStyle("Fusion")  # the one style that takes a palette alike on every system
-        application.setDesktopFileName("neargpu")
-        application.setQuitOnLastWindowClosed(False)  # the event loop must outlive the window
+        from .window import Window
 
         async def show() -> None:
             model = Model(service)
             window = Window(model)
             on_termination(asyncio.get_running_loop(), window.closed.set)
-            gc.freeze()  # a full collection of Qt's and NumPy's objects would be a visible stall
-            if on_open is not None:
-                on_open(window, model)
+            gc.freeze()
+            gc.enable()
             await attend(window, model)
 
         with asyncio.Runner(loop_factory=lambda: qasync.QEventLoop(application)) as runner:

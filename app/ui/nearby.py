@@ -38,6 +38,11 @@ class Nearby:
         return self.device is not None and self.peer.paired
 
     @property
+    def standing(self) -> tuple[object, ...]:
+        """All but its figures."""
+        return self.label, self.peer.problem, self.peer.paired, self.attached, self.device is None
+
+    @property
     def typed_target(self) -> str:
         """The target for a command that someone will paste."""
         name = self.peer.name

@@ -57,8 +57,8 @@ class Panel(QWidget):
         self._rows = (
             row(column(self.heading, self.path, spacing=3), buttons, stretch=[0]),
             row(*tiles, stretch=[0, 1]),
-            row(self.latency, self.traffic),
-            row(self.sites, self.usage),
+            row(self.latency, self.traffic, stretch=[0, 1]),
+            row(self.sites, self.usage, stretch=[0, 1]),
         )
         self.setLayout(column(*self._rows[:3], self.split, self._rows[3], spacing=12, stretch=[2, 4]))
 

@@ -35,7 +35,8 @@ class Plot(Card):
         self._shown: object = None
         self._plot = pyqtgraph.PlotWidget(enableMenu=False)
         self._plot.setAccessibleName(f"Plot of {title}")
-        self._plot.setFocusPolicy(Qt.FocusPolicy.NoFocus)
+        for part in (self._plot, self._plot.viewport()):
+            part.setFocusPolicy(Qt.FocusPolicy.NoFocus)
         self._plot.setMinimumSize(160, 105)
         self._plot.setSizePolicy(QSizePolicy.Policy.Ignored, QSizePolicy.Policy.Ignored)
         self._plot.setMouseEnabled(False, False)

@@ -70,7 +70,7 @@ class Service:
         self._process = None
         await self.start()
 
-    def stop_own(self) -> None:
+    def close(self) -> None:
         """Block until a node that this window started has gone, even if it is still starting."""
         for start in self._starts:
             if not start.exception() and (process := start.result()):

@@ -14,7 +14,6 @@ from .model import Model
 from .nearby import Nearby
 from .widgets import Button, Card, Text, field, show_if
 
-_CARDS_AT_A_TIME = 3  # made in one turn of the event loop, so that a crowd's arrival stalls nothing
 _SEARCH_FROM = 8
 
 
@@ -74,18 +73,17 @@ class Sidebar(QWidget):
         self._show_neighbours()
 
     def _show_neighbours(self) -> None:
+        """A card takes milliseconds to make, so a crowd gets one in each turn of the event loop."""
         listed = self._listed()
         fresh = [each.key for each in listed if each.key not in self.nearby.widgets]
-        if later := set(fresh[_CARDS_AT_A_TIME:]):
+        if later := set(fresh[1:]):
             listed = [each for each in listed if each.key not in later]
             self._soon.start()
         selected = self._model.selected
         top = self.area.verticalScrollBar().value() - self.nearby.y()
         margin = self.area.height()
         for card, nearby in zip(self.nearby.arrange([each.key for each in listed]), listed, strict=True):
-            # A card far out of sight is brought up to date when it is scrolled to.
-            if nearby.key in fresh or top - margin < card.y() < top + 2 * margin:
-                card.show_nearby(nearby, nearby is selected)
+            card.show_nearby(nearby, nearby is selected, in_sight=top - margin < card.y() < top + 2 * margin)
 
     def _listed(self) -> list[Nearby]:
         words = folded(self.search.text()).split()

@@ -17,7 +17,7 @@ _COPIED_MS = 1500
 
 def restyle(widget: QWidget, name: str, value: object) -> None:
     """Set a property that the style sheet selects on."""
-    if widget.property(name) != value:
+    if (widget.property(name) or None) != (value or None):
         widget.setProperty(name, value)
         widget.style().unpolish(widget)
         widget.style().polish(widget)
@@ -51,7 +51,7 @@ class Text(QLabel):
 
     def say(self, text: str, tone: str = "") -> None:
         self.setText(text)
-        restyle(self, "tone", tone or None)
+        restyle(self, "tone", tone)
 
     def say_or_hide(self, text: str | None, tone: str = "") -> None:
         self.say(text or "", tone)
@@ -59,7 +59,7 @@ class Text(QLabel):
 
 
 class Name(Text):
-    """One line that is shortened if it does not fit, with the whole in a tooltip."""
+    """One line that is shortened if it does not fit. Its tooltip has the whole."""
 
     cut = Qt.TextElideMode.ElideRight
 
@@ -67,7 +67,7 @@ class Name(Text):
         return QSize(10, super().minimumSizeHint().height())
 
     def event(self, event: QEvent) -> bool:
-        if isinstance(event, QHelpEvent) and self.sizeHint().width() > self.width():
+        if event.type() == QEvent.Type.ToolTip and isinstance(event, QHelpEvent):
             QToolTip.showText(event.globalPos(), plain_tip(self.text()), self)
             return True
         return super().event(event)
@@ -88,6 +88,7 @@ class Button(QPushButton):
         self.setObjectName("link" if style == "link" else "")
         self.setProperty("primary", style == "primary")
         self.setAutoDefault(False)
+        self.setFocusPolicy(Qt.FocusPolicy.TabFocus)  # so that only the keyboard leaves a ring
         self.setSizePolicy(QSizePolicy.Policy.Fixed, QSizePolicy.Policy.Fixed)
         self.clicked.connect(lambda: self.busy or clicked())
         if keys:

@@ -3,8 +3,8 @@
 import asyncio
 import contextlib
 
-from PySide6.QtCore import QEvent, QSize, Qt, QTimer
-from PySide6.QtGui import QCloseEvent, QKeySequence, QResizeEvent, QShortcut
+from PySide6.QtCore import QSize, Qt, QTimer
+from PySide6.QtGui import QCloseEvent, QKeySequence, QResizeEvent, QShortcut, QShowEvent
 from PySide6.QtWidgets import QMainWindow, QSplitter
 
 from ..protocol import figures
@@ -29,6 +29,7 @@ from .widgets import Button, Card, Name, Text, restyle, show_if
 
 _NARROW = 720  # pixels of panel
 _PATIENCE_S = 3.0
+_STAGGER_MS = 20  # the two sides repaint in turn, so that input gets a look in between
 
 
 def _splitter(way: Qt.Orientation, handle: int) -> QSplitter:
@@ -63,6 +64,7 @@ class Window(QMainWindow):
         self.setFocus()
         model.subscribe(self._refresh)
         self._draw()
+        self._draw_panel()
 
     def _lay_out(self) -> None:
         self._right = _splitter(Qt.Orientation.Vertical, 12)
@@ -70,7 +72,7 @@ class Window(QMainWindow):
         self._right.addWidget(self.console)
         self._right.setStretchFactor(0, 1)
         self._right.setMinimumWidth(470)
-        self._right.setSizes([520, 210])
+        self._right.setSizes([560, 170])
         self.columns = _splitter(Qt.Orientation.Horizontal, 20)
         self.columns.addWidget(self.sidebar)
         self.columns.addWidget(self._right)
@@ -107,7 +109,10 @@ class Window(QMainWindow):
         if status is not None:
             self.identity.setText(figures.joined(status.name, *status.addresses[:1]))
         self.sidebar.refresh()
-        selected = model.selected
+        QTimer.singleShot(_STAGGER_MS, self, self._draw_panel)
+
+    def _draw_panel(self) -> None:
+        selected = self._model.selected
         show_if(self.welcome, selected is None)
         show_if(self.panel, selected is not None)
         if selected is not None:
@@ -137,10 +142,9 @@ class Window(QMainWindow):
         super().resizeEvent(event)
         QTimer.singleShot(0, self, self._reflow)
 
-    def event(self, event: QEvent) -> bool:
-        if event.type() in (QEvent.Type.Show, QEvent.Type.WindowStateChange) and self.centralWidget():
-            QTimer.singleShot(0, self, self._refresh)
-        return super().event(event)
+    def showEvent(self, event: QShowEvent) -> None:
+        """Also sent when it is no longer minimised."""
+        QTimer.singleShot(0, self, self._refresh)
 
     def focusNextPrevChild(self, forward: bool) -> bool:
         order_tabs(self)

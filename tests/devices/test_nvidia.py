@@ -10,6 +10,7 @@ from neargpu.devices.nvidia import NvidiaGpus
 from neargpu.protocol import control as api
 from neargpu.protocol.devices import Device
 from neargpu.protocol.lease import Engines
+from neargpu.system import has_nvidia_card
 
 ANSWERS = {
     "nvmlInit": lambda: None,
@@ -17,6 +18,7 @@ ANSWERS = {
     "nvmlDeviceGetCount": lambda: 2,
     "nvmlDeviceGetHandleByIndex": lambda index: index,
     "nvmlDeviceGetUUID": lambda handle: f"GPU-{handle}",
+    "nvmlDeviceGetCudaComputeCapability": lambda handle: (8, 6),
     "nvmlDeviceGetName": lambda handle: b"Test card",
     "nvmlDeviceGetMemoryInfo": lambda handle: SimpleNamespace(total=1000, free=400),
     "nvmlDeviceGetUtilizationRates": lambda handle: SimpleNamespace(gpu=0),
@@ -63,23 +65,70 @@ def test_without_a_driver_there_is_only_the_cpu_labelled_so(nvml):
     assert 0 < cpu.memory_free <= cpu.memory_total and 0 <= cpu.utilization <= 100
 
 
-def test_a_gpu_without_cupy_says_which_build_to_install(nvml):
+@pytest.mark.parametrize(
+    ("code", "card", "says"),
+    [
+        (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, True, "driver is not installed"),
+        (pynvml.NVML_ERROR_DRIVER_NOT_LOADED, True, "driver is not running"),
+        (pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH, False, "until this machine restarts"),
+    ],
+)
+def test_a_gpu_without_a_driver_is_not_passed_over_in_silence(nvml, monkeypatch, code, card, says):
+    def fail():
+        raise pynvml.NVMLError(code)
+
+    nvml("nvmlInit", fail)
+    monkeypatch.setattr("neargpu.devices.nvidia.has_nvidia_card", lambda: card)
+    (cpu,) = asyncio.run(Inventory().devices())
+    assert says in cpu.problem and cpu.offered(paired=True).problem is None
+
+
+@pytest.mark.parametrize(
+    ("vendor", "kind", "found"),
+    [("0x10de", "0x030200", True), ("0x10de", "0x040300", False), ("0x1002", "0x03", False)],
+)
+def test_the_pci_bus_shows_an_nvidia_gpu(tmp_path, vendor, kind, found):
+    (slot := tmp_path / "0000:01:00.0").mkdir()
+    (slot / "vendor").write_text(f"{vendor}\n")
+    (slot / "class").write_text(f"{kind}\n")
+    assert has_nvidia_card(tmp_path) is found
+
+
+@pytest.mark.parametrize(
+    ("driver", "capability", "cupy", "torch"),
+    [
+        (13020, (8, 9), "cupy-cuda13x", "cu130"),
+        (13000, (6, 1), "cupy-cuda12x", "cu126"),  # CUDA 13 has no Pascal
+        (12040, (8, 6), "cupy-cuda12x", "cu126"),
+        (12080, (12, 0), "cupy-cuda12x", "cu128"),
+    ],
+)
+def test_the_builds_suit_the_driver_and_the_gpu(nvml, monkeypatch, driver, capability, cupy, torch):
+    nvml("nvmlSystemGetCudaDriverVersion", lambda: driver)
+    nvml("nvmlDeviceGetCudaComputeCapability", lambda handle: capability)
+    gpus = NvidiaGpus()
+    builds = gpus.builds_for(gpus.read()[0])
+    monkeypatch.setattr("neargpu.devices.builds.sys", SimpleNamespace(platform="win32"))
+    assert builds.pip_arguments("arrays") == [f"{cupy}[ctk]>=14"]
+    assert builds.pip_arguments("torch")[-1].endswith(f"/{torch}")
+
+
+@pytest.mark.parametrize(("driver", "installable", "adds"), [(12040, ["arrays"], ""), (11080, [], "update the NVIDIA")])
+def test_a_gpu_without_cupy_offers_it_if_the_driver_will_do(nvml, driver, installable, adds):
+    nvml("nvmlSystemGetCudaDriverVersion", lambda: driver)
     inventory = Inventory()
-    inventory.set_engines(Engines({"cpu": ["arrays"], "cuda": ["torch"]}, {"cuda": "CuPy is not installed"}), "python")
+    inventory.set_engines(Engines({"cpu": ["arrays"], "cuda": ["torch"]}, {"cuda": "CuPy is not installed"}))
     first = asyncio.run(inventory.devices())[0]
-    assert first.engines == ["torch"]
-    assert first.problem == 'CuPy is not installed. Run: python -m pip install "cupy-cuda12x[ctk]"'
+    assert (first.engines, first.installable) == (["torch"], installable)
+    assert first.problem.startswith("CuPy is not installed") and adds in first.problem
 
 
-def test_a_gpu_in_an_environment_with_no_engine_for_it_says_what_to_install(nvml, numpy_only, tmp_path):
+def test_a_gpu_in_an_environment_with_no_engine_for_it_says_what_is_missing(nvml, numpy_only, tmp_path):
     interpreter, inventory = Interpreter.prepare(str(numpy_only), tmp_path), Inventory()
-    inventory.set_engines(interpreter.probe_engines({"cuda", "cpu"}), "python")
+    inventory.set_engines(interpreter.probe_engines({"cuda", "cpu"}))
     first, *_, cpu = asyncio.run(inventory.devices())
-    assert (first.engines, cpu.engines) == ([], ["arrays"])
-    assert first.problem == (
-        "PyTorch is not installed, and CuPy is not installed. "
-        'Run: python -m pip install "cupy-cuda12x[ctk]" "torch>=2.11,<2.15"'
-    )
+    assert (first.engines, first.installable, cpu.engines) == ([], ["arrays", "torch"], ["arrays"])
+    assert first.problem == "PyTorch is not installed, and CuPy is not installed"
 
 
 @pytest.mark.gpu

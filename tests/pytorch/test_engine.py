@@ -8,9 +8,11 @@ import msgspec
 import pytest
 import torch
 
+from neargpu.client import trial
 from neargpu.client.lease import Lease
 from neargpu.devices.inventory import Inventory
 from neargpu.protocol.codec import encode
+from neargpu.protocol.control import Trial
 from neargpu.protocol.devices import Device
 from neargpu.protocol.lease import Call, Command, Define, Fetch, Spec, Synchronize, Upload
 from neargpu.protocol.tensors import CONSTANT, HELD, HOST, LIST, TENSOR
@@ -154,6 +156,15 @@ def test_a_change_of_matmul_precision_is_sent_before_the_next_matmul(cuda, monke
     assert sent[0].operation == "device.settings" and sent[0].args[-3] == "tf32"
 
 
+def test_a_test_drive_works_on_a_device_that_has_only_this_engine(borrower, monkeypatch):
+    monkeypatch.setattr(trial, "_SIDES", (256,))
+    found = Trial(peer_id="", device="", label="")
+    with borrower.borrow() as gpu:
+        gpu.device.engines = ["torch"]
+        list(trial._measure(gpu, found))  # which checks the product
+    assert found.matmul_there_s > 0
+
+
 def test_each_private_function_that_is_replaced_is_one_that_pytorch_calls():
     from pathlib import Path
 
@@ -173,7 +184,7 @@ def test_a_gpu_that_only_pytorch_can_see_is_listed_with_that_engine(monkeypatch)
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
     monkeypatch.setattr(torch.mps, "recommended_max_memory", lambda: 1 << 34)
     inventory = Inventory()
-    inventory.set_engines(probe.probe(["cpu"]), "python")
+    inventory.set_engines(probe.probe(["cpu"]))
     apple, cpu = asyncio.run(inventory.devices())[-2:]
     assert (apple.id, apple.engines, apple.memory_total, apple.utilization) == ("mps:0", ["torch"], 1 << 34, None)
     assert cpu.engines == ["arrays", "torch"]

@@ -11,6 +11,7 @@ from neargpu.store.choices import Choices
 from neargpu.store.identity import load_identity
 from neargpu.store.pairings import Lender, Pairings
 from neargpu.store.settings import Settings
+from neargpu.store.window import Remembered
 
 CLEAN = '{\n  "version": 1,\n  "name": "Büro // 2",\n  "port": 9000\n}\n'
 
@@ -32,6 +33,12 @@ CLEAN = '{\n  "version": 1,\n  "name": "Büro // 2",\n  "port": 9000\n}\n'
 def test_settings_as_editors_save_them(tmp_path, content):
     (tmp_path / "settings.json").write_bytes(content)
     assert Settings.load(tmp_path) == Settings(name="Büro // 2", port=9000)
+
+
+@pytest.mark.parametrize("written", ['["eth0", "Wi-Fi 2"]', '[" eth0", "Wi-Fi 2",]', '"eth0, Wi-Fi 2"'])
+def test_interfaces_may_be_a_list_or_a_line(tmp_path, written):
+    (tmp_path / "settings.json").write_text(f'{{"Interfaces": {written}}}')
+    assert Settings.load(tmp_path).interfaces == ["eth0", "Wi-Fi 2"]
 
 
 @pytest.mark.parametrize("written", [r"C:\new\env", r"C:\\new\\env"])
@@ -57,7 +64,7 @@ def test_damaged_settings_name_the_file_the_fault_and_the_way_out(tmp_path, cont
     assert (tmp_path / "settings.json").read_text("utf-8") == content
 
 
-@pytest.mark.parametrize("kind", [Settings, Pairings, Choices])
+@pytest.mark.parametrize("kind", [Settings, Pairings, Choices, Remembered])
 def test_each_file_has_a_version_and_a_newer_one_is_left_alone(tmp_path, kind):
     kind().save(tmp_path)
     assert json.loads((tmp_path / kind.FILE).read_text())["version"] == 1

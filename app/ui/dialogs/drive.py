@@ -26,6 +26,7 @@ class DriveDialog(Dialog):
         self.progress = Bar(6)
         self._target = nearby.key
         self._show(self.progress, *(row(Text(title), None, result) for title, result in self.results.items()))
+        self.cancel.setFocus()
         self.confirm.click()
 
     async def _confirmed(self) -> None:

@@ -1,0 +1,63 @@
+"""Drives real windows, by clicks and keys, against real nodes."""
+
+import asyncio
+import os
+from pathlib import Path
+
+import pytest
+
+
+@pytest.fixture(scope="session")
+def qapp_args():
+    """Qt's own invisible screen is smaller than any laptop's."""
+    return ["NearGPU", "-platform", f"offscreen:configfile={os.path.relpath(Path(__file__).with_name('screen.json'))}"]
+
+
+@pytest.fixture
+def drive(qt, request):
+    """Runs a scenario on qasync's loop, with a window open on each of some machines."""
+    import qasync
+    from PySide6.QtCore import QEvent
+
+    from testbed.user import User
+
+    qtbot, application = request.getfixturevalue("qtbot"), request.getfixturevalue("qapp")
+    application.setQuitOnLastWindowClosed(False)
+
+    def run(scenario, *machines):
+        problems, users = [], []
+
+        async def main():
+            asyncio.get_running_loop().set_exception_handler(lambda _, context: problems.append(context))
+            users.extend(User(qtbot, machine) for machine in machines)
+            try:
+                await scenario(*users)
+            finally:
+                for user in users:
+                    await user.leave()
+
+        with asyncio.Runner(loop_factory=lambda: qasync.QEventLoop(application)) as runner:
+            runner.run(main())
+        for user in users:
+            user.window.deleteLater()
+        application.sendPostedEvents(None, QEvent.Type.DeferredDelete)
+        assert problems == []
+        assert [each for each in application.topLevelWidgets() if type(each).__module__.startswith("neargpu")] == []
+
+    return run
+
+
+@pytest.fixture
+def tray(qt, monkeypatch):
+    """Says that the desktop has a tray while `present`, and collects the notifications."""
+    from PySide6.QtWidgets import QSystemTrayIcon
+
+    class Tray:
+        present, messages = True, list[tuple[str, str]]()
+
+    monkeypatch.setattr(QSystemTrayIcon, "isSystemTrayAvailable", lambda: Tray.present)
+    monkeypatch.setattr(QSystemTrayIcon, "supportsMessages", lambda: True)
+    monkeypatch.setattr(
+        QSystemTrayIcon, "showMessage", lambda _, title, body, icon: Tray.messages.append((title, body))
+    )
+    return Tray

@@ -1,0 +1,127 @@
+"""The owner's cards: limits, borrowers, and missing engines."""
+
+import asyncio
+import sys
+
+import pytest
+
+import neargpu
+from neargpu.protocol import control as api
+from testbed.packages import BROKEN_CUPY
+from testbed.user import until
+
+HOLDS = """
+import neargpu, time
+gpu = neargpu.borrow()
+held = gpu.xp.zeros(24 * 2**20, "uint8")
+for _ in range(600): gpu.synchronize(); time.sleep(0.1)
+"""
+
+
+def test_the_owner_sees_who_holds_how_much_and_can_end_one_or_take_it_back(drive, pair, tray):
+    den, laptop = pair
+    programs = [laptop.spawn(sys.executable, "-c", HOLDS) for _ in range(2)]
+
+    async def scenario(owner):
+        card, icon = await owner.own(), owner.window.tray
+        await until(lambda: [row.amount.text()[:5] for row in card.leases.widgets.values()] == ["24 MB"] * 2)
+        row = next(iter(card.leases.widgets.values()))
+        assert row.who.text() == f"{laptop.name} is borrowing"
+        assert (icon.badge, icon.icon.toolTip()) == ("amber", "NearGPU: 2 programs borrowing")
+        assert icon.state.text() == f"In use by {laptop.name}"
+        await owner.click(row.end, "End")
+        await until(lambda: len(card.leases.widgets) == 1)
+        await owner.click(card.action, "Take it back")
+        await until(lambda: not card.leases.widgets and card.action.text() == "Share" and icon.badge is None)
+
+    drive(scenario, den)
+    reasons = "".join(program.communicate()[1] for program in programs)
+    assert "ended this lease" in reasons and "stopped sharing" in reasons
+
+
+def test_a_memory_limit_is_checked_enforced_and_kept_for_the_next_share(drive, pair):
+    den, laptop = pair
+
+    def overfill():
+        with laptop.borrow() as gpu, pytest.raises(neargpu.OutOfMemory):
+            gpu.xp.zeros(65 * 2**20, "uint8").sum().item()
+
+    async def scenario(owner):
+        card = await owner.own()
+        await owner.click(card.change, "Change")
+        dialog = await owner.dialog()
+        for text, says in (("lots", "is not a size"), ("900 TB", "more than the device's")):
+            dialog.limit.setText(text)
+            await owner.click(dialog.confirm, "Save")
+            await until(lambda says=says: says in dialog.message.text())
+        dialog.limit.setText(" 64 mb")
+        await owner.click(dialog.confirm, "Save")
+        await until(lambda: card.limit.text() == "Up to 64 MB for each program")
+        await owner.click(card.action, "Stop sharing")
+        await until(lambda: not owner.model.shared)
+
+    async def next_day(owner):
+        await owner.click((await owner.own()).action, "Share")
+        await until(lambda: owner.model.shared)
+        await asyncio.to_thread(overfill)
+
+    drive(scenario, den)
+    drive(next_day, den)
+
+
+def test_a_share_that_fails_says_why(drive, machine):
+    den, other = machine("den"), machine("other")
+    den.ask(api.ChangePreferences(port="24999"))
+    other.ask(api.Share("cpu", port=24999))
+
+    async def scenario(owner):
+        card = await owner.own()
+        await owner.click(card.action, "Share")
+        await owner.told("another program is using it")
+        assert card.state.text().startswith("Not shared")
+        await owner.click(owner.window.dismiss, "Dismiss")
+        assert not owner.window.message.isVisible()
+
+    drive(scenario, den)
+
+
+def test_a_gpu_with_no_engine_says_so_and_installs_one_with_progress(drive, bare_gpu, index, numpy_only):
+    before = bare_gpu.ask(api.GetPreferences()).worker_python
+    offer = "Install PyTorch and CuPy"
+
+    def unchanged():
+        return bare_gpu.ask(api.GetPreferences()).worker_python == before and not any(bare_gpu.home.glob("engines/*"))
+
+    async def scenario(owner):
+        card = await owner.own("GPU-stand-in")
+        await until(lambda: "CuPy is not installed" in card.problem.text())
+        assert (card.state.text(), card.memory.text(), card.load.text()) == (
+            "Not shared · 54 °C",
+            "3.0 of 12 GB",
+            "61% busy",
+        )
+        assert not card.action.isVisible()
+
+        await owner.click(card.install, offer)
+        await until(lambda: "No matching distribution" in card.problem.text() and unchanged())
+
+        index.offer(BROKEN_CUPY)
+        index.flowing.clear()
+        await owner.click(card.install, offer)
+        await until(lambda: "Downloading torch" in card.step.text() and 0 < card.progress.shares[0][0] < 1)
+        await owner.click(card.cancel, "Cancel")
+        await until(lambda: card.install.isVisible() and unchanged())
+
+        index.flowing.set()
+        await owner.click(card.install, offer)
+        await until(lambda: "the driver is too old" in card.problem.text() and unchanged(), 60)
+
+        index.offer()
+        await owner.click(card.install, offer)
+        await until(lambda: card.install.text() == "Install PyTorch" and card.install.isVisible(), 60)
+        assert card.problem.text() == "PyTorch is a build without CUDA."
+        await owner.click(card.action, "Share")
+        await until(lambda: [device.engines for device in owner.model.shared] == [["arrays"]])
+
+    drive(scenario, bare_gpu)
+    assert not any(numpy_only.glob("**/cupy*"))

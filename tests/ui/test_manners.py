@@ -1,0 +1,262 @@
+"""Themes, the keyboard, small screens, odd names, closing, a second launch and a node that dies."""
+
+import asyncio
+import signal
+import sys
+
+import psutil
+import pytest
+
+from neargpu.protocol import control as api
+from testbed.machine import NEARGPU
+from testbed.machine import until as wait_for
+from testbed.user import until
+
+
+def test_the_theme_follows_the_system_unless_chosen(drive, machine):
+    async def scenario(user):
+        from PySide6.QtCore import Qt
+        from PySide6.QtWidgets import QApplication
+
+        def is_dark():
+            return user.window.grab().toImage().pixelColor(4, 4).lightness() < 128
+
+        system = QApplication.styleHints().colorSchemeChanged
+        for scheme, dark in ((Qt.ColorScheme.Dark, True), (Qt.ColorScheme.Light, False)):
+            system.emit(scheme)
+            assert is_dark() == dark
+        user.window.theme.choose("dark")
+        system.emit(Qt.ColorScheme.Light)
+        assert is_dark()
+
+    drive(scenario, machine("laptop"))
+
+
+def test_text_has_enough_contrast_in_both_themes(qt):
+    from neargpu.ui.theme import SCHEMES
+
+    def luminance(colour):
+        parts = [int(colour[at : at + 2], 16) / 255 for at in (1, 3, 5)]
+        linear = [part / 12.92 if part <= 0.04045 else ((part + 0.055) / 1.055) ** 2.4 for part in parts]
+        return 0.05 + sum(weight * part for weight, part in zip((0.2126, 0.7152, 0.0722), linear, strict=True))
+
+    for colours in SCHEMES.values():
+        for ink in ("text", "muted", "blue", "green", "amber", "purple"):
+            for paper in ("page", "card", "raised"):
+                dim, bright = sorted(luminance(colours[name]) for name in (ink, paper))
+                assert bright / dim >= 4.5, (ink, paper)
+
+
+def unnamed(root):
+    from PySide6.QtCore import Qt
+    from PySide6.QtGui import QAccessible
+    from PySide6.QtWidgets import QComboBox, QWidget
+
+    return [
+        each
+        for each in root.findChildren(QWidget)
+        if each.isVisible() and each.focusPolicy().value & Qt.FocusPolicy.TabFocus.value
+        if not isinstance(each.parent(), QComboBox)
+        if not (each.accessibleName() or QAccessible.queryAccessibleInterface(each).text(QAccessible.Text.Name))
+    ]
+
+
+def test_the_keyboard_reaches_everything_in_reading_order_and_all_has_a_name(drive, pair):
+    den, laptop = pair
+
+    async def scenario(user):
+        await until(lambda: user.panel.export.isVisible())
+        await user.activate()
+        own, card, panel = await user.own(), user.card(den.name), user.panel
+        order = [user.window.troubleshoot, user.window.settings, own.action, own.change, user.sidebar.add, card]
+        order += [card.action, panel.drive, panel.copy, panel.export, panel.run]
+        order[0].setFocus()
+        for widget in [*order[1:], order[0]]:
+            user.press("Tab")
+            assert user.window.focusWidget() is widget
+        assert unnamed(user.window) == [] and den.name in card.action.accessibleName()
+        for keys in ("F1", "Ctrl+,", "Ctrl+N", "Ctrl+R", "Ctrl+T"):
+            await user.activate()
+            user.press(keys)
+            dialog = await user.dialog()
+            await until(dialog.isActiveWindow)
+            assert unnamed(dialog) == []
+            user.press("Esc")
+            assert dialog.closed
+        await user.activate()
+        card.action.setFocus()
+        user.press("Return")
+        await until(lambda: card.action.text() == "Attach" and card.action.hasFocus())
+
+    drive(scenario, laptop)
+
+
+@pytest.mark.parametrize("name", ["<h1>W" + "W" * 90, "\x1b[2J\u202eمكتب 研究室 🙂\r\n&lt;"])
+def test_odd_names_stay_plain_and_everything_fits_a_small_screen(drive, machine, name):
+    den, laptop = machine(name), machine(name)
+    laptop.attach_to(den)
+    shown = den.ask(api.GetStatus()).name
+    for command in ("peers", "status", "settings", "doctor"):
+        assert not set(laptop.attempt(command).stdout) & set("\x1b\r\u202e")
+
+    async def scenario(user):
+        from PySide6.QtCore import QEvent, QPoint, Qt
+        from PySide6.QtGui import QHelpEvent, QTextDocumentFragment
+        from PySide6.QtWidgets import QApplication, QLabel, QScrollArea, QToolTip
+
+        window = user.window
+        await until(lambda: user.panel.export.isVisible())
+        window.resize(860, 460)
+        areas = window.findChildren(QScrollArea)
+        await until(lambda: all(area.widget().width() <= area.viewport().width() for area in areas))
+        assert (window.width(), window.height()) == (860, 460)
+        assert {label.textFormat() for label in window.findChildren(QLabel)} == {Qt.TextFormat.PlainText}
+        state = user.card(shown).state
+        QApplication.sendEvent(state, QHelpEvent(QEvent.Type.ToolTip, QPoint(), QPoint()))
+        assert QTextDocumentFragment.fromHtml(QToolTip.text()).toPlainText() == f"{shown} · attached as cuda:0"
+
+    drive(scenario, laptop)
+
+
+def test_the_layout_is_remembered_and_a_damaged_file_is_left_alone(drive, machine):
+    laptop, sizes = machine("laptop"), []
+
+    async def arrange(user):
+        await user.own()
+        user.window.resize(900, 500)
+        user.window.columns.moveSplitter(350, 1)
+        sizes.append((user.window.height(), user.sidebar.width()))
+
+    async def look(user):
+        await user.own()
+        assert (user.window.height(), user.sidebar.width()) == sizes[0] == (500, 350)
+
+    async def warned(user):
+        await user.told("window.json is damaged")
+
+    drive(arrange, laptop)
+    drive(look, laptop)
+    (laptop.home / "window.json").write_text("{oops")
+    drive(warned, laptop)
+    assert (laptop.home / "window.json").read_text() == "{oops"
+
+
+def test_with_no_tray_closing_while_sharing_asks(drive, machine):
+    den = machine("den")
+
+    async def scenario(owner):
+        await owner.click((await owner.own()).action, "Share")
+        await until(lambda: owner.model.shared)
+        assert not owner.window.close()
+        dialog = await owner.dialog()
+        assert not dialog.leave_on.isVisible()
+        await owner.click(dialog.minimise, "Minimise")
+        assert owner.window.isMinimized() and den.ask(api.GetStatus()).shared
+        owner.window.close()
+        await owner.click((await owner.dialog()).confirm, "Stop sharing and quit")
+        await until(owner.attending.done)
+
+    async def started_outside(owner):
+        await until(lambda: owner.model.shared)
+        owner.window.close()
+        await owner.click((await owner.dialog()).leave_on, "Leave it on")
+        await until(owner.attending.done)
+
+    drive(scenario, den)
+    assert not den.ask(api.GetStatus()).shared
+    den.ask(api.Share("cpu"))
+    drive(started_outside, den)
+    assert den.ask(api.GetStatus()).shared
+
+
+def test_with_a_tray_closing_hides_only_while_sharing_and_while_the_tray_lasts(drive, machine, tray):
+    den = machine("den")
+
+    async def scenario(owner):
+        window = owner.window
+        await owner.click((await owner.own()).action, "Share")
+        await until(lambda: window.tray.badge == "green")
+        window.close()
+        assert not window.isVisible() and tray.messages[0][0] == "NearGPU is still sharing"
+        tray.present = False
+        await until(window.isVisible)
+        tray.present = True
+        window.tray.unshare.trigger()
+        await until(lambda: window.tray.badge is None)
+        window.close()
+        await until(owner.attending.done)
+
+    drive(scenario, den)
+
+
+def test_a_window_that_is_ended_unasked_takes_back_what_it_shared(drive, machine):
+    den = machine("den")
+
+    async def scenario(owner):
+        await owner.click((await owner.own()).action, "Share")
+        await until(lambda: owner.model.shared)
+
+    drive(scenario, den)
+    assert not den.ask(api.GetStatus()).shared
+
+
+def test_a_node_that_crashes_or_freezes_is_replaced_and_one_that_quits_is_not(drive, machine):
+    den = machine("den")
+    den.ask(api.Share("cpu"))
+
+    async def scenario(user):
+        async def node():
+            return psutil.Process((await until(lambda: user.model.snapshot)).status.pid)
+
+        (await node()).kill()
+        await user.told("stopped unexpectedly")
+        await until(lambda: user.model.snapshot and user.model.snapshot.status.port)
+        (await node()).suspend()
+        await user.told("does not answer")
+        await user.click(user.window.restart, "Start it again")
+        await until(lambda: not user.model.node_problem and not user.window.restart.busy)
+        await asyncio.to_thread(den.cli, "quit")
+        await user.told("not running")
+        assert not user.sidebar.own.widgets
+        await user.click(user.window.restart, "Start it again")
+        await user.own()
+
+    drive(scenario, den)
+    assert not den.running()
+
+
+def test_a_second_launch_raises_the_first_window(drive, machine):
+    from neargpu.store.window import claim_window
+
+    laptop = machine("laptop")
+
+    async def scenario(user):
+        await user.own()
+        user.window.showMinimized()
+        assert await asyncio.to_thread(laptop.cli) == ""
+        assert not user.window.isMinimized()
+
+    with claim_window(laptop.home):
+        drive(scenario, laptop)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs Unix signals")
+@pytest.mark.parametrize(("already_running", "ending"), [(False, "SIGTERM"), (True, "SIGTERM"), (False, "SIGKILL")])
+def test_a_node_ends_with_the_window_that_started_it_and_no_other(qt, machine, already_running, ending):
+    laptop = machine("laptop", start=already_running)
+    window = laptop.spawn(*NEARGPU)
+    wait_for((laptop.home / "window.lock").exists)
+    laptop.cli()  # returns once the first has answered
+    wait_for(laptop.running)
+    window.send_signal(getattr(signal, ending))
+    assert window.wait(30) == (0 if ending == "SIGTERM" else -9), window.stderr.read()
+    wait_for(lambda: laptop.running() == already_running)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs X11")
+def test_a_screen_that_cannot_be_opened_is_explained(qt, machine):
+    laptop = machine("laptop", start=False)
+    result = laptop.attempt(env={"QT_QPA_PLATFORM": "xcb", "DISPLAY": "unix:none"})
+    assert result.returncode == 1 and "Qt cannot open a window here" in result.stderr
+    wait_for((laptop.home / "identity.pem").exists)
+    wait_for(lambda: "is running" in (laptop.home / "node.log").read_text() and not laptop.running())

@@ -1,0 +1,132 @@
+"""From Share to a first result, and the ways in which pairing fails."""
+
+import asyncio
+import sys
+from pathlib import Path
+
+import pytest
+
+from neargpu.protocol import control as api
+from testbed.user import until
+
+EXAMPLE = Path(__file__).parents[2] / "examples" / "conjugate_gradient.py"
+
+
+def test_share_attach_pair_compute_and_watch(drive, machine):
+    den, laptop = machine("den"), machine("laptop")
+
+    async def scenario(owner, borrower):
+        await owner.click((await owner.own()).action, "Share")
+        card = await until(lambda: borrower.card(den.name))
+        assert card.title.text().startswith("CPU") and "GB" in card.memory.text() and "ms" in card.latency.text()
+        await borrower.click(card.action, "Attach")
+        showing, asking = await borrower.dialog(), await owner.dialog()
+        assert laptop.name in asking.heading.text() and card.engines.text().endswith("NumPy")
+        await owner.click(asking.confirm, "Pair")  # a reflex click admits nobody
+        await until(lambda: "six digits" in asking.message.text())
+        owner.qtbot.keyClicks(asking.code, showing.code.text())
+        await owner.click(asking.confirm, "Pair")
+        await borrower.click(showing.confirm, "They have typed it")
+        await until(lambda: "attached as cuda:0" in card.state.text())
+
+        out, errors = await asyncio.to_thread(laptop.spawn(sys.executable, EXAMPLE).communicate)
+        assert float(out.split()[-1]) < 1e-9, errors
+        panel = borrower.window.panel
+        await until(lambda: "last ran conjugate_gradient.py" in panel.path.text())
+        await until(lambda: max(panel.traffic.curves["up"].getData()[1]) > 1)  # 8 MB went up
+        assert min(panel.latency.curves["median"].getData()[1]) > 0 and panel.overhead.figure.text().endswith("%")
+        assert "%" in panel.split.advice.text() and max(panel.usage.curves["memory"].getData()[1]) > 0
+        assert any("conjugate_gradient.py:" in row.site.text() for row in panel.sites.rows.widgets.values())
+
+        await owner.click((await owner.own()).action, "Stop sharing")
+        await until(lambda: "not sharing" in card.problem.text() and panel.round_trip.figure.text() == "–")
+        await borrower.click(card.action, "Detach")
+        await until(lambda: not borrower.model.snapshot.status.attached)
+
+    drive(scenario, den, laptop)
+
+
+@pytest.mark.parametrize(
+    ("ending", "says"), [("wrong", "not the one shown"), ("decline", "declined"), ("cancel", "cancelled")]
+)
+def test_a_failed_pairing_closes_both_dialogs_and_says_why(drive, machine, ending, says):
+    den, laptop = machine("den"), machine("laptop")
+    den.ask(api.Share("cpu"))
+
+    async def scenario(owner, borrower):
+        await owner.own()
+        card = await until(lambda: borrower.card(den.name))
+        await borrower.click(card.action, "Attach")
+        showing, asking = await borrower.dialog(), await owner.dialog()
+        if ending == "wrong":
+            owner.qtbot.keyClicks(asking.code, "000000" if showing.code.text() != "000 000" else "111111")
+            await owner.click(asking.confirm, "Pair")
+        else:
+            await (
+                owner.click(asking.cancel, "Decline")
+                if ending == "decline"
+                else borrower.click(showing.cancel, "Cancel")
+            )
+        await until(lambda: showing.closed and asking.closed and says in owner.window.message.text())
+        await until(lambda: not card.action.busy and (ending == "cancel" or says in borrower.window.message.text()))
+        assert "not paired yet" in card.state.text()
+
+    drive(scenario, den, laptop)
+
+
+def test_add_by_address_explains_bad_input_and_takes_an_invitation(drive, machine):
+    den, laptop = machine("<b>den"), machine("laptop")
+    den.ask(api.Share("cpu"))
+
+    async def scenario(user):
+        for text in ("127.0.0.1:1", den.ask(api.Invite())):
+            await user.click(user.sidebar.add, "Add by address")
+            dialog = await user.dialog()
+            user.qtbot.keyClicks(dialog.address, "1.2.3")
+            await user.click(dialog.confirm, "Add")
+            await until(lambda dialog=dialog: "is not an address" in dialog.message.text())
+            dialog.address.setText(text)
+            await user.click(dialog.confirm, "Add")
+            await until(lambda dialog=dialog: dialog.closed)
+        await until(lambda: user.card(den.name) and user.card(den.name).state.text() == f"{den.name} · paired")
+        assert user.card(den.name).state.textFormat().name == "PlainText"
+        assert "not sharing" in user.card("127.0.0.1:1").problem.text()
+        await user.click(user.card("127.0.0.1:1").action, "Forget")
+        await until(lambda: not user.card("127.0.0.1:1"))
+
+    drive(scenario, laptop)
+
+
+def test_a_request_to_a_window_in_the_tray_notifies_and_waits_to_be_opened(drive, machine, tray):
+    den, laptop = machine("den"), machine("<img src=x>")
+    den.ask(api.Share("cpu"))
+
+    async def scenario(owner):
+        await until(lambda: owner.model.shared)
+        owner.window.close()
+        await asyncio.to_thread(laptop.ask, api.StartPairing(den.name))
+        await until(lambda: len(tray.messages) == 2)
+        title, body = tray.messages[1]
+        assert title == f"{laptop.name} asks to pair" and "compute on whatever you share" in body and "<" not in body
+        assert not owner.window.isVisible() and not owner.dialogs()
+        owner.window.tray.icon.messageClicked.emit()
+        assert laptop.name in (await owner.dialog()).heading.text()
+
+    drive(scenario, den)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the other systems always have a tray")
+def test_with_no_tray_the_desktop_still_gets_a_notification(drive, machine, tmp_path, monkeypatch):
+    den, laptop = machine("den"), machine("--help")
+    den.ask(api.Share("cpu"))
+    sent, program = tmp_path / "sent", tmp_path / "notify-send"
+    program.write_text(f'#!/bin/sh\nprintf "%s\\n" "$@" > {sent}\n')
+    program.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+
+    async def scenario(owner):
+        await asyncio.to_thread(laptop.ask, api.StartPairing(den.name))
+        await until(lambda: sent.exists() and "unpair" in sent.read_text())
+        assert sent.read_text().splitlines()[1:3] == ["--", f"{laptop.name} asks to pair"]
+
+    drive(scenario, den)

@@ -1,0 +1,92 @@
+"""Troubleshoot and Settings."""
+
+import asyncio
+
+from neargpu.protocol import control as api
+from testbed.user import until
+
+
+def findings(dialog):
+    return {row.finding.code: row for row in dialog.rows.widgets.values()}
+
+
+def test_an_empty_list_leads_through_the_troubleshooter_to_the_lender(drive, lan):
+    den, laptop = lan.host("den").start(), lan.host("laptop").start()
+    laptop.drop("udp dport 5353")
+
+    async def scenario(user):
+        from PySide6.QtGui import QGuiApplication
+
+        async def check(text, code):
+            dialog.address.setText(text)
+            await user.click(dialog.confirm, "Check")
+            return await until(lambda: findings(dialog).get(code))
+
+        nobody = user.sidebar.nobody
+        await user.click(nobody.troubleshoot, "Troubleshoot")
+        assert laptop.address in nobody.address.text()
+        dialog = await user.dialog()
+        await until(lambda: {"maybe-not-sharing", "maybe-multicast", "maybe-firewall"} <= findings(dialog).keys())
+        dialog.address.setText("10.77.0")
+        await user.click(dialog.confirm, "Check")
+        await until(lambda: "is not an address" in dialog.message.text())
+        await check(den.address, "not-sharing")
+        den.ask(api.Share("cpu"))
+        den.drop("tcp dport 24816")
+        await user.click((await check(den.address, "port-blocked")).copy, "Copy")
+        assert "ufw allow 24816/tcp" in QGuiApplication.clipboard().text()
+        den.drop_nothing()
+        await check(den.address, "not-announced")
+        await user.click(dialog.cancel, "Close")
+
+        await user.click(nobody.add, "Add by address")
+        dialog = await user.dialog()
+        dialog.address.setText(den.address)
+        await user.click(dialog.confirm, "Add")
+        card = await until(lambda: user.card("den"))
+        assert not nobody.isVisible()
+        den.ask(api.Unshare())
+        await until(lambda: user.model.nearby[0].peer.problem and user.card("den") not in (None, card))
+        await user.click(user.card("den").troubleshoot, "Troubleshoot")
+        dialog = await user.dialog()
+        await until(lambda: "not-sharing" in findings(dialog))
+
+    drive(scenario, laptop)
+
+
+def test_settings_refuse_bad_values_apply_good_ones_invite_and_unpair(drive, pair, machine):
+    (den, laptop), guest = pair, machine("guest")
+
+    async def scenario(owner):
+        from PySide6.QtGui import QGuiApplication
+
+        await owner.click(owner.window.settings, "Settings")
+        dialog = await owner.dialog()
+        await owner.click(dialog.invite, "Copy an invitation")
+        await until(lambda: "Copied" in dialog.message.text())
+        assert "Paired" in await asyncio.to_thread(guest.cli, "pair", QGuiApplication.clipboard().text())
+        (row,) = dialog.paired.widgets.values()
+        assert row.name.text() == laptop.name
+        await owner.click(row.unpair, "Unpair")
+        await until(lambda: not dialog.paired.widgets)
+
+        dialog.name.setText("Büro")
+        dialog.theme.setCurrentText("Dark")
+        for wrong, text, says in ((dialog.port, "http", "not a port"), (dialog.worker, "/nowhere", "no Python at")):
+            before = wrong.text()
+            wrong.setText(text)
+            await owner.click(dialog.confirm, "Save")
+            await until(lambda says=says: says in dialog.message.text())
+            wrong.setText(before)
+        dialog.everywhere.setChecked(False)
+        await owner.click(dialog.confirm, "Save")
+        await until(lambda: "at least one network" in dialog.message.text())
+        assert den.ask(api.GetStatus()).name == den.name and owner.window.theme.scheme == "light"
+        dialog.interfaces[next(iter(dialog.interfaces))].setChecked(True)
+        dialog.port.setText("24900 ")
+        await owner.click(dialog.confirm, "Save")
+        await until(lambda: owner.window.identity.text() == "Büro · 127.0.0.1:24900")
+        assert owner.window.theme.scheme == "dark" and len(den.ask(api.GetPreferences()).interfaces) == 1
+
+    drive(scenario, den)
+    assert [pairing.name for pairing in den.ask(api.GetStatus()).pairings] == [guest.name]
