@@ -21,6 +21,7 @@ from .route import Route
 _WATCHED_S = 5.0  # after a view last asked
 _WATCHED_INTERVAL_S = 1.0
 _IDLE_INTERVAL_S = 5.0
+_TURN_S = 0.008  # a TLS handshake or a round of echoes fits
 _ASK_EVERY_ROUNDS = 3
 _CLEARLY_FASTER = 0.7  # so that two equal paths do not take turns
 _FIRST_ANSWERS_S = 1.3  # for mDNS answers to reach a node that has just started
@@ -84,7 +85,7 @@ class Neighbourhood:
         self._blocked: set[str] = set()  # announcements that answer mDNS but not our probes
         self._history: dict[str, deque[_Round]] = {}
         self._started = time.monotonic()
-        self._watched_until = 0.0
+        self._watched_until = self._last_turn = 0.0
         self._news = asyncio.Event()
 
     async def run(self) -> None:
@@ -183,6 +184,12 @@ class Neighbourhood:
     @property
     def interval_s(self) -> float:
         return _WATCHED_INTERVAL_S if time.monotonic() < self._watched_until else _IDLE_INTERVAL_S
+
+    async def turn(self) -> None:
+        """Space the probes out. In step they would queue behind each other here, and measure that."""
+        now = time.monotonic()
+        self._last_turn = max(now, self._last_turn + _TURN_S)
+        await asyncio.sleep(self._last_turn - now)
 
     def token_for(self, fingerprint: str) -> bytes | None:
         lender = self._lenders.get(fingerprint)

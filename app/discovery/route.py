@@ -28,6 +28,7 @@ _RETRY_S = (0.1, 0.3, 0.6, 1.0, 2.0)
 class Owner(Protocol):
     @property
     def interval_s(self) -> float: ...
+    async def turn(self) -> None: ...
     def token_for(self, fingerprint: str) -> bytes | None: ...
     def has_rival(self, route: "Route") -> bool: ...
     def on_probe(self, route: "Route") -> None: ...
@@ -74,6 +75,7 @@ class Route:
     async def _run(self) -> None:
         failures = 0
         while True:
+            await self._owner.turn()
             started = time.monotonic()
             self._poked.clear()
             try:
@@ -111,6 +113,7 @@ class Route:
             self.online, self.fault = True, None
             self._finish(started)
             await self._rest(conversation)
+            await self._owner.turn()
             started = time.monotonic()
 
     async def _rest(self, conversation: Conversation) -> None:

@@ -1,5 +1,6 @@
 """The cards down the left: this computer's devices, and the neighbours'."""
 
+import time
 from collections.abc import Callable
 
 from PySide6.QtCore import Qt
@@ -120,7 +121,8 @@ class OwnCard(_DeviceCard):
         if installation is not None and installing:
             share = installation.share
             self.step.setText(f"{installation.step}…" if share is None else f"{share:.0%} · {installation.step}")
-            self.progress.show_shares([] if share is None else [(share, "blue")])
+            wandering = [(time.monotonic() % 4 / 5, "border"), (0.2, "blue")]  # alive, with no telling how far along
+            self.progress.show_shares(wandering if share is None else [(share, "blue")])
 
 
 class NearbyCard(_DeviceCard):

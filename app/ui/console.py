@@ -2,7 +2,8 @@
 
 import asyncio
 
-from PySide6.QtGui import QTextCursor
+from PySide6.QtCore import QRegularExpression
+from PySide6.QtGui import QTextCursor, QTextDocument
 from PySide6.QtWidgets import QPlainTextEdit
 
 from .jobs import KEPT_LINES, Job
@@ -12,6 +13,7 @@ from .widgets import Button, Card, Name, Text, show_if
 
 _QUIET_S, _BEHIND_S = 0.1, 0.01  # between looks at the output
 _CHARACTERS_AT_A_TIME = 12_000
+_SUMMARY = QRegularExpression("^NearGPU: ")
 
 
 class Console(Card):
@@ -23,7 +25,6 @@ class Console(Card):
         self.dismiss = Button("Close", self.hide, "link")
         self.output = QPlainTextEdit(readOnly=True, maximumBlockCount=KEPT_LINES, tabChangesFocus=True)
         self.output.setAccessibleName("The script's output")
-        self.output.setLineWrapMode(QPlainTextEdit.LineWrapMode.NoWrap)
         self.dismiss.setAccessibleName("Close the output")
         self._model = model
         self.fill(row(self.title, self.state, None, self.stop, self.dismiss), self.output, spacing=8)
@@ -51,6 +52,8 @@ class Console(Card):
                     self._write(lines, shown := partial or "")
                 if over and partial is not None:
                     self._show_state(job)
+                    if job.code and not job.stopped:
+                        self._show_cause()
                     return
                 await asyncio.sleep(_BEHIND_S if partial is None else _QUIET_S)
         finally:
@@ -67,6 +70,15 @@ class Console(Card):
         cursor.insertText("\n".join([*lines, partial]))
         if at_end:
             bar.setValue(bar.maximum())
+
+    def _show_cause(self) -> None:
+        """A failure's last words come just before the summary, which would push them out of sight."""
+        document = self.output.document()
+        summary = document.find(_SUMMARY, document.characterCount() - 1, QTextDocument.FindFlag.FindBackward)
+        if not summary.isNull():
+            summary.setPosition(max(0, summary.selectionStart() - 1))
+            self.output.verticalScrollBar().setValue(0)
+            self.output.setTextCursor(summary)  # which scrolls just far enough to show it
 
     def _show_state(self, job: Job) -> None:
         show_if(self.dismiss, job.code is not None)

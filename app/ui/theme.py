@@ -1,6 +1,7 @@
 """The light and dark colours, and which of them is in use."""
 
 from importlib.resources import files
+from pathlib import Path
 from string import Template
 
 from PySide6.QtCore import QObject, Qt, Signal
@@ -63,5 +64,6 @@ class Theme(QObject):
             for role in roles.split():
                 palette.setColor(QPalette.ColorRole[role], QColor(COLOURS[colour]))
         application.setPalette(palette)
-        application.setStyleSheet(Template(resource("window.qss").decode()).substitute(COLOURS))
+        folder = Path(str(files("neargpu.resources"))).as_posix()
+        application.setStyleSheet(Template(resource("window.qss").decode()).substitute(COLOURS, folder=folder))
         self.changed.emit()

@@ -108,7 +108,7 @@ def test_a_gpu_with_no_engine_says_so_and_installs_one_with_progress(drive, bare
         index.offer(BROKEN_CUPY)
         index.flowing.clear()
         await owner.click(card.install, offer)
-        await until(lambda: "Downloading torch" in card.step.text() and 0 < card.progress.shares[0][0] < 1)
+        await until(lambda: "% · Downloading torch" in card.step.text() and 0 < card.progress.shares[0][0] < 1)
         await owner.click(card.cancel, "Cancel")
         await until(lambda: card.install.isVisible() and unchanged())
 
