@@ -102,6 +102,11 @@ def available_memory() -> int | None:
     return None
 
 
+def expanded(path: str | Path) -> Path:
+    """Expand a leading ~. Path.expanduser raises for ~nobody, which is more often a slip than a user."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
 def python_in(environment: Path) -> Path | None:
     """Return the interpreter of a virtual or conda environment."""
     places = ("bin/python", "bin/python3", "Scripts/python.exe", "python.exe")

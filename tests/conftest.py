@@ -42,6 +42,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 STRAY_HOME = tempfile.TemporaryDirectory()
 os.environ["NEARGPU_HOME"] = STRAY_HOME.name  # never the developer's own
 os.environ["QT_QPA_PLATFORM"] = "offscreen"
+os.environ["DBUS_SESSION_BUS_ADDRESS"] = "disabled:"  # no notification reaches the developer's desktop
 for variable in ("DISPLAY", "WAYLAND_DISPLAY"):
     os.environ.pop(variable, None)
 

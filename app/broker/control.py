@@ -3,6 +3,7 @@
 import contextlib
 import hmac
 import inspect
+import os
 import secrets
 import socket
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
@@ -59,7 +60,7 @@ async def serving_control(home: Path, handlers: Handlers) -> AsyncIterator[None]
     listener = socket.create_server(("127.0.0.1", 0))
     try:
         await web.SockSite(runner, listener).start()
-        RunningNode(port=listener.getsockname()[1], token=token).save(home)
+        RunningNode(port=listener.getsockname()[1], token=token, pid=os.getpid()).save(home)
         yield
     finally:
         await stop_accepting(listener)

@@ -94,16 +94,20 @@ class Lending:
             return []
         return [device for device in await self.devices() if any(share.uuid == device.uuid for share in self._shares)]
 
-    async def examined(self, wanted: str | None) -> Device:
-        """Find one of this machine's devices. If it lacked an engine, the owner may have installed it since."""
+    async def missing(self) -> list[str]:
+        listed = {device.uuid for device in await self.shared()}
+        return [share.uuid for share in self._shares if share.uuid not in listed]
+
+    async def examined(self, wanted: str | None, wholly: bool = True) -> Device:
+        """Find a device, and look again for engines if it lacks any (`wholly`) or all. That can take seconds."""
         device = self._pick(await self.devices(with_engines=True), wanted)
-        if not device.engines or device.installable:
+        if not device.engines or (wholly and device.installable):
             await self.workshop.probe()
             device = self._pick(await self.devices(), wanted)
         return device
 
     async def share(self, wanted: str | None, memory: str | None, port: int | None) -> Device:
-        device = await self.examined(wanted)
+        device = await self.examined(wanted, wholly=False)
         if not device.engines:
             advice = " Run `neargpu install`." if device.installable else ""
             raise SetupError(f"{device.name} on {self.name} cannot be shared: {device.problem}.{advice}")
@@ -130,7 +134,8 @@ class Lending:
         """Stop sharing one device or all. Return the names of those that were shared."""
         async with self._changing:
             shared = await self.shared()
-            uuid = None if wanted is None else self._pick(await self.devices(), wanted).uuid
+            exact = wanted is None or any(share.uuid == wanted for share in self._shares)
+            uuid = wanted if exact else self._pick(await self.devices(), wanted).uuid
             kept = [share for share in self._shares if uuid not in (None, share.uuid)]
             try:
                 self._store(kept)

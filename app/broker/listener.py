@@ -52,7 +52,8 @@ def bind(host: str | None, port: int) -> socket.socket:
             raise SetupError(f"NEARGPU_INTERFACE is {host}, which this machine does not have. Correct it.") from None
         why = "another program is using it" if error.errno == errno.EADDRINUSE else "the system does not allow it"
         other = port + 1 if 1024 <= port < 65535 else 24817
-        raise SetupError(f"Cannot use port {port}: {why}. Choose another: `neargpu share --port {other}`.") from None
+        advice = f"Choose another in Settings, or run `neargpu share --port {other}`."
+        raise SetupError(f"Cannot use port {port}: {why}. {advice}") from None
 
 
 class Listener:

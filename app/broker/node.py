@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+import time
 from pathlib import Path
 from typing import Any
 
@@ -105,7 +106,8 @@ class Node:
             attached=self._borrowing.attached(),
             leases=await self._lending.leases.listed(),
             pairings=[*map(_shown, pairings.lenders), *map(_shown, pairings.borrowers)],
-            problem=self._lending.problem,
+            problem=self._lending.problem or (self._network.problem if self._lending.port else None),
+            missing=await self._lending.missing(),
         )
 
     async def _peers(self) -> list[api.Peer]:
@@ -118,6 +120,7 @@ class Node:
         return api.Snapshot(
             status=await self._status(settled=False),
             gpus=await self._lending.devices(),
+            time=time.time(),
             peers=self._borrowing.peers(),
             requests=self._lending.admission.exchanges.records(),
             samples=self._neighbourhood.samples() if watching else {},

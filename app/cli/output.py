@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 import msgspec
 from rich.cells import cell_len, set_cell_size
 
-from ..protocol.control import Lease, Peer, Status
+from ..protocol.control import MISSING_GPU, Lease, Peer, Status
 from ..protocol.devices import Device
 from ..protocol.sizes import format_size
 
@@ -96,6 +96,8 @@ def print_status(status: Status) -> None:
         print(f"{title}:" + ("".join(f"\n  {line}" for line in lines) or " none"))
     if status.problem:
         print(f"Not on offer: {status.problem}")
+    if status.missing:
+        print(f"{MISSING_GPU} `neargpu unshare` ends that.")
     for device in status.shared:
         if device.problem:
             print(f"{device.id if device.engines else 'Not on offer'}: {problem_of(device)}")

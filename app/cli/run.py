@@ -12,7 +12,7 @@ from ..client.environment import activated_python, environment_for, find_python
 from ..client.target import resolve_target
 from ..protocol.control import GetStatus
 from ..protocol.errors import BadInput, Error
-from ..system import become
+from ..system import become, expanded
 from .common import start_node
 
 
@@ -29,7 +29,7 @@ def run(
             advice = "Name only the script, and choose its interpreter with --python."
         raise BadInput(f"There is no file {arguments[0]}. {advice}")
     if report is not None:
-        report = report.expanduser().absolute()
+        report = expanded(report).absolute()
         if report.is_dir() or not os.access(report.parent, os.W_OK):
             raise BadInput(f"Cannot write a report to {report}. Give a file in a folder that exists.")
     control = Control()

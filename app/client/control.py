@@ -29,11 +29,15 @@ class Control:
     def __init__(self, folder: Path | None = None) -> None:
         self.home = folder or home()
 
-    def __call__(self, action: Action[T], timeout: float = 150.0) -> T:
+    def last_node(self) -> RunningNode:
+        """Return what a node wrote as it started. It takes that away when it stops, unless it crashes."""
         try:
-            node = RunningNode.load(self.home)
+            return RunningNode.load(self.home)
         except StoreError:
-            node = RunningNode()  # the next node writes it afresh
+            return RunningNode()  # the next node writes it afresh
+
+    def __call__(self, action: Action[T], timeout: float = 150.0) -> T:
+        node = self.last_node()
         no_node = NoNode("NearGPU is not running on this machine. Open the window, or run `neargpu serve`.")
         if not node.port:
             raise no_node
@@ -62,10 +66,6 @@ class Control:
             return False
         return True
 
-    def crashed(self) -> bool:
-        """Whether a node that does not answer left without tidying up."""
-        return (self.home / RunningNode.FILE).exists()
-
     def start(self, *options: str, tied: bool = False, **environment: str) -> subprocess.Popen[bytes] | None:
         """Start a node in the background unless one runs. Return its process if this call started it.
 
@@ -74,7 +74,7 @@ class Control:
         if self.running():
             return None
         log = self.home / LOG_FILE
-        with writing(log), log.open("ab" if self.crashed() else "wb") as output:  # the log may say why it crashed
+        with writing(log), log.open("ab" if self.last_node().pid else "wb") as output:  # it may explain a crash
             process = start_apart(
                 [sys.executable, "-P", "-m", "neargpu", "serve", "--background", *["--tied"] * tied, *options],
                 {**os.environ, **environment, "NEARGPU_HOME": str(self.home)},

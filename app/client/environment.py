@@ -14,7 +14,7 @@ from pathlib import Path
 
 from ..protocol.errors import SetupError
 from ..store.files import writing
-from ..system import python_in
+from ..system import expanded, python_in
 from .program import ACTIVE
 
 _OLDEST_PYTHON = (3, 11)
@@ -37,7 +37,7 @@ print(json.dumps([sys.version_info[:2], sysconfig.get_config_var("EXT_SUFFIX"), 
 
 def find_python(chosen: str) -> str:
     """Accept an interpreter, a command on the PATH, or an environment's folder."""
-    path = Path(chosen.strip().strip("\"'")).expanduser()
+    path = expanded(chosen.strip().strip("\"'"))
     found = python_in(path) if path.is_dir() else shutil.which(str(path) if os.sep not in chosen else path.absolute())
     if found is None:
         raise SetupError(f"There is no Python at {chosen}. Give the path of an interpreter or of its environment.")

@@ -5,7 +5,6 @@ import datetime
 import io
 import re
 import statistics
-import time
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
@@ -16,6 +15,7 @@ from ..protocol.control import Peer, Snapshot
 from ..protocol.errors import BadInput, StoreError
 from ..protocol.report import Parts
 from ..store.files import write_atomically
+from ..system import expanded
 
 EXPORT_VERSION = 1
 
@@ -28,7 +28,7 @@ _FORMULA = re.compile(r"(^|[;,])(?=[\s\"]*[-+=@\uff0d\uff0b\uff1d\uff20])")
 
 
 def _record(snapshot: Snapshot, peer: Peer, device: str) -> dict[str, Any]:
-    now, key = time.time(), (peer.id, device)
+    now, key = snapshot.time, (peer.id, device)
     activity = next((each for each in snapshot.activity if (each.peer_id, each.device) == key), None)
     seconds: dict[int, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     probes, traffic = snapshot.samples.get(f"{peer.id}/{device}", []), activity.traffic if activity else []
@@ -71,7 +71,7 @@ def _as_csv(record: dict[str, Any]) -> bytes:
 
 def export(snapshot: Snapshot, peer: Peer, device: str, path: Path) -> None:
     """The file's suffix chooses the format."""
-    path, suffix = path.expanduser(), path.suffix.lower()
+    path, suffix = expanded(path), path.suffix.lower()
     if suffix not in (".csv", ".json"):
         raise BadInput(f"{path.name} ends in neither .csv nor .json. Add the one that you want.")
     record = _record(snapshot, peer, device)

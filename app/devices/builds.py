@@ -9,9 +9,11 @@ from ..protocol.tensors import REQUIREMENT
 _TURING, _BLACKWELL = (7, 5), (10, 0)
 _OLDEST_GPU = (5, 0)
 
+Version = tuple[int, int]
+
 
 class Builds(NamedTuple):
-    cuda: tuple[int, int]
+    cuda: Version
 
     def pip_arguments(self, engine: str) -> list[str]:
         major, minor = self.cuda
@@ -24,17 +26,19 @@ class Builds(NamedTuple):
         return [*arguments, "--index-url", f"https://download.pytorch.org/whl/cu{major}{minor}"]
 
 
-def suitable(driver: tuple[int, int] | None, capability: tuple[int, int] | None) -> Builds | str:
+def suitable(driver: Version | None, capability: Version | None, others: list[Version]) -> Builds | str:
     """Return the builds for a driver's CUDA version and a GPU's compute capability, or why there are none.
 
     A driver runs any build of its own major version, or an earlier one. CUDA 13 dropped the GPUs before Turing, and
-    Blackwell needs 12.8.
+    Blackwell needs 12.8. One build serves all of a machine's GPUs, so it suits the `others` too where it can.
     """
     capability = capability or _TURING
     if capability < _OLDEST_GPU:
         return "This GPU is too old for PyTorch and CuPy"
     if driver is None or driver < (12, 0):
         return "They need a driver for CUDA 12 or later, so update the NVIDIA driver"
-    if driver >= (13, 0) and capability >= _TURING:
+    oldest = min(each for each in (capability, *others) if each >= _OLDEST_GPU)
+    if driver >= (13, 0) and (oldest >= _TURING or capability >= _BLACKWELL):
         return Builds((13, 0))
-    return Builds((12, 8) if capability >= _BLACKWELL else (12, 6))
+    newest = max([capability, *others]) if oldest >= _TURING else capability
+    return Builds((12, 8) if newest >= _BLACKWELL else (12, 6))

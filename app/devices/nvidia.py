@@ -66,6 +66,11 @@ class NvidiaGpus:
 
     def builds_for(self, device: Device) -> Builds | str:
         version = _guarded(pynvml.nvmlSystemGetCudaDriverVersion)
-        handle = _guarded(pynvml.nvmlDeviceGetHandleByIndex, int(device.id.partition(":")[2]))
-        capability = None if handle is None else _guarded(pynvml.nvmlDeviceGetCudaComputeCapability, handle)
-        return suitable((version // 1000, version % 1000 // 10) if version else None, capability)
+        capabilities = {
+            f"cuda:{index}": capability
+            for index in range(_guarded(pynvml.nvmlDeviceGetCount) or 0)
+            if (handle := _guarded(pynvml.nvmlDeviceGetHandleByIndex, index)) is not None
+            if (capability := _guarded(pynvml.nvmlDeviceGetCudaComputeCapability, handle))
+        }
+        driver = (version // 1000, version % 1000 // 10) if version else None
+        return suitable(driver, capabilities.get(device.id), list(capabilities.values()))

@@ -50,6 +50,7 @@ class Network:
     """Where this node listens, announces itself and looks for others."""
 
     chosen: list[str]  # interfaces, by name; empty for all
+    problem: str | None = None  # as of the latest listing
     _latest: tuple[float, list[str]] = (0.0, [])
 
     @property
@@ -65,6 +66,8 @@ class Network:
             for host, name in interfaces().items()
             if (name in self.chosen if self.chosen else not is_loopback(host))
         ]
+        down = f"None of the chosen networks ({', '.join(self.chosen)}) is connected. Choose another in the settings."
+        self.problem = down if self.chosen and not hosts else None
         self._latest = time.monotonic(), hosts or ["127.0.0.1"]
         return self._latest[1]
 

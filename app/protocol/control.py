@@ -13,6 +13,7 @@ CONTROL_VERSION = 1
 HISTORY_S = 60  # how far back the live figures go
 TEST_DRIVE = "a test drive"  # in place of a program's name
 
+MISSING_GPU = "A GPU that is shared is no longer listed by its driver. It will be lent again when it returns."
 PAIRING_ALLOWS = "Pairing lets it compute on whatever you share, whenever you share it, until you unpair."
 PAIRING_WARNING = (
     "The lender can see the data that the borrower sends. The worker is not sandboxed, so a hostile borrower "
@@ -70,6 +71,7 @@ class Status(msgspec.Struct, kw_only=True):
     leases: list[Lease]
     pairings: list[Pairing]
     problem: str | None = None  # why stored shares are not on offer
+    missing: list[str] = []  # the UUIDs of shared GPUs that the driver no longer lists
 
 
 class Exchange(msgspec.Struct):
@@ -166,6 +168,7 @@ class Finding(msgspec.Struct):
 
 
 class Snapshot(msgspec.Struct):
+    time: float  # seconds since 1970, which every age counts back from
     status: Status
     gpus: list[Device]
     peers: list[Peer]

@@ -12,12 +12,12 @@ from typing import Any, ClassVar, Self
 import msgspec
 
 from ..protocol.errors import StoreError
-from ..system import patiently
+from ..system import expanded, patiently
 
 
 def home() -> Path:
     if moved := os.environ.get("NEARGPU_HOME"):
-        return Path(moved).expanduser().absolute()
+        return expanded(moved).absolute()
     # Imported late: under `neargpu run` the program's environment need not have it.
     import platformdirs
 

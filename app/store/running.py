@@ -18,6 +18,7 @@ class RunningNode(StoredFile):
 
     port: int = 0  # of the control API, on loopback; 0 when no node runs
     token: str = ""
+    pid: int = 0
 
 
 @contextlib.contextmanager

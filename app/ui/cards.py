@@ -138,7 +138,15 @@ class NearbyCard(_DeviceCard):
         self._usage.insertWidget(0, self.engines)
         self._figures = holder(row(self._usage, column(None, self.sparkline, self.latency, spacing=2), spacing=20))
         self.fill(self._top, self._figures, self.problem, self.troubleshoot, spacing=6)
-        self.setFocusPolicy(Qt.FocusPolicy.StrongFocus)
+        self._select(False)
+
+    def _select(self, selected: bool) -> None:
+        """Tab stops only at the selected card, so that it goes on to that card's panel. Arrows reach the others."""
+        self._selected = selected
+        restyle(self, "selected", selected)
+        self.setFocusPolicy(Qt.FocusPolicy.StrongFocus if selected else Qt.FocusPolicy.ClickFocus)
+        for button in (self.action, self.troubleshoot):
+            button.setFocusPolicy(Qt.FocusPolicy.TabFocus if selected else Qt.FocusPolicy.NoFocus)
 
     def focusInEvent(self, event: QFocusEvent) -> None:
         if event.reason() != Qt.FocusReason.ActiveWindowFocusReason:
@@ -158,7 +166,8 @@ class NearbyCard(_DeviceCard):
 
     def show_nearby(self, nearby: Nearby, selected: bool, in_sight: bool) -> None:
         """Out of sight, it skips news that is only of figures."""
-        restyle(self, "selected", selected)
+        if selected != self._selected:
+            self._select(selected)
         if self._shown and (nearby is self._shown or (not in_sight and nearby.standing == self._shown.standing)):
             return
         self._shown, peer, device, model = nearby, nearby.peer, nearby.device, self._model

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import gc
-import os
 import subprocess
 import sys
 from typing import TYPE_CHECKING
@@ -16,8 +15,6 @@ from .model import Model
 from .service import Service
 
 if TYPE_CHECKING:
-    from PySide6.QtWidgets import QApplication
-
     from .window import Window
 
 _TRY_QT = "from PySide6.QtWidgets import QApplication; QApplication([])"
@@ -35,27 +32,6 @@ def check_screen() -> None:
     trial = [sys.executable, "-P", "-c", _TRY_QT]
     if sys.platform == "linux" and subprocess.run(trial, capture_output=True).returncode:
         raise SetupError(f"{_NO_QT} {_TERMINAL}")
-
-
-def _start_qt() -> "QApplication":
-    try:
-        from PySide6.QtCore import QtMsgType, qInstallMessageHandler
-        from PySide6.QtWidgets import QApplication
-    except ImportError as error:
-        raise SetupError(f"{_NO_QT} ({error}.) {_TERMINAL}") from None
-
-    def explain(kind: QtMsgType, context: object, message: str) -> None:
-        if kind == QtMsgType.QtFatalMsg:  # Qt aborts as soon as this returns
-            print(f"neargpu: {_NO_QT} {_TERMINAL}", file=sys.stderr, flush=True)
-            os._exit(1)
-
-    qInstallMessageHandler(explain)
-    application = QApplication(["NearGPU"])
-    qInstallMessageHandler(None)
-    application.setStyle("Fusion")  # the one style that takes a palette alike on every system
-    application.setDesktopFileName("neargpu")
-    application.setQuitOnLastWindowClosed(False)  # the event loop must outlive the window
-    return application
 
 
 async def attend(window: "Window", model: Model) -> None:
@@ -90,7 +66,11 @@ def open_window(control: Control) -> None:
     with lock, contextlib.closing(Service(control)) as service:
         gc.disable()  # loading makes no garbage, and a collection of Qt's and NumPy's objects is a visible stall
         service.begin()
-        application = _start_qt()
+        try:
+            from .application import Application
+        except ImportError as error:
+            raise SetupError(f"{_NO_QT} ({error}.) {_TERMINAL}") from None
+        application = Application(f"{_NO_QT} {_TERMINAL}")
         import qasync
 
         from .window import Window
@@ -99,6 +79,8 @@ def open_window(control: Control) -> None:
             model = Model(service)
             window = Window(model)
             on_termination(asyncio.get_running_loop(), window.closed.set)
+            application.asked_to_quit.connect(window.leave)
+            application.commitDataRequest.connect(lambda _: window.closed.set())  # the user is logging out
             gc.freeze()
             gc.enable()
             await attend(window, model)

@@ -7,13 +7,14 @@ from typing import NamedTuple, TypeVar
 
 from ..protocol.control import Action, GetSnapshot, Share, Snapshot, Unshare
 from ..protocol.devices import Device
-from ..protocol.errors import Error, NoNode
+from ..protocol.errors import Error, NoNode, StoreError
 from ..store.window import Memory
 from .nearby import Nearby, list_nearby
 from .service import Service
 
 _LIVELY_S, _QUIET_S, _UNSEEN_S = 0.5, 1.0, 2.0  # between refreshes
 _PATIENCE_S = 5.0
+_WITHDRAW_S = 30.0  # a Share may first have to look for engines
 
 T = TypeVar("T")
 Work = Coroutine[None, None, object]
@@ -34,8 +35,11 @@ class Model:
         self.message = Message(self.memory.problem) if self.memory.problem else None
         self.node_problem: str | None = None
         self.shared_here: set[str] = set()  # the UUIDs that this window put on offer
+        self.restartable = False  # whether a new node might mend `node_problem`
+        self._shared_when_last_heard = False
         self._seen = True
-        self._chosen: str | None = None
+        self._chosen = ""
+        self._offering = asyncio.Lock()  # so that stopping never overtakes a Share that is under way
         self._leases: set[str] = set()
         self._subscribers: list[Callable[[], None]] = []
         self._stale = asyncio.Event()
@@ -44,11 +48,25 @@ class Model:
     @property
     def selected(self) -> Nearby | None:
         """What the panel shows: the card last clicked or computed on, else the first."""
-        return next((each for each in self.nearby if each.key == self._chosen), next(iter(self.nearby), None))
+        chosen = [each for each in self.nearby if each.key == self._chosen]
+        same_peer = [each for each in self.nearby if each.key.partition("/")[0] == self._chosen.partition("/")[0]]
+        return next(iter(chosen + same_peer + self.nearby), None)
 
     @property
     def shared(self) -> list[Device]:
         return self.snapshot.status.shared if self.snapshot else []
+
+    @property
+    def sharing(self) -> bool:
+        """Whether anything is on offer, is about to be, or may be for all that a silent node tells us."""
+        if self.snapshot is None:
+            return self._shared_when_last_heard and self.service.alive
+        return bool(self.shared or self.snapshot.status.missing or (self._offering.locked() and self.shared_here))
+
+    @property
+    def installing(self) -> bool:
+        latest = self.snapshot.installation if self.snapshot else None
+        return latest is not None and latest.state == "running"
 
     def subscribe(self, subscriber: Callable[[], None]) -> None:
         self._subscribers.append(subscriber)
@@ -76,7 +94,7 @@ class Model:
 
     async def ask(self, action: Action[T]) -> T:
         try:
-            return await asyncio.to_thread(self.service.control, action)
+            return await self.service.ask(action)
         finally:
             self._stale.set()
 
@@ -88,6 +106,9 @@ class Model:
                 await work
             except Error as error:
                 self.tell(str(error))
+            except Exception as error:  # a fault of ours, which must not look like a click that did nothing
+                self.tell(f"That failed unexpectedly ({error!r}). Try again, or report it.")
+                raise
 
         self.message = None
         task = asyncio.ensure_future(guarded())
@@ -111,17 +132,31 @@ class Model:
 
     async def share(self, device: Device) -> None:
         self.shared_here.add(device.uuid or "")
-        await self.ask(Share(device.uuid, str(self.memory_limit(device) or "none")))
+        async with self._offering:
+            try:
+                await self.ask(Share(device.uuid, str(self.memory_limit(device) or "none")))
+            finally:
+                await self._refresh()  # so that `sharing` has no gap
 
     async def unshare(self, device: Device | None = None) -> None:
         shared = [device] if device else self.shared
-        await self.ask(Unshare(device.uuid if device else None))
+        async with self._offering:
+            await self.ask(Unshare(device.uuid if device else None))
+            self.shared_here -= {device.uuid or ""} if device else set(self.shared_here)
         for each in shared:
-            self.shared_here.discard(each.uuid or "")
             self.remember_limit(each, each.memory_limit)
 
+    async def withdraw(self) -> None:
+        """On the way out, stop sharing what this window shared. A node that it started stops anyway."""
+        if self.shared_here and not self.service.own:
+            with contextlib.suppress(Error, TimeoutError):
+                async with asyncio.timeout(_WITHDRAW_S), self._offering:
+                    for uuid in self.shared_here:
+                        await self.service.ask(Unshare(uuid), _PATIENCE_S)
+
     async def restart_node(self) -> None:
-        await self.service.restart()
+        await self.service.end()
+        await self.service.start()
         self._stale.set()
 
     async def run(self) -> None:
@@ -145,22 +180,18 @@ class Model:
         if not self._seen:
             return _UNSEEN_S
         now = self.snapshot
-        lively = now and (
-            any(each.running for each in now.activity)
-            or any(not each.over for each in now.requests)
-            or (now.installation and now.installation.state == "running")
-        )
-        return _LIVELY_S if lively else _QUIET_S
+        lively = now and (any(each.running for each in now.activity) or any(not each.over for each in now.requests))
+        return _LIVELY_S if lively or self.installing else _QUIET_S
 
     async def _refresh(self) -> None:
         try:
-            snapshot = await asyncio.to_thread(self.service.control, GetSnapshot(self._seen), _PATIENCE_S)
+            snapshot = await self.service.ask(GetSnapshot(self._seen), _PATIENCE_S)
         except Error as error:
             self.snapshot, self.nearby = None, []
             await self._mourn(error)
         else:
-            self.service.note_answer(snapshot.status.pid)
             self.snapshot, self.nearby, self.node_problem = snapshot, list_nearby(snapshot), None
+            self._shared_when_last_heard = self.sharing
             if self._seen:
                 self._follow_programs()
         self.publish()
@@ -176,6 +207,7 @@ class Model:
     async def _mourn(self, error: Error) -> None:
         stopped = "NearGPU's background service is not running, so nothing is shared or measured."
         self.node_problem = stopped if isinstance(error, NoNode) else str(error)
+        self.restartable = not isinstance(error, StoreError)
         if isinstance(error, NoNode) and self.service.deserves_restart():
             self.publish()
             try:

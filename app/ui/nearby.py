@@ -69,6 +69,6 @@ def list_nearby(snapshot: Snapshot) -> list[Nearby]:
                 trial=trials.get(key),
                 ambiguous=names.count(name) > 1,
             )
-            for key in devices | attached or [""]
+            for key in [*(devices | attached)] or [*activity] or [""]
         ]
     return sorted(found, key=lambda each: (each.attached is None, not each.peer.online, not each.peer.paired))

@@ -39,10 +39,8 @@ class Requests:
 
     def _report(self, request: Exchange, seen: bool) -> None:
         if request.failure is not None:
-            title, text = f"Pairing with {request.peer} failed", str(request.failure.error())
-            self._model.message = Message(f"Pairing with {request.peer} ({request.address}): {text}")
-        else:
-            title = f"Paired with {request.peer}"
-            self._model.message = Message(f"{title}, which may now borrow what you share.", good=True)
-        if not seen and request.id != self._announced:
-            self._tray.notify(title, "Open NearGPU for more.")
+            self._model.message = Message(f"Pairing with {request.peer} ({request.address}): {request.failure.error()}")
+            return
+        self._model.message = Message(f"Paired with {request.peer}, which may now borrow what you share.", good=True)
+        if not seen:
+            self._tray.notify(f"Paired with {request.peer}", "It may now borrow what you share.")

@@ -3,24 +3,46 @@
 import asyncio
 import contextlib
 import subprocess
+import threading
 import time
 from collections import deque
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import TypeVar
 
 import psutil
 
 from ..client.control import Control
+from ..protocol.control import Action, Quit
+from ..protocol.errors import Error
+
+T = TypeVar("T")
 
 _RESTARTS, _RESTARTS_S = 3, 60.0  # more than that, and restarting does not help
-_STOP_S = 5.0
+_STOP_S = 3.0
+
+
+def _in_thread(work: Callable[[], T]) -> Future[T]:
+    """Not in a pool, which would be waited for at exit for as long as a frozen node keeps it waiting."""
+    outcome = Future[T]()
+    outcome.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work())
+        except Exception as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, name="neargpu-control", daemon=True).start()
+    return outcome
 
 
 class Service:
     def __init__(self, control: Control) -> None:
         self.control = control
         self._starts: list[Future[subprocess.Popen[bytes] | None]] = []
-        self._process: psutil.Process | None = None  # the node that last answered
         self._restarts: deque[float] = deque(maxlen=_RESTARTS)
+        self._mourned = 0  # the pid of the latest crash
 
     @property
     def own(self) -> subprocess.Popen[bytes] | None:
@@ -28,53 +50,60 @@ class Service:
         started = (start.result() for start in self._starts if start.done() and not start.exception())
         return next((process for process in started if process is not None and process.poll() is None), None)
 
+    @property
+    def alive(self) -> bool:
+        return self._process() is not None
+
+    async def ask(self, action: Action[T], *timeout: float) -> T:
+        return await asyncio.wrap_future(_in_thread(lambda: self.control(action, *timeout)))
+
     def begin(self) -> Future[subprocess.Popen[bytes] | None]:
         """Start a node unless one runs. This needs no event loop, so it can overlap the loading of Qt."""
         if not self._starts or self._starts[-1].done():
-            thread = ThreadPoolExecutor(1)
-            self._starts.append(thread.submit(self.control.start, tied=True))
-            thread.shutdown(wait=False)
+            self._starts.append(_in_thread(lambda: self.control.start(tied=True)))
         return self._starts[-1]
 
     async def start(self) -> None:
-        await asyncio.shield(asyncio.wrap_future(self.begin()))
+        await asyncio.wrap_future(self.begin())
 
-    def note_answer(self, pid: int) -> None:
-        if self._process is None or self._process.pid != pid:
-            with contextlib.suppress(psutil.Error):
-                self._process = psutil.Process(pid)
-
-    def _alive(self) -> bool:
-        with contextlib.suppress(psutil.Error):
-            process = self._process
-            return process is not None and process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-        return False
+    def _process(self) -> psutil.Process | None:
+        """Return the node's process while it lives. Its pid may have passed to another program, or another home."""
+        node = self.control.last_node()
+        with contextlib.suppress(psutil.Error, OSError):
+            process = psutil.Process(node.pid) if node.pid else None
+            written = (self.control.home / node.FILE).stat().st_mtime
+            if process and "serve" in process.cmdline() and process.create_time() < written + 2:
+                return process
+        return None
 
     def deserves_restart(self) -> bool:
-        """Whether the node has crashed, and not too often. One that was told to quit stays stopped."""
-        if self._process is None or self._alive() or not self.control.crashed():
+        """Whether the node has just crashed, and not too often. One that was told to quit stays stopped."""
+        if self.alive or (pid := self.control.last_node().pid) in (0, self._mourned):
             return False
-        self._process = None
+        self._mourned = pid
         if len(self._restarts) == _RESTARTS and time.monotonic() - self._restarts[0] < _RESTARTS_S:
             return False
         self._restarts.append(time.monotonic())
         return True
 
-    async def restart(self) -> None:
-        """Start a node, first ending one that no longer answers."""
-        if self._process is not None and self._alive():
+    async def end(self) -> None:
+        """End the node, whoever started it: by asking, or else by force."""
+        if process := self._process():
+            self._mourned, deadline = process.pid, time.monotonic() + _STOP_S
+            with contextlib.suppress(Error):
+                await self.ask(Quit(), _STOP_S)
             with contextlib.suppress(psutil.Error):
-                self._process.kill()
-            while self._alive():  # noqa: ASYNC110 (it need not be our child)
-                await asyncio.sleep(0.02)
-        self._process = None
-        await self.start()
+                while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                    if time.monotonic() > deadline:
+                        process.kill()
+                    await asyncio.sleep(0.02)
 
     def close(self) -> None:
-        """Block until a node that this window started has gone, even if it is still starting."""
+        """Block until a node that this window started has gone. One that is still starting ends by itself."""
         for start in self._starts:
-            if not start.exception() and (process := start.result()):
-                try:
-                    process.communicate(timeout=_STOP_S)  # closes its input, which is what ties it to us
-                except subprocess.TimeoutExpired:
-                    process.kill()
+            with contextlib.suppress(TimeoutError, Error):
+                if process := start.result(_STOP_S):
+                    try:
+                        process.communicate(timeout=_STOP_S)  # closes its input, which is what ties it to us
+                    except subprocess.TimeoutExpired:
+                        process.kill()

@@ -5,6 +5,7 @@ from PySide6.QtGui import QKeySequence, QShortcut
 from PySide6.QtWidgets import QWidget
 
 from ..protocol import figures
+from ..protocol.control import MISSING_GPU, Unshare
 from ..protocol.text import folded
 from .cards import NearbyCard, OwnCard
 from .dialogs.address import AddressDialog
@@ -37,6 +38,8 @@ class Sidebar(QWidget):
         self.add = Button("Add by address", lambda: AddressDialog(self.window(), model), "link", "Ctrl+N")
         self.search = field("Search the neighbours", hint="Search by machine or GPU")
         self.heading, self.waiting = Text("NEARBY", "section"), Text("Starting…", "muted")
+        self.forget = Button("Stop sharing it", lambda: self.forget.work(model, self._unshare_missing()), "link")
+        self.missing = Card().fill(Text(MISSING_GPU, "muted", wrap=True), self.forget)
         self._model = model
         self._soon = QTimer(self, singleShot=True, interval=5)
         self._soon.timeout.connect(self._show_neighbours)
@@ -47,7 +50,7 @@ class Sidebar(QWidget):
             arrow.setContext(Qt.ShortcutContext.WidgetWithChildrenShortcut)
         heading = row(self.heading, None, self.add)
         heading.setContentsMargins(0, 12, 0, 0)
-        mine = Text("THIS COMPUTER", "section"), self.waiting, self.own
+        mine = Text("THIS COMPUTER", "section"), self.waiting, self.missing, self.own
         self.area = scrolling(column(*mine, heading, self.search, self.nearby, self.nobody, None, spacing=8))
         self.area.verticalScrollBar().valueChanged.connect(lambda: self._soon.start())
         self.setLayout(column(self.area))
@@ -57,11 +60,16 @@ class Sidebar(QWidget):
         gpus = self._model.snapshot.gpus if self._model.snapshot else []
         return OwnCard(self._model, next(device for device in gpus if (device.uuid or device.id) == device_id))
 
+    async def _unshare_missing(self) -> None:
+        for uuid in self._model.snapshot.status.missing if self._model.snapshot else ():
+            await self._model.ask(Unshare(uuid))
+
     def refresh(self) -> None:
         model, snapshot = self._model, self._model.snapshot
         gpus = snapshot.gpus if snapshot else []
         cards = self.own.arrange([device.uuid or device.id for device in gpus])
         self.waiting.say_or_hide(None if snapshot else "Unknown" if model.node_problem else "Starting…")
+        show_if(self.missing, snapshot and snapshot.status.missing)
         show_if(self.nobody, snapshot and not model.nearby)
         if snapshot is not None:
             for card, device in zip(cards, gpus, strict=True):

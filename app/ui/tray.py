@@ -37,8 +37,8 @@ class Tray(QObject):
     def refresh(self) -> None:
         model = self._model
         leases = model.snapshot.status.leases if model.snapshot else []
-        badge = "amber" if leases else "green" if model.shared else None
-        idle = "Sharing" if model.shared else "Not sharing"
+        badge = "amber" if leases else "green" if model.sharing else None
+        idle = "Not answering" if model.node_problem else "Sharing" if model.sharing else "Not sharing"
         state = f"{figures.counted(len(leases), 'program')} borrowing" if leases else idle
         if badge != self.badge:
             self.badge = badge
@@ -48,7 +48,7 @@ class Tray(QObject):
             self.icon.setToolTip(tip)
         names = ", ".join(dict.fromkeys(lease.peer for lease in leases))
         self.state.setText(f"In use by {names[:80].replace('&', '&&')}" if leases else state)
-        self.unshare.setVisible(bool(model.shared))
+        self.unshare.setVisible(model.sharing)
         if not self.icon.isVisible() and self.available:
             self.icon.show()
 

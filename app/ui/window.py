@@ -8,7 +8,6 @@ from PySide6.QtGui import QCloseEvent, QKeySequence, QResizeEvent, QShortcut, QS
 from PySide6.QtWidgets import QMainWindow, QSplitter
 
 from ..protocol import figures
-from ..protocol.control import Unshare
 from ..protocol.errors import Error
 from .console import Console
 from .dialogs.leave import LeaveDialog
@@ -28,7 +27,6 @@ from .welcome import Welcome
 from .widgets import Button, Card, Name, Text, restyle, show_if
 
 _NARROW = 720  # pixels of panel
-_PATIENCE_S = 3.0
 _STAGGER_MS = 20  # the two sides repaint in turn, so that input gets a look in between
 
 
@@ -53,6 +51,7 @@ class Window(QMainWindow):
         self._requests = Requests(self, model, self.tray)
         self._leaving: LeaveDialog | None = None
         self._told_of_tray = False
+        self._trouble: str | None = None
         self._banner = Card().fill(row(self.message, self.restart, self.dismiss, stretch=[0]))
         self._banner.setObjectName("banner")
         self._lay_out()
@@ -94,6 +93,11 @@ class Window(QMainWindow):
         self._model.set_seen(seen)
         self.tray.refresh()
         self._requests.refresh(seen)
+        message = self._model.message
+        trouble = self._model.node_problem or (message.text if message and not message.good else None)
+        if trouble and trouble != self._trouble and not seen:
+            self.tray.notify("NearGPU needs a look", "Something has failed. Open the window to see what.")
+        self._trouble = trouble
         if seen:
             self._draw()
         elif not (self.isVisible() or self.tray.available or self.closed.is_set()):
@@ -105,7 +109,7 @@ class Window(QMainWindow):
         restyle(self._banner, "good", bool(model.message and model.message.good and not model.node_problem))
         show_if(self._banner, self.message.text())
         show_if(self.dismiss, model.message)
-        show_if(self.restart, model.node_problem)
+        show_if(self.restart, model.node_problem and model.restartable)
         if status is not None:
             self.identity.setText(figures.joined(status.name, *status.addresses[:1]))
         self.sidebar.refresh()
@@ -155,10 +159,9 @@ class Window(QMainWindow):
         if self.closed.is_set():
             return
         self._remember_layout()
-        if (self._model.shared or self.console.running) and self.tray.available:
+        if (doing := self._doing()) and self.tray.available:
             if not self._told_of_tray:
                 self._told_of_tray = True
-                doing = "sharing" if self._model.shared else "running your script"
                 self.tray.notify(f"NearGPU is still {doing}", "It stays in the tray. To stop, use the icon's menu.")
             return
         self.leave()
@@ -166,9 +169,19 @@ class Window(QMainWindow):
 
     # Leaving
 
+    def _doing(self) -> str | None:
+        """Say what quitting would end."""
+        model = self._model
+        doings = {
+            "sharing": model.sharing,
+            "running your script": self.console.running,
+            "installing": model.installing and model.service.own,
+        }
+        return next((doing for doing, under_way in doings.items() if under_way), None)
+
     def leave(self) -> None:
         """Quit, asking first if that would end something."""
-        if not (self._model.shared or self.console.running):
+        if not self._doing():
             self.closed.set()
         elif self._leaving is None or self._leaving.closed:
             self.bring_forward()
@@ -181,10 +194,7 @@ class Window(QMainWindow):
         self.tray.icon.hide()
         if self.console.job is not None:
             await self.console.job.stop()
-        service = self._model.service
-        for uuid in () if service.own else list(self._model.shared_here):
-            with contextlib.suppress(Error):
-                await asyncio.to_thread(service.control, Unshare(uuid), _PATIENCE_S)
+        await self._model.withdraw()
 
     def _remember_layout(self) -> None:
         layout = {"window": self.saveGeometry(), "columns": self.columns.saveState()}

@@ -5,6 +5,7 @@ import pynvml
 import pytest
 
 from neargpu.broker.workers import Interpreter
+from neargpu.devices.builds import suitable
 from neargpu.devices.inventory import Inventory
 from neargpu.devices.nvidia import NvidiaGpus
 from neargpu.protocol import control as api
@@ -111,6 +112,14 @@ def test_the_builds_suit_the_driver_and_the_gpu(nvml, monkeypatch, driver, capab
     monkeypatch.setattr("neargpu.devices.builds.sys", SimpleNamespace(platform="win32"))
     assert builds.pip_arguments("arrays") == [f"{cupy}[ctk]>=14"]
     assert builds.pip_arguments("torch")[-1].endswith(f"/{torch}")
+
+
+@pytest.mark.parametrize(
+    ("driver", "wanted", "other", "cuda"),
+    [((13, 0), (8, 6), (6, 1), (12, 6)), ((13, 0), (12, 0), (6, 1), (13, 0)), ((12, 8), (8, 6), (12, 0), (12, 8))],
+)
+def test_the_builds_suit_a_second_gpu_where_they_can(driver, wanted, other, cuda):
+    assert suitable(driver, wanted, [wanted, other]).cuda == cuda
 
 
 @pytest.mark.parametrize(("driver", "installable", "adds"), [(12040, ["arrays"], ""), (11080, [], "update the NVIDIA")])

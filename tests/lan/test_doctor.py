@@ -31,7 +31,8 @@ def problems(machine, *peer):
 def test_from_not_sharing_to_working(hosts, numpy_only):
     den, laptop = hosts
     assert problems(laptop, den.address).keys() == {"not-sharing"}
-    assert problems(laptop, "no-such-machine.invalid").keys() == {"no-such-host"}
+    assert problems(laptop, "den.invalid").keys() == problems(laptop, "Den", "PC").keys() == {"no-such-host"}
+    assert problems(den, den.address).keys() == {"own-address"}
     assert problems(laptop, "10.77.0.200").keys() == {"no-answer"}
     den.ask(api.ChangePreferences(worker_python=str(numpy_only)))
     den.ask(api.Share("cpu"))
@@ -57,6 +58,15 @@ def test_a_blocked_port_comes_with_the_command_that_opens_it(hosts, multicast, d
     den.ask(api.Share("cpu"))
     found = problems(laptop, den.address)
     assert found.keys() == {"port-blocked"} and "ufw allow 24816/tcp" in found["port-blocked"]["command"]
+
+
+def test_a_lender_that_has_just_gone_is_not_said_to_be_awake(hosts):
+    den, laptop = hosts
+    laptop.attach_to(den)
+    den.namespace.run("ip link set eth0 down")
+    until(lambda: not laptop.peer("den").online)
+    (found,) = problems(laptop, "den").values()
+    assert "gone to sleep" in found["text"] or found["code"] == "no-answer"
 
 
 def test_blocked_multicast_is_a_problem_until_the_address_is_remembered(hosts):

@@ -24,7 +24,9 @@ def test_a_lender_is_reached_only_on_the_chosen_interfaces(lan):
     assert json.loads(den.cli("settings", "--interfaces", "ETH0, ", "--json"))["interfaces"] == ["eth0"]
     until(lambda: not online(stranger, "den") and online(laptop, "den"))
     assert "not sharing" in stranger.ask(api.AddAddress("10.77.1.1")).problem
-    den.namespace.run("ip address flush dev eth0", "ip address add 10.77.0.99/24 dev eth0")
+    den.namespace.run("ip address flush dev eth0")
+    until(lambda: "(eth0) is connected" in (den.ask(api.GetStatus()).problem or ""))
+    den.namespace.run("ip address add 10.77.0.99/24 dev eth0")
     until(lambda: online(laptop, "den") and laptop.peer("den").address == "10.77.0.99")
 
     den.stop()

@@ -36,11 +36,13 @@ def drive(qt, request):
                 for user in users:
                     await user.leave()
 
-        with asyncio.Runner(loop_factory=lambda: qasync.QEventLoop(application)) as runner:
-            runner.run(main())
-        for user in users:
-            user.window.deleteLater()
-        application.sendPostedEvents(None, QEvent.Type.DeferredDelete)
+        try:
+            with asyncio.Runner(loop_factory=lambda: qasync.QEventLoop(application)) as runner:
+                runner.run(main())
+        finally:
+            for user in users:
+                user.window.deleteLater()
+            application.sendPostedEvents(None, QEvent.Type.DeferredDelete)
         assert problems == []
         assert [each for each in application.topLevelWidgets() if type(each).__module__.startswith("neargpu")] == []
 

@@ -100,6 +100,7 @@ def test_a_script_that_cannot_start_fails_floods_or_will_not_stop(drive, pair, t
         (("",), "Choose a script"),
         ((script, "'open"), "inside a quotation"),
         ((script, "", tmp_path), "There is no Python at"),
+        ((script, "", "~venvs/torch"), "There is no Python at"),
     ]
 
     async def scenario(user):
@@ -147,6 +148,9 @@ def test_the_copied_command_works_and_the_panel_follows_it_and_exports(drive, ma
         assert "$" not in command and ("Den PC" in command) == (name == "Den PC")
         assert await asyncio.to_thread(laptop.cli, *shlex.split(command)[1:], cwd=tmp_path) == "3.0\n"
         await until(lambda: user.panel.heading.text().endswith(den.name) and "last ran" in user.panel.path.text())
+        await asyncio.to_thread(laptop.ask, api.Detach(den.name))
+        await asyncio.to_thread(den.ask, api.Unshare())
+        await until(lambda: "last ran" in user.panel.path.text() and "offline" in user.panel.path.text())
         for file, says in (("f", "f.csv."), ("f.json", "f.json."), ("f.txt", "neither .csv nor .json")):
             await user.click(user.panel.export, "Export…")
             await user.choose_file(tmp_path / file)

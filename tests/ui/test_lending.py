@@ -7,6 +7,8 @@ import pytest
 
 import neargpu
 from neargpu.protocol import control as api
+from neargpu.store.choices import Choices, StoredShare
+from testbed.machine import until as wait_for
 from testbed.packages import BROKEN_CUPY
 from testbed.user import until
 
@@ -43,6 +45,7 @@ def test_a_memory_limit_is_checked_enforced_and_kept_for_the_next_share(drive, p
     den, laptop = pair
 
     def overfill():
+        wait_for(lambda: laptop.peer(den.name).online)  # at its new port
         with laptop.borrow() as gpu, pytest.raises(neargpu.OutOfMemory):
             gpu.xp.zeros(65 * 2**20, "uint8").sum().item()
 
@@ -85,6 +88,19 @@ def test_a_share_that_fails_says_why(drive, machine):
     drive(scenario, den)
 
 
+def test_a_shared_gpu_that_has_vanished_is_shown_and_can_be_withdrawn(drive, machine):
+    den = machine("den", start=False)
+    Choices(shares=[StoredShare("GPU-gone")]).save(den.home)
+    assert "no longer listed" in den.start("--port", "0").cli("status")
+
+    async def scenario(owner):
+        await until(lambda: owner.model.sharing and owner.model.snapshot.status.port)
+        await owner.click(owner.sidebar.forget, "Stop sharing it")
+        await until(lambda: not owner.sidebar.missing.isVisible() and owner.model.snapshot.status.port is None)
+
+    drive(scenario, den)
+
+
 def test_a_gpu_with_no_engine_says_so_and_installs_one_with_progress(drive, bare_gpu, index, numpy_only):
     before = bare_gpu.ask(api.GetPreferences()).worker_python
     offer = "Install PyTorch and CuPy"
@@ -118,7 +134,11 @@ def test_a_gpu_with_no_engine_says_so_and_installs_one_with_progress(drive, bare
 
         index.offer()
         await owner.click(card.install, offer)
+        await owner.click(owner.window.settings, "Settings")
+        settings = await owner.dialog()
         await until(lambda: card.install.text() == "Install PyTorch" and card.install.isVisible(), 60)
+        await owner.click(settings.confirm, "Save")  # which must not bring the old environment back
+        await until(lambda: settings.closed)
         assert card.problem.text() == "PyTorch is a build without CUDA."
         await owner.click(card.action, "Share")
         await until(lambda: [device.engines for device in owner.model.shared] == [["arrays"]])

@@ -61,11 +61,12 @@ def unnamed(root):
     ]
 
 
-def test_the_keyboard_reaches_everything_in_reading_order_and_all_has_a_name(drive, pair):
-    den, laptop = pair
+def test_the_keyboard_reaches_everything_in_reading_order_and_all_has_a_name(drive, pair, machine):
+    (den, laptop), other = pair, machine("other")
+    other.ask(api.Share("cpu"))
 
     async def scenario(user):
-        await until(lambda: user.panel.export.isVisible())
+        await until(lambda: user.panel.export.isVisible() and user.card(other.name))
         await user.activate()
         own, card, panel = await user.own(), user.card(den.name), user.panel
         order = [user.window.troubleshoot, user.window.settings, own.action, own.change, user.sidebar.add, card]
@@ -189,15 +190,38 @@ def test_with_a_tray_closing_hides_only_while_sharing_and_while_the_tray_lasts(d
     drive(scenario, den)
 
 
-def test_a_window_that_is_ended_unasked_takes_back_what_it_shared(drive, machine):
+@pytest.mark.parametrize("landed", [True, False])
+def test_a_window_that_is_ended_unasked_takes_back_what_it_shared(drive, machine, landed):
     den = machine("den")
 
     async def scenario(owner):
-        await owner.click((await owner.own()).action, "Share")
-        await until(lambda: owner.model.shared)
+        card = await owner.own()
+        if not landed:
+            (node := psutil.Process(den.node.pid)).suspend()
+            asyncio.get_running_loop().call_later(0.5, node.resume)
+        await owner.click(card.action, "Share")
+        await until(lambda: owner.model.shared if landed else owner.model.sharing)
 
     drive(scenario, den)
-    assert not den.ask(api.GetStatus()).shared
+    assert not den.ask(api.GetStatus(settled=True)).shared and "Sharing" in den.log.read_text()
+
+
+QUITS = """
+from neargpu.ui import launch
+async def attend(window, model, attend=launch.attend):
+    from PySide6.QtWidgets import QApplication
+    model.subscribe(lambda: model.snapshot and QApplication.quit())
+    await attend(window, model)
+launch.attend = attend
+from neargpu.cli.main import main
+main()
+"""
+
+
+def test_the_systems_own_quit_goes_through_the_window(qt, machine):
+    window = machine("den").spawn(sys.executable, "-c", QUITS)
+    errors = window.communicate(timeout=60)[1]
+    assert window.returncode == 0 and "Traceback" not in errors, errors
 
 
 def test_a_node_that_crashes_or_freezes_is_replaced_and_one_that_quits_is_not(drive, machine):
@@ -210,9 +234,10 @@ def test_a_node_that_crashes_or_freezes_is_replaced_and_one_that_quits_is_not(dr
 
         (await node()).kill()
         await user.told("stopped unexpectedly")
-        await until(lambda: user.model.snapshot and user.model.snapshot.status.port)
+        await until(lambda: user.model.snapshot and user.model.snapshot.status.port and user.model.shared)
         (await node()).suspend()
         await user.told("does not answer")
+        assert user.model.sharing and user.window.tray.icon.toolTip() == "NearGPU: not answering"
         await user.click(user.window.restart, "Start it again")
         await until(lambda: not user.model.node_problem and not user.window.restart.busy)
         await asyncio.to_thread(den.cli, "quit")

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ...discovery.interfaces import Network, confinement, interfaces, is_loopback, is_virtual
 from ...discovery.neighbourhood import Neighbourhood
-from ...protocol.control import Finding, Status
+from ...protocol.control import MISSING_GPU, Finding, Status
 from ...protocol.devices import Device
 from ...system import firewall_command
 from ..peers import trouble
@@ -86,11 +86,13 @@ def _devices(devices: list[Device]) -> Iterator[Finding]:
 
 
 def _sharing(status: Status) -> Iterator[Finding]:
+    if status.missing:
+        yield Finding("driver-missing", "problem", MISSING_GPU)
     if status.problem:
         yield Finding("not-listening", "problem", status.problem)
     elif status.port is None:
         yield Finding("sharing", "ok", "This machine shares nothing, so others do not see it.")
-    else:
+    elif status.shared:
         names = ", ".join(device.name for device in status.shared)
         yield Finding("sharing", "ok", f"Sharing {names} on TCP port {status.port}.")
         text = "If neighbours cannot reach this machine, its firewall may be in the way. Run this here:"

@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterator
 
 from ...client.dial import identity_changed
+from ...discovery.interfaces import interfaces, is_loopback
 from ...discovery.mdns import Announcement
 from ...discovery.neighbourhood import Neighbour, Neighbourhood
 from ...discovery.route import Route
@@ -15,7 +16,7 @@ from ...protocol.addresses import Address, address_or_none, ambiguous, matching,
 from ...protocol.control import Finding
 from ...protocol.devices import ARRAYS, TORCH
 from ...protocol.limits import CONNECT_S
-from ...protocol.text import folded, quoted
+from ...protocol.text import folded, plain_text, quoted
 from ...store.pairings import Lender
 from ...system import answers_arp, firewall_command
 
@@ -26,13 +27,15 @@ _DISCARD_PORT = 9  # hardly ever open, so a machine that is awake refuses it at 
 async def examine_peer(neighbourhood: Neighbourhood, text: str) -> list[Finding]:
     await neighbourhood.settle()
     addresses = _addresses(neighbourhood, text)
+    if not addresses:
+        return [_no_such_host(plain_text(text))]
     try:
         routes = await neighbourhood.visit(addresses, CONNECT_S + 1.0)
         route = next((route for route in routes if route.online), routes[0])
         if not route.online:
             return [await _unreachable(neighbourhood, route)]
         if neighbourhood.is_own(route):
-            return [Finding("own-address", "problem", f"{route.address} is this machine. Name the other one.")]
+            return [_own_address(route.address)]
         neighbour = next(each for each in neighbourhood.neighbours() if each.fingerprint == route.fingerprint)
         found = list(_reachable(neighbour, route, _displaced(neighbourhood, route)))
         if not await _announced(neighbourhood, neighbour.id):
@@ -53,7 +56,19 @@ def _addresses(neighbourhood: Neighbourhood, text: str) -> list[Address]:
     if named:
         return [route.address for route in (online or named)[0].routes]
     heard = [each for each in neighbourhood.mdns.heard.values() if folded(each.name) == folded(text)]
-    return list(heard[-1].addresses) if heard else [parse_address(text)]
+    if heard:
+        return list(heard[-1].addresses)
+    is_name = address is None and ":" not in text and any(letter.isalpha() for letter in text)
+    return [] if is_name else [parse_address(text)]
+
+
+def _no_such_host(name: str) -> Finding:
+    text = f"No machine called {name} is known. One is listed only while it shares. Give the address in its window."
+    return Finding("no-such-host", "problem", text)
+
+
+def _own_address(address: Address) -> Finding:
+    return Finding("own-address", "problem", f"{address} is this machine. Name the other one.")
 
 
 def _displaced(neighbourhood: Neighbourhood, route: Route) -> Lender | None:
@@ -116,8 +131,7 @@ async def _unreachable(neighbourhood: Neighbourhood, route: Route) -> Finding:
         return Finding("wrong-version", "problem", str(route.mismatch))
     hosts = await _resolve(address.host)
     if not hosts:
-        text = f"There is no machine called {address.host}. Check the name, or use the address in its window."
-        return Finding("no-such-host", "problem", text)
+        return _no_such_host(address.host)
     announcement = await _announcement_from(neighbourhood, hosts)
     if announcement and (port := announcement.addresses[0].port) != address.port:
         text = f"{announcement.name} lends on port {port}, not {address.port}. Use {Address(address.host, port)}."
@@ -127,13 +141,17 @@ async def _unreachable(neighbourhood: Neighbourhood, route: Route) -> Finding:
     if announcement:
         text = f"{announcement.name} is sharing, but a firewall blocks its port {address.port}. Run this there:"
         return Finding("port-blocked", "problem", text, firewall_command(announcement.platform, address.port))
+    if route.fault == "refused" and not is_loopback(hosts[0]) and hosts[0] in await asyncio.to_thread(interfaces):
+        return _own_address(address)
     if route.fault == "refused":
         text = f"The machine at {address} is awake, but is not sharing. Ask its owner to click Share."
         return Finding("not-sharing", "problem", text)
-    if await _is_awake(hosts[0]):
+    awake = await _is_awake(hosts[0])
+    if awake or await asyncio.to_thread(answers_arp, hosts[0]):  # which this system remembers for a while
+        state = "is awake, but" if awake else "was on the network a moment ago. Either it has just gone to sleep, or"
         text = (
-            f"The machine at {address.host} is awake, but a firewall blocks its port {address.port}. Check that it is "
-            "sharing, then run this there (on another system than this one, its own Troubleshoot has the command):"
+            f"The machine at {address.host} {state} a firewall blocks its port {address.port}. If it is sharing, run "
+            "this there (on another system than this one, its own Troubleshoot has the command):"
         )
         return Finding("port-blocked", "problem", text, firewall_command(sys.platform, address.port))
     text = f"Nothing answers at {address.host}. Check the address, and that the machine is awake and on this network."
@@ -162,4 +180,4 @@ async def _is_awake(host: str) -> bool:
             with contextlib.suppress(ConnectionRefusedError):
                 (await asyncio.open_connection(host, _DISCARD_PORT))[1].close()
         return True
-    return await asyncio.to_thread(answers_arp, host)
+    return False

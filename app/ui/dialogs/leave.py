@@ -14,23 +14,30 @@ from .base import Dialog
 
 class LeaveDialog(Dialog):
     def __init__(self, parent: QWidget, model: Model, script: bool, leave: Callable[[], None]) -> None:
-        shared, leases = model.shared, model.snapshot.status.leases if model.snapshot else []
-        confirm = "Stop sharing and quit" if shared else "Stop it and quit"
+        confirm = "Stop sharing and quit" if model.sharing else "Stop it and quit"
         super().__init__(parent, model, "Quit NearGPU?", confirm, "Cancel", width=560)
         self.minimise = Button("Minimise", self.reject)
         self.minimise.clicked.connect(parent.showMinimized)
         self.leave_on = Button("Leave it on", leave)
         self._leave = leave
-        lines = [f"You are sharing {', '.join(device.name for device in shared)}."] if shared else []
-        lines += [f"Quitting ends {figures.counted(len(leases), 'borrowing program')}."] * bool(leases)
-        lines += ["Your script is still running, and will be stopped."] * script
-        # Sharing that a command or a service began does not depend on this window.
-        outside = bool(shared) and not (model.service.own or model.shared_here)
-        lines += ["Sharing was started outside this window, and can go on without it."] * outside
-        self._show(Text(" ".join(lines), wrap=True), others=(self.minimise, *[self.leave_on] * outside))
+        leases = model.snapshot.status.leases if model.snapshot else []
+        outside = model.sharing and not (model.service.own or model.shared_here)
+        lines = {
+            f"You are sharing {', '.join(device.name for device in model.shared) or 'a device'}.": model.sharing,
+            f"Quitting ends {figures.counted(len(leases), 'borrowing program')}.": leases,
+            "Your script is still running, and will be stopped.": script,
+            "An installation is under way, and its download will be lost.": model.installing and model.service.own,
+            "Sharing was started outside this window, and can go on without it.": outside,
+        }
+        text = Text(" ".join(line for line, holds in lines.items() if holds), wrap=True)
+        self._show(text, others=(self.minimise, self.leave_on))
+        self.leave_on.setVisible(outside)
         self.cancel.setFocus()
 
     async def _confirmed(self) -> None:
-        with contextlib.suppress(NoNode):
-            await self._model.unshare()
+        if self._model.snapshot is None:  # a frozen node can only be ended
+            await self._model.service.end()
+        else:
+            with contextlib.suppress(NoNode):
+                await self._model.unshare()
         self._leave()

@@ -11,6 +11,7 @@ from PySide6.QtWidgets import QComboBox, QWidget
 
 from ...client.environment import find_python
 from ...protocol.errors import BadInput
+from ...system import expanded
 from .. import pythons
 from ..jobs import Job
 from ..layouts import column, row
@@ -26,7 +27,7 @@ _KINDS = {"Python scripts (*.py *.pyw)": "py", "All files (*)": ""}
 def _path(text: str) -> Path:
     """Read a path as file managers copy it: bare, in quotes, or as a URL."""
     text = text.strip().strip("\"'")
-    return Path(os.path.expanduser(QUrl(text).toLocalFile() if text.startswith("file:") else text)).absolute()  # noqa: PTH111
+    return expanded(QUrl(text).toLocalFile() if text.startswith("file:") else text).absolute()
 
 
 def _words(text: str) -> list[str]:
@@ -34,7 +35,7 @@ def _words(text: str) -> list[str]:
     lexer.whitespace_split, lexer.commenters = True, ""
     lexer.escape = "" if os.sep == "\\" else lexer.escape
     try:
-        return [os.path.expanduser(word) for word in lexer]  # noqa: PTH111 (a Path would respell other words)
+        return [str(expanded(word)) if word.startswith("~") else word for word in lexer]
     except ValueError:
         raise BadInput("The arguments end inside a quotation, or with a backslash. Close it, or remove it.") from None
 

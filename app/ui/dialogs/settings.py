@@ -1,7 +1,7 @@
 """The settings: this machine's name, networks and port, the look, and whom it is paired with."""
 
 from collections.abc import Callable
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from PySide6.QtGui import QGuiApplication
 from PySide6.QtWidgets import QBoxLayout, QCheckBox, QComboBox, QWidget
@@ -60,6 +60,7 @@ class SettingsDialog(Dialog):
         self._nobody = Text("None yet.", "muted")
         self._pairings = {pairing.id: pairing for pairing in status.pairings}
         self._set_theme = set_theme
+        self._as_opened = self._values()
         self._show_pairings()
         notes = []
         if now.confined_to:
@@ -105,12 +106,18 @@ class SettingsDialog(Dialog):
 
         button.work(self._model, self._guarded(act()))
 
+    def _values(self) -> dict[str, Any]:
+        chosen = [name for name, box in self.interfaces.items() if box.isChecked() and not self.everywhere.isChecked()]
+        typed = {"name": self.name, "port": self.port, "worker_python": self.worker}
+        return {key: edit.text() for key, edit in typed.items()} | {"interfaces": chosen}
+
     async def _confirmed(self) -> None:
-        chosen = [name for name, box in self.interfaces.items() if box.isChecked()]
-        if not (chosen or self.everywhere.isChecked()):
+        if not (self._values()["interfaces"] or self.everywhere.isChecked()):
             raise BadInput("Choose at least one network.")
-        interfaces, theme = [] if self.everywhere.isChecked() else chosen, _THEMES[self.theme.currentText()]
-        await self._model.ask(api.ChangePreferences(self.name.text(), self.port.text(), interfaces, self.worker.text()))
+        theme = _THEMES[self.theme.currentText()]
+        # Only what was edited, since an installation or a command may have changed the rest meanwhile.
+        edited = {key: value for key, value in self._values().items() if value != self._as_opened[key]}
+        await self._model.ask(api.ChangePreferences(**edited))
         self._model.memory.remembered.theme = theme
         self._model.remember()
         self._set_theme(theme)
