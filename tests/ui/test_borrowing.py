@@ -172,6 +172,7 @@ def test_fifty_neighbours_can_be_searched_and_walked_by_keyboard(drive, machine)
     async def scenario(user):
         cards = lambda: list(user.sidebar.nearby.widgets.values())  # noqa: E731
         await until(lambda: len(cards()) == 50 and cards()[-1].y() > 49 * 100)
+        await until(lambda: user.sidebar.nearby.height() >= user.sidebar.nearby.sizeHint().height())  # done growing
         await user.activate()
         cards()[0].setFocus()
         for _ in range(49):
