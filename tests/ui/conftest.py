@@ -25,7 +25,7 @@ def drive(qt, request):
     application.setQuitOnLastWindowClosed(False)
 
     def run(scenario, *machines):
-        problems, users = [], []
+        problems, users, loop = [], [], qasync.QEventLoop(application)
 
         async def main():
             asyncio.get_running_loop().set_exception_handler(lambda _, context: problems.append(context))
@@ -37,9 +37,11 @@ def drive(qt, request):
                     await user.leave()
 
         try:
-            with asyncio.Runner(loop_factory=lambda: qasync.QEventLoop(application)) as runner:
+            with asyncio.Runner(loop_factory=lambda: loop) as runner:
                 runner.run(main())
         finally:
+            # A closed loop keeps its Qt timers. If another thread collected it, the next to fire would crash.
+            loop._timer.deleteLater()
             for user in users:
                 user.window.deleteLater()
             application.sendPostedEvents(None, QEvent.Type.DeferredDelete)
