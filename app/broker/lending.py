@@ -1,11 +1,13 @@
 """The owner's side: which devices are shared, and with that whether this node is on the network at all."""
 
 import asyncio
+import contextlib
 import logging
 from collections.abc import Callable
 from pathlib import Path
 
 import msgspec
+import psutil
 
 from ..discovery.interfaces import Network
 from ..discovery.mdns import Mdns
@@ -32,6 +34,12 @@ _RETRY_S = 2.0
 log = logging.getLogger(__name__)
 
 
+def _lives(process: psutil.Process) -> bool:
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
 class Lending:
     def __init__(self, home: Path, settings: Settings, identity: Identity, network: Network, mdns: Mdns) -> None:
         self.name = settings.shown_name
@@ -45,6 +53,7 @@ class Lending:
         self._network = network
         self._mdns = mdns
         self._shares = Choices.load(home).shares
+        self._ties: dict[str, psutil.Process] = {}  # by UUID
         self._listener: Listener | None = None
         self._changing = asyncio.Lock()
 
@@ -62,6 +71,7 @@ class Lending:
         try:
             await self.workshop.probe()
             while True:
+                await self._unshare_abandoned()
                 async with self._changing:
                     try:
                         if self._listener is not None:
@@ -78,6 +88,14 @@ class Lending:
             await self._take_back(None, "shut NearGPU down")
             await self._stop_listening()
             await self.workshop.installer.cancel()
+
+    async def _unshare_abandoned(self) -> None:
+        for uuid in [uuid for uuid, process in self._ties.items() if not _lives(process)]:
+            log.info("The window that shared a device has gone, so the device is no longer shared.")
+            try:
+                await self.unshare(uuid)
+            except Error as error:
+                log.warning("%s", error)
 
     async def devices(self, with_engines: bool = False) -> list[Device]:
         """List this machine's devices. Their engines are known a moment after the node starts."""
@@ -106,7 +124,11 @@ class Lending:
             device = self._pick(await self.devices(), wanted)
         return device
 
-    async def share(self, wanted: str | None, memory: str | None, port: int | None) -> Device:
+    async def share(self, wanted: str | None, memory: str | None, port: int | None, tied_to: int | None) -> Device:
+        try:
+            tie = None if tied_to is None else psutil.Process(tied_to)
+        except (psutil.Error, ValueError):
+            raise BadInput(f"There is no process {tied_to} to tie the share to. Use `neargpu share`.") from None
         device = await self.examined(wanted, wholly=False)
         if not device.engines:
             advice = " Run `neargpu install`." if device.installable else ""
@@ -124,6 +146,8 @@ class Lending:
                         settings.port = self._settings.port = port
                 others = [share for share in self._shares if share.uuid != device.uuid]
                 self._store([*others, StoredShare(device.uuid or device.id, device.memory_limit)])
+                if tie is not None:
+                    self._ties[device.uuid or device.id] = tie
             finally:
                 if not self._shares:
                     await self._stop_listening()
@@ -141,6 +165,7 @@ class Lending:
                 self._store(kept)
             finally:  # the owner gets the device back even if the disk is full
                 self._shares = kept
+                self._ties = {key: tie for key, tie in self._ties.items() if uuid not in (None, key)}
                 await self._take_back(uuid, "stopped sharing its {device}")
                 if not kept:
                     await self._stop_listening()

@@ -72,7 +72,7 @@ class Node:
             api.InstallEngines: lambda asked: self._install(asked.device),
             api.GetInstallation: lambda _: lending.workshop.installer.latest,
             api.CancelInstallation: lambda _: lending.workshop.installer.cancel(),
-            api.Share: lambda asked: lending.share(asked.device, asked.memory, asked.port),
+            api.Share: lambda asked: lending.share(asked.device, asked.memory, asked.port, asked.tied_to),
             api.Unshare: lambda asked: lending.unshare(asked.device),
             api.EndLease: lambda asked: self._end_lease(asked.lease),
             api.Invite: lambda asked: self._invite(asked.minutes),

@@ -247,6 +247,7 @@ class Share(Action[Device]):
     device: str | None = None
     memory: str | None = None
     port: int | None = None
+    tied_to: int | None = None  # a process whose end is also that of the share
 
 
 class Unshare(Action[list[str]]):

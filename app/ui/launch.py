@@ -21,6 +21,7 @@ _TRY_QT = "from PySide6.QtWidgets import QApplication; QApplication([])"
 _PACKAGES = "libegl1 libgl1 libxcb-cursor0 libxcb-icccm4 libxcb-keysyms1 libxcb-shape0 libxkbcommon-x11-0"
 _TERMINAL = "Everything also works in a terminal: see `neargpu --help`."
 _NO_SCREEN = f"There is no screen to open the window on. {_TERMINAL}"
+_LOST_SCREEN = "The window lost its screen, so what it shared is being taken back. Run `neargpu` to open it again."
 _NO_QT = f"Qt cannot open a window here. Check DISPLAY; on Debian or Ubuntu, run `sudo apt install {_PACKAGES}`."
 _KNOCK_S = 0.3
 
@@ -86,4 +87,11 @@ def open_window(control: Control) -> None:
             await attend(window, model)
 
         with asyncio.Runner(loop_factory=lambda: qasync.QEventLoop(application)) as runner:
-            runner.run(show())
+            loop = runner.get_loop()
+            showing = loop.create_task(show())
+            try:
+                loop.run_until_complete(showing)
+            except RuntimeError:
+                if showing.done():
+                    raise
+                raise SetupError(_LOST_SCREEN) from None  # Qt has stopped the loop

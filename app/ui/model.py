@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 from collections.abc import Callable, Coroutine
 from typing import NamedTuple, TypeVar
 
@@ -132,9 +133,10 @@ class Model:
 
     async def share(self, device: Device) -> None:
         self.shared_here.add(device.uuid or "")
+        tie = None if self.service.own else os.getpid()  # in case this window dies before it can withdraw
         async with self._offering:
             try:
-                await self.ask(Share(device.uuid, str(self.memory_limit(device) or "none")))
+                await self.ask(Share(device.uuid, str(self.memory_limit(device) or "none"), tied_to=tie))
             finally:
                 await self._refresh()  # so that `sharing` has no gap
 

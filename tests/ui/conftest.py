@@ -40,6 +40,7 @@ def drive(qt, request):
             with asyncio.Runner(loop_factory=lambda: loop) as runner:
                 runner.run(main())
         finally:
+            application.sendPostedEvents(None, QEvent.Type.MetaCall)  # last words from other threads
             # A closed loop keeps its Qt timers. If another thread collected it, the next to fire would crash.
             loop._timer.deleteLater()
             for user in users:

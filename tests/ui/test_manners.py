@@ -206,6 +206,38 @@ def test_a_window_that_is_ended_unasked_takes_back_what_it_shared(drive, machine
     assert not den.ask(api.GetStatus(settled=True)).shared and "Sharing" in den.log.read_text()
 
 
+DIES = """
+import os
+from neargpu.ui import launch
+async def attend(window, model, attend=launch.attend):
+    from PySide6.QtWidgets import QApplication
+    def act():
+        if model.shared:
+            {ending}
+        elif model.snapshot and not model.shared_here:
+            model.spawn(model.share(model.snapshot.gpus[-1]))
+    model.subscribe(act)
+    await attend(window, model)
+launch.attend = attend
+from neargpu.cli.main import main
+main()
+"""
+
+
+@pytest.mark.parametrize(
+    ("ending", "says"),
+    [("os._exit(1)", ""), ("QApplication.exit(1)", "lost its screen")],  # the second is what Qt does when X11 goes
+)
+def test_a_window_that_dies_leaves_nothing_shared_on_a_node_that_outlives_it(qt, machine, ending, says):
+    den = machine("den")
+    window = den.spawn(sys.executable, "-c", DIES.format(ending=ending))
+    errors = window.stderr.read()  # and it is left a zombie
+    assert says in errors and "Traceback" not in errors and "Sharing" in den.log.read_text()
+    wait_for(lambda: den.ask(api.GetStatus()).port is None)
+    den.stop()
+    assert not den.start().ask(api.GetStatus(settled=True)).shared
+
+
 QUITS = """
 from neargpu.ui import launch
 async def attend(window, model, attend=launch.attend):
