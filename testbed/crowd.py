@@ -20,7 +20,9 @@ def gather(host: Machine, count: int) -> list[api.AddAddress]:
     """Start the lenders on a machine. They announce nothing, so return what a borrower must ask to see them."""
     crowd = host.spawn(sys.executable, "-m", "testbed.crowd", host.home / "crowd", str(count), cwd=ROOT)
     assert crowd.stdout is not None
-    return [api.AddAddress(f"{host.address}:{port}") for port in crowd.stdout.readline().split()]
+    if not (ports := crowd.stdout.readline().split()):
+        raise RuntimeError(f"The crowd did not start: {crowd.communicate()[1]}")
+    return [api.AddAddress(f"{host.address}:{port}") for port in ports]
 
 
 async def _lend(folder: Path, count: int) -> None:

@@ -124,7 +124,9 @@ class Lending:
             device = self._pick(await self.devices(), wanted)
         return device
 
-    async def share(self, wanted: str | None, memory: str | None, port: int | None, tied_to: int | None) -> Device:
+    async def share(
+        self, wanted: str | None, memory: str | None, port: int | None, tied_to: int | None = None
+    ) -> Device:
         try:
             tie = None if tied_to is None else psutil.Process(tied_to)
         except (psutil.Error, ValueError):
