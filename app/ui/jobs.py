@@ -83,6 +83,10 @@ class Job:
             self.code = self._process.wait()
         return self.code
 
+    def kill(self) -> None:
+        if self.code is None:
+            stop_group(self._process, gently=False)
+
     async def stop(self) -> None:
         """Interrupt it, so that it can save its work. Kill it if it lingers, or is stopped a second time."""
         if self.code is not None:

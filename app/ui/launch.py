@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import gc
+import os
 import subprocess
 import sys
 from typing import TYPE_CHECKING
@@ -58,6 +59,16 @@ async def attend(window: "Window", model: Model) -> None:
                 await task
 
 
+def _abandon(window: "Window") -> None:
+    """Qt stops its loop when the screen goes, so nothing can be awaited. The node sees this process end."""
+    try:
+        if window.console.job is not None:
+            window.console.job.kill()
+        print(f"neargpu: {_LOST_SCREEN}", file=sys.stderr, flush=True)
+    finally:
+        os._exit(1)
+
+
 def open_window(control: Control) -> None:
     """Return when the window has closed. A node that the window started stops with it, so nothing is lent unseen."""
     if not has_display():
@@ -84,14 +95,11 @@ def open_window(control: Control) -> None:
             application.commitDataRequest.connect(lambda _: window.closed.set())  # the user is logging out
             gc.freeze()
             gc.enable()
-            await attend(window, model)
+            application.aboutToQuit.connect(abandon := lambda: _abandon(window))
+            try:
+                await attend(window, model)
+            finally:
+                application.aboutToQuit.disconnect(abandon)
 
         with asyncio.Runner(loop_factory=lambda: qasync.QEventLoop(application)) as runner:
-            loop = runner.get_loop()
-            showing = loop.create_task(show())
-            try:
-                loop.run_until_complete(showing)
-            except RuntimeError:
-                if showing.done():
-                    raise
-                raise SetupError(_LOST_SCREEN) from None  # Qt has stopped the loop
+            runner.run(show())
