@@ -26,6 +26,7 @@ import numpy as np
 import neargpu
 from neargpu.protocol import control as api
 from neargpu.protocol.addresses import Address
+from neargpu.protocol.terms import GAPS
 from testbed.lan import Host, Lan
 from testbed.machine import Machine, until
 from testbed.proxy import Proxy
@@ -89,7 +90,7 @@ def discovery(bench: Bench) -> Iterator[Row]:
     stranger = bench.laptop
 
     def share_until_seen() -> None:
-        bench.lender.ask(api.Share(bench.device))
+        bench.lender.ask(api.Share(bench.device, agree=[*GAPS]))
         until(lambda: (peer := stranger.peer(bench.lender.name)) and peer.devices and peer.rtt_ms)
 
     times = []
@@ -239,7 +240,7 @@ def main() -> None:
             lender, laptop = (stack.enter_context(contextlib.closing(Machine(name, folder / name))) for name in names)
         else:
             lender, laptop = map(stack.enter_context(contextlib.closing(Lan(folder))).host, names)
-        shared = lender.start().ask(api.Share(options.device))
+        shared = lender.start().ask(api.Share(options.device, agree=[*GAPS]))
         laptop.start()
         bench = Bench(lender, laptop, options.device, start_server(lender, lender.address))
         print(f"Lender: {shared.name}. Python {platform.python_version()}, NumPy {np.__version__}.\n")

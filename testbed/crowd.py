@@ -8,6 +8,7 @@ from neargpu.broker.lending import Lending
 from neargpu.discovery.interfaces import Network
 from neargpu.discovery.mdns import Mdns
 from neargpu.protocol import control as api
+from neargpu.protocol.terms import GAPS
 from neargpu.store.identity import load_identity
 from neargpu.store.settings import Settings
 
@@ -35,7 +36,7 @@ async def _lend(folder: Path, count: int) -> None:
             lender.workshop = lenders[0].workshop  # they have the same engines
         else:
             await lender.workshop.probe()
-        await lender.share("cpu", None, None)
+        await lender.share(api.Share("cpu", agree=[*GAPS]))
         lenders.append(lender)
     print(*(lender.port for lender in lenders), flush=True)
     await asyncio.to_thread(sys.stdin.read)

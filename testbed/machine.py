@@ -17,6 +17,7 @@ import neargpu
 from neargpu.client.control import Control
 from neargpu.protocol import control as api
 from neargpu.protocol.addresses import Address
+from neargpu.protocol.terms import GAPS
 from neargpu.store.pairings import Pairings
 
 T = TypeVar("T")
@@ -103,7 +104,7 @@ class Machine:
         until(lambda: self.ask(api.GetPairing(exchange.id)).state == "paired")
 
     def attach_to(self, lender: "Machine", device: str = "cpu") -> None:
-        lender.ask(api.Share(device))
+        lender.ask(api.Share(device, agree=[*GAPS]))
         self.pair_with(lender)
         self.ask(api.Attach(f"{lender.ask(api.GetStatus()).id}/{device}"))
 

@@ -4,7 +4,7 @@ import time
 from collections import deque
 from dataclasses import dataclass, field
 
-from ..protocol.control import HISTORY_S, Activity, PostFigures, Traffic, Trial
+from ..protocol.control import HISTORY_S, Activity, LeaseState, PostFigures, Traffic, Trial
 from ..protocol.text import plain_text
 
 _STEP_S = 0.5
@@ -74,4 +74,7 @@ class Activities:
         ]
         figures = (running or programs)[-1].figures
         name = plain_text(figures.program)
-        return Activity(figures.peer_id, figures.device, name, figures.lease, len(running), figures.report, traffic)
+        held_up = [each.figures.state for each in running if each.figures.state != "borrowing"]
+        state: LeaseState = held_up[0] if held_up else "borrowing"
+        peer, device = figures.peer_id, figures.device
+        return Activity(peer, device, name, figures.lease, len(running), figures.report, traffic, state)

@@ -37,13 +37,15 @@ class Admission:
         wanted = secret_hash(token or b"")
         return next((known for known in self._borrowers if hmac.compare_digest(known.token_hash, wanted)), None)
 
-    def knows(self, borrower: Borrower) -> bool:
-        return any(known.id == borrower.id for known in self._borrowers)
+    @property
+    def borrower_ids(self) -> set[str]:
+        return {known.id for known in self._borrowers}
 
     def forget(self, borrower: Borrower) -> None:
+        """It is shut out at once, even if that cannot be stored."""
+        self._borrowers = [known for known in self._borrowers if known.id != borrower.id]
         with Pairings.edit(self._home) as pairings:
-            pairings.borrowers = [known for known in pairings.borrowers if known.id != borrower.id]
-        self._borrowers = pairings.borrowers
+            pairings.borrowers = self._borrowers
 
     def invite(self, addresses: list[Address], minutes: int) -> Invitation:
         if not 0 < minutes <= _LONGEST_INVITATION_MINUTES:
@@ -112,7 +114,7 @@ class Admission:
         with Pairings.edit(self._home) as pairings:
             if side.invitation is not None:
                 self._invitation(pairings, side.invitation).used = True
-            pairings.borrowers.append(borrower)
+            pairings.borrowers = [*self._borrowers, borrower]
         self._borrowers = pairings.borrowers
         record.peer_id = borrower.id
         exchange.move("paired")

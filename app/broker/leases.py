@@ -2,46 +2,73 @@
 
 import asyncio
 import contextlib
+import functools
 import hmac
 import logging
 import secrets
 import time
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from ..protocol import control
 from ..protocol.devices import Device
-from ..protocol.errors import Busy, Error, LenderLost, SetupError
-from ..protocol.lease import Open, Resume
+from ..protocol.errors import Busy, Error, LenderLost, SetupError, StoreError
+from ..protocol.figures import counted
+from ..protocol.lease import Resume
 from ..protocol.limits import MAX_ENDED_LEASES, MAX_LEASES
+from ..protocol.terms import Terms
+from ..store.loans import record_loan
 from ..store.pairings import Borrower
+from ..store.scratch import overflows, remove_scratch
+from .budget import Account, Budget
 from .relay import Relay
-from .workers import Interpreter, Worker
+from .workers import Orders, Worker
 
 _LAST_WORDS_S = 0.5
 _MEMORY_S = 0.02  # for a worker that is not in a long call to say what it holds
+_DYING_S = 5.0  # a driver can keep a killed process for good
 
 log = logging.getLogger(__name__)
 
 
-@dataclass
+@dataclass(eq=False)
 class Lease:
     borrower: Borrower
     device: Device
     worker: Worker
+    budget: Budget
+    account: Account
+    loan: control.Loan
     relay: Relay | None = None  # None while the worker starts
     ended: Error | None = None
-    id: str = field(default_factory=lambda: secrets.token_hex(6))
     secret: bytes = field(default_factory=lambda: secrets.token_bytes(32))
     started: float = field(default_factory=time.monotonic)
 
+    @property
+    def id(self) -> str:
+        return self.loan.lease
+
 
 class Leases:
-    def __init__(self, lender: str) -> None:
+    def __init__(self, lender: str, home: Path) -> None:
         self.lender = lender
+        self.on_open: Callable[[Lease], Coroutine[None, None, None]] | None = None  # before its first call
+        self._home = home
         self._open: dict[str, Lease] = {}
         self._ended: dict[str, tuple[bytes, Error]] = {}
+        self._budgets: dict[str | None, Budget] = {}  # by UUID
         self._chores: set[asyncio.Task[None]] = set()
+
+    @property
+    def running(self) -> list[Lease]:
+        return list(self._open.values())
+
+    def set_terms(self, device: Device, terms: Terms) -> Budget:
+        """They hold for the leases that are open, too."""
+        budget = self._budgets.get(device.uuid) or self._budgets.setdefault(device.uuid, Budget(device, terms))
+        budget.terms = terms
+        return budget
 
     async def listed(self) -> list[control.Lease]:
         relays = [lease.relay for lease in self._open.values() if lease.relay]
@@ -51,50 +78,55 @@ class Leases:
             async with asyncio.timeout(_MEMORY_S):
                 for relay in relays:
                     await relay.memory_told.wait()
-        now = time.monotonic()
-        return [
-            control.Lease(
-                id=lease.id,
-                peer=lease.borrower.name,
-                device=lease.device.id,
-                pid=lease.worker.pid,
-                age_s=round(now - lease.started, 1),
-                connected=lease.relay is None or lease.relay.connected,
-                memory_used=lease.relay.memory_used if lease.relay else None,
-            )
-            for lease in self._open.values()
-        ]
+        return [_shown(lease) for lease in self._open.values()]
 
-    async def open(
-        self, interpreter: Interpreter, borrower: Borrower, device: Device, request: Open
-    ) -> tuple[Lease, Relay]:
-        if len(self._open) >= MAX_LEASES:
-            raise Busy(f"{self.lender} is already serving {MAX_LEASES} programs. Try again when one has finished.")
-        try:
-            lease = Lease(borrower, device, Worker(interpreter, self.lender, device, request.engines))
-        except OSError as error:
-            raise SetupError(f"{self.lender} cannot start a worker: {error.strerror}. Tell its owner.") from None
-        self._open[lease.id] = lease
+    async def open(self, orders: Orders, terms: Terms, borrower: Borrower, grace_s: float) -> tuple[Lease, Relay]:
+        lease = self._start(orders, terms, borrower)
         try:
             stream = await lease.worker.ready()
-        except BaseException:
+            lease.relay = Relay(stream, self.lender, grace_s, functools.partial(self.end_one, lease))
+            stream.on_lost = lambda _: self._chore(self._report_crash(lease))
+            if lease.ended is not None:
+                lease.relay.close(lease.ended)
+            elif self.on_open is not None:
+                await self.on_open(lease)
+        except BaseException as error:
             reason = lease.ended
-            self._end(lease, LenderLost("The worker did not start."))
-            if reason is not None:
+            self.end_one(lease, error if isinstance(error, Error) else LenderLost("The worker did not start."))
+            if reason is not None and isinstance(error, Error):
                 raise reason from None
             raise
         if lease.ended is not None:
-            stream.transport.abort()
             raise lease.ended
-        lease.relay = Relay(stream, self.lender, request.grace_s, lambda reason: self._end(lease, reason))
-        stream.on_lost = lambda _: self._chore(self._report_crash(lease))
-        log.info("%s is borrowing %s (lease %s).", borrower.name, device.name, lease.id)
+        lease.relay.start()
+        log.info("%s is borrowing %s (lease %s).", borrower.name, orders.device.name, lease.id)
         return lease, lease.relay
+
+    def _start(self, orders: Orders, terms: Terms, borrower: Borrower) -> Lease:
+        device, later = orders.device, "Try again when one has finished."
+        if (count := sum(lease.device.uuid == device.uuid for lease in self._open.values())) >= terms.leases:
+            allowed = f"its owner allows {terms.leases} at a time"
+            raise Busy(
+                f"{self.lender} is busy: its {device.name} has {counted(count, 'program')}, and {allowed}. {later}"
+            )
+        if len(self._open) >= MAX_LEASES:
+            raise Busy(f"{self.lender} is busy: it is already serving {MAX_LEASES} programs. {later}")
+        budget = self.set_terms(device, terms)
+        account = budget.open(self.lender)
+        try:
+            worker = Worker(orders, functools.partial(budget.claim, account))
+        except OSError as error:
+            budget.accounts.discard(account)
+            raise SetupError(f"{self.lender} cannot start a worker: {error.strerror}. Tell its owner.") from None
+        loan = control.Loan(secrets.token_hex(6), borrower.name, borrower.id, device.id, device.name, time.time())
+        lease = self._open[loan.lease] = Lease(borrower, device, worker, budget, account, loan)
+        self._record(loan)
+        return lease
 
     def resume(self, borrower: Borrower | None, resume: Resume) -> tuple[Lease, Relay]:
         secret, reason = self._ended.get(resume.lease, (b"", None))
         if reason is not None and hmac.compare_digest(secret, resume.secret):
-            raise reason.with_traceback(None)
+            raise type(reason)(str(reason))
         lease = self._open.get(resume.lease)
         if not (
             lease
@@ -107,44 +139,72 @@ class Leases:
         lease.relay.check_resume(resume.received)
         return lease, lease.relay
 
-    async def end(self, which: Callable[[Lease], bool], why: Callable[[Lease], str]) -> int:
-        """End some leases, wait until their workers have gone, and return how many there were."""
+    def end(self, which: Callable[[Lease], bool], why: Callable[[Lease], str]) -> int:
+        """End some leases, and return how many there were."""
         chosen = [lease for lease in self._open.values() if which(lease)]
         for lease in chosen:
-            self._end(lease, LenderLost(why(lease)))
-        if self._chores:
-            await asyncio.wait(self._chores)
+            self.end_one(lease, LenderLost(why(lease)))
         return len(chosen)
 
-    def _end(self, lease: Lease, reason: Error) -> None:
+    async def ended(self) -> None:
+        """Wait until the workers of the leases that have ended are gone."""
+        if self._chores:
+            await asyncio.wait(self._chores, timeout=_DYING_S)
+
+    def end_one(self, lease: Lease, reason: Error) -> None:
         if self._open.pop(lease.id, None) is None:
             return
+        lease.worker.kill()
         lease.ended = reason
-        self._ended[lease.id] = (lease.secret, reason)
+        self._ended[lease.id] = (lease.secret, type(reason)(str(reason)))  # a traceback would hold the whole lease
         if len(self._ended) > MAX_ENDED_LEASES:
             del self._ended[next(iter(self._ended))]
-        self._chore(lease.worker.kill())
+        self._chore(self._clear_up(lease))
         if lease.relay is not None and (link := lease.relay.close(reason)):
             self._chore(_give_time(link.closed))
-        log.info("Lease %s of %s is over. %s", lease.id, lease.borrower.name, str(reason).partition(". ")[0])
+        lease.loan.ended, lease.loan.outcome = time.time(), str(reason).partition(". ")[0].rstrip(".")[:200]
+        self._record(lease.loan)
+        log.info("Lease %s of %s is over. %s.", lease.id, lease.borrower.name, lease.loan.outcome)
+
+    def _record(self, loan: control.Loan) -> None:
+        try:
+            record_loan(self._home, loan)
+        except StoreError as error:
+            log.warning("A lease is missing from the record. %s", error)
+
+    async def _clear_up(self, lease: Lease) -> None:
+        await lease.worker.gone()
+        lease.budget.accounts.discard(lease.account)
+        name = lease.borrower.id
+        # Emptied well before the limit, so that an honest cache never ends a lease.
+        full = await asyncio.to_thread(overflows, self._home, name, 0.5)
+        if full and all(other.borrower.id != name for other in self._open.values()):
+            await asyncio.to_thread(remove_scratch, self._home, name)
 
     async def _report_crash(self, lease: Lease) -> None:
-        code: int | str = "unknown"
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(1.0):
-                code = await lease.worker.exit_code()
-        self._end(
-            lease,
-            LenderLost(
-                f"The worker on {self.lender} stopped (exit code {code}), so this lease and its arrays are gone. "
-                "Borrow again; if it recurs, that machine may be out of memory."
-            ),
-        )
+        cause = await lease.worker.cause_of_death()
+        gone = "so this lease and its arrays are gone. Borrow again; if it recurs, try smaller arrays."
+        self.end_one(lease, LenderLost(f"The worker on {self.lender} {cause}, {gone}"))
 
     def _chore(self, work: Coroutine[None, None, None]) -> None:
         task = asyncio.create_task(work)
         self._chores.add(task)
         task.add_done_callback(self._chores.discard)
+
+
+def _shown(lease: Lease) -> control.Lease:
+    relay = lease.relay
+    told = relay.memory_used if relay else None
+    return control.Lease(
+        id=lease.id,
+        peer=lease.borrower.name,
+        device=lease.device.id,
+        pid=lease.worker.process.pid,
+        age_s=round(time.monotonic() - lease.started, 1),
+        connected=relay is None or relay.connected,
+        memory_used=None if told is None else min(told, lease.account.granted),
+        state=relay.state if relay else "borrowing",
+    )
 
 
 async def _give_time(closed: asyncio.Event) -> None:

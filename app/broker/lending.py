@@ -3,7 +3,8 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import msgspec
@@ -12,21 +13,26 @@ import psutil
 from ..discovery.interfaces import Network
 from ..discovery.mdns import Mdns
 from ..protocol.addresses import Address, peer_id
+from ..protocol.control import Share
 from ..protocol.devices import Device, find_device
-from ..protocol.errors import BadInput, Error, NotPaired, NotShared, SetupError
+from ..protocol.errors import BadInput, Busy, Error, NeedsConsent, NotPaired, NotShared, SetupError, StoreError
 from ..protocol.lease import Open
 from ..protocol.limits import MAX_ADDRESSES
 from ..protocol.probes import Offer
-from ..protocol.sizes import parse_size
-from ..protocol.text import folded, quoted
-from ..store.choices import Choices, StoredShare
+from ..protocol.terms import Sandbox, Terms
+from ..protocol.text import quoted
 from ..store.identity import Identity
 from ..store.pairings import Borrower
+from ..store.scratch import keep_only, make_scratch, remove_scratch
 from ..store.settings import Settings
 from .admission import Admission
+from .interpreter import Interpreter
 from .leases import Lease, Leases
 from .listener import Listener, bind
 from .relay import Relay
+from .shares import Shares, asked_terms
+from .watch import Watch
+from .workers import Orders
 from .workshop import Workshop
 
 _RETRY_S = 2.0
@@ -34,17 +40,21 @@ _RETRY_S = 2.0
 log = logging.getLogger(__name__)
 
 
-def _lives(process: psutil.Process) -> bool:
-    with contextlib.suppress(psutil.NoSuchProcess):
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    return False
+@contextlib.contextmanager
+def _until_restart(done: str, again: str) -> Iterator[None]:
+    """The owner gets the device back even if the disk is full."""
+    try:
+        yield
+    except StoreError as error:
+        cause = str(error).partition(". ")[0]
+        raise StoreError(f"{done}, but only until NearGPU restarts. {cause}. Free some space, and {again}.") from None
 
 
 class Lending:
     def __init__(self, home: Path, settings: Settings, identity: Identity, network: Network, mdns: Mdns) -> None:
         self.name = settings.shown_name
         self.admission = Admission(home, self.name, identity.fingerprint)
-        self.leases = Leases(self.name)
+        self.leases = Leases(self.name, home)
         self.workshop = Workshop(home, settings)
         self.problem: str | None = None
         self._home = home
@@ -52,8 +62,9 @@ class Lending:
         self._identity = identity
         self._network = network
         self._mdns = mdns
-        self._shares = Choices.load(home).shares
-        self._ties: dict[str, psutil.Process] = {}  # by UUID
+        self._shares = Shares(home)
+        self._watch = Watch(home, self.leases, self._shares, self.workshop.inventory)
+        self._withdrawn_at: dict[str | None, float] = {}  # by UUID; None for all devices
         self._listener: Listener | None = None
         self._changing = asyncio.Lock()
 
@@ -67,30 +78,42 @@ class Lending:
         return [Address(host, port) for host in self._network.recent_addresses()[:MAX_ADDRESSES]] if port else []
 
     async def run(self) -> None:
-        """Put stored shares back on offer, and keep trying if their port or address is not there yet."""
         try:
+            await asyncio.to_thread(keep_only, self._home, self.admission.borrower_ids)
             await self.workshop.probe()
-            while True:
-                await self._unshare_abandoned()
-                async with self._changing:
-                    try:
-                        if self._listener is not None:
-                            await self._listener.follow(self._network)
-                            self.problem = None
-                        elif self._shares:
-                            await self._listen(self._settings.port)
-                    except Error as error:
-                        if self.problem != str(error):
-                            log.warning("%s", error)
-                        self.problem = str(error)
-                await asyncio.sleep(_RETRY_S)
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(self._watch.run())
+                tasks.create_task(self._keep_offering())
         finally:
             await self._take_back(None, "shut NearGPU down")
             await self._stop_listening()
             await self.workshop.installer.cancel()
 
+    async def _keep_offering(self) -> None:
+        """Put stored shares back on offer, and keep trying if their port or address is not there yet."""
+        tried_with = None
+        while True:
+            await self._unshare_abandoned()
+            async with self._changing:
+                try:
+                    if self._listener is not None:
+                        await self._listener.follow(self._network)
+                        self.problem = None
+                    elif self._shares.terms:
+                        await self._listen(self._settings.port)
+                except Error as error:
+                    if self.problem != str(error):
+                        log.warning("%s", error)
+                    self.problem = str(error)
+            if (interpreter := self.workshop.interpreter) and interpreter is not tried_with:
+                tried_with = interpreter  # now, so that the owner hears of a new gap before a borrower does
+                for device in await self.shared():
+                    if device.engines:
+                        self.workshop.trials.start(interpreter, device)
+            await asyncio.sleep(_RETRY_S)
+
     async def _unshare_abandoned(self) -> None:
-        for uuid in [uuid for uuid, process in self._ties.items() if not _lives(process)]:
+        for uuid in self._shares.abandoned():
             log.info("The window that shared a device has gone, so the device is no longer shared.")
             try:
                 await self.unshare(uuid)
@@ -101,20 +124,26 @@ class Lending:
         """List this machine's devices. Their engines are known a moment after the node starts."""
         if with_engines:
             await self.workshop.probed.wait()
-        limits = {share.uuid: share.memory_limit for share in self._shares}
-        return [
-            msgspec.structs.replace(device, memory_limit=limits.get(device.uuid or ""))
-            for device in await self.workshop.inventory.devices()
-        ]
+        return [self._as_lent(device) for device in await self.workshop.inventory.devices()]
+
+    def _as_lent(self, device: Device) -> Device:
+        uuid, tried = device.uuid or "", self.workshop.trials.result(self.workshop.interpreter, device)
+        terms = self._shares.terms.get(uuid)
+        return msgspec.structs.replace(
+            device,
+            terms=terms,
+            memory_limit=terms.memory_limit if terms else None,
+            paused=uuid in self._watch.paused,
+            sandbox=self._shares.judged(uuid, tried) if isinstance(tried, Sandbox) else None,
+            problem=str(tried).rstrip(".") if terms and isinstance(tried, Error) else device.problem,
+        )
 
     async def shared(self) -> list[Device]:
-        if not self._shares:
-            return []
-        return [device for device in await self.devices() if any(share.uuid == device.uuid for share in self._shares)]
+        return [device for device in await self.devices() if device.terms] if self._shares.terms else []
 
     async def missing(self) -> list[str]:
         listed = {device.uuid for device in await self.shared()}
-        return [share.uuid for share in self._shares if share.uuid not in listed]
+        return [uuid for uuid in self._shares.terms if uuid not in listed]
 
     async def examined(self, wanted: str | None, wholly: bool = True) -> Device:
         """Find a device, and look again for engines if it lacks any (`wholly`) or all. That can take seconds."""
@@ -124,54 +153,68 @@ class Lending:
             device = self._pick(await self.devices(), wanted)
         return device
 
-    async def share(
-        self, wanted: str | None, memory: str | None, port: int | None, tied_to: int | None = None
-    ) -> Device:
+    async def _sandbox(self, device: Device, agreeing: list[str] | None = None) -> tuple[Interpreter, Sandbox]:
+        """Try a device unless that has been done. What kept it from being lent may have passed, and is tried again."""
+        interpreter, trials, uuid = self.workshop.interpreter, self.workshop.trials, device.uuid or ""
+        if interpreter is None or not device.engines:
+            raise SetupError(f"{self.name} has no engine for its {device.name}. Its owner should run `neargpu gpus`.")
+        earlier = trials.result(interpreter, device)
+        again = not (isinstance(earlier, Sandbox) and self._shares.judged(uuid, earlier, agreeing).agreed)
+        tried = await asyncio.shield(trials.start(interpreter, device, again))
+        if isinstance(tried, Error):
+            raise type(tried)(str(tried))
+        return interpreter, self._shares.judged(uuid, tried, agreeing)
+
+    async def share(self, asked: Share) -> Device:
+        port, began = asked.port, time.monotonic()
         try:
-            tie = None if tied_to is None else psutil.Process(tied_to)
+            tie = None if asked.tied_to is None else psutil.Process(asked.tied_to)
         except (psutil.Error, ValueError):
-            raise BadInput(f"There is no process {tied_to} to tie the share to. Use `neargpu share`.") from None
-        device = await self.examined(wanted, wholly=False)
+            raise BadInput(f"There is no process {asked.tied_to} to tie the share to. Use `neargpu share`.") from None
+        device = await self.examined(asked.device, wholly=False)
         if not device.engines:
             advice = " Run `neargpu install`." if device.installable else ""
             raise SetupError(f"{device.name} on {self.name} cannot be shared: {device.problem}.{advice}")
-        if memory is not None:
-            device.memory_limit = None if folded(memory) == "none" else parse_size(memory, device.memory_total)
+        uuid, terms = device.uuid or device.id, asked_terms(asked, device)
         if port is not None and not 0 <= port <= 65535:
             raise BadInput(f"{port} is not a port. Give a number from 1 to 65535.")
+        if asked.pause_for_owner and await asyncio.to_thread(self.workshop.inventory.owner_uses, uuid, []) is None:
+            raise BadInput(f"The driver of {device.name} does not say who is using it. Share it without pausing.")
+        _, sandbox = await self._sandbox(device, asked.agree)
+        if not sandbox.agreed:
+            raise NeedsConsent(f"{sandbox} To share it all the same, run `neargpu share {device.id} --agree`.")
         async with self._changing:
+            if any(self._withdrawn_at.get(key, began) > began for key in (None, uuid)):
+                raise NotShared(f"Sharing was stopped while {device.name} was being tried. Share it again.")
             if self._listener is None or port not in (None, self.port):
                 await self._listen(self._settings.port if port is None else port)
             try:
                 if port is not None:
                     with Settings.edit(self._home) as settings:
                         settings.port = self._settings.port = port
-                others = [share for share in self._shares if share.uuid != device.uuid]
-                self._store([*others, StoredShare(device.uuid or device.id, device.memory_limit)])
-                if tie is not None:
-                    self._ties[device.uuid or device.id] = tie
+                self._shares.add(uuid, terms, sandbox.gaps, tie)
             finally:
-                if not self._shares:
+                if not self._shares.terms:
                     await self._stop_listening()
+        self.leases.set_terms(device, terms)
+        self._watch.wake()
         log.info("Sharing %s on port %s.", device.name, self.port)
-        return device
+        return self._as_lent(device)
 
     async def unshare(self, wanted: str | None) -> list[str]:
         """Stop sharing one device or all. Return the names of those that were shared."""
+        exact = wanted is None or wanted in self._shares.terms
+        uuid = wanted if exact else self._pick(await self.devices(), wanted).uuid
+        self._withdrawn_at[uuid] = time.monotonic()
         async with self._changing:
-            shared = await self.shared()
-            exact = wanted is None or any(share.uuid == wanted for share in self._shares)
-            uuid = wanted if exact else self._pick(await self.devices(), wanted).uuid
-            kept = [share for share in self._shares if uuid not in (None, share.uuid)]
-            try:
-                self._store(kept)
-            finally:  # the owner gets the device back even if the disk is full
-                self._shares = kept
-                self._ties = {key: tie for key, tie in self._ties.items() if uuid not in (None, key)}
-                await self._take_back(uuid, "stopped sharing its {device}")
-                if not kept:
-                    await self._stop_listening()
-        return [device.name for device in shared if uuid in (None, device.uuid)]
+            before = set(self._shares.terms)
+            self._shares.remove(uuid)
+            await self._take_back(uuid, "stopped sharing its {device}")  # first, since a disk can be slow
+            if not self._shares.terms:
+                await self._stop_listening()
+            with _until_restart("Sharing has stopped", "stop sharing again"):
+                self._shares.save()
+        return [device.name for device in await self.devices() if device.uuid in before - set(self._shares.terms)]
 
     async def reconfigure(self, new: Settings, store: Callable[[], None]) -> None:
         """Take up new settings, once `store` has saved them. A new port, or fewer interfaces, ends the leases."""
@@ -199,18 +242,14 @@ class Lending:
             return device
         raise BadInput(f"{self.name} has no device {wanted!r}. It has: {', '.join(each.id for each in devices)}.")
 
-    def _store(self, shares: list[StoredShare]) -> None:
-        with Choices.edit(self._home) as choices:
-            choices.shares = shares
-        self._shares = shares
-
     async def _take_back(self, uuid: str | None, what: str) -> None:
-        await self.leases.end(
+        self.leases.end(
             lambda lease: uuid in (None, lease.device.uuid),
             lambda lease: (
                 f"{self.name} {what.format(device=lease.device.name)}. Attach another GPU with `neargpu attach`."
             ),
         )
+        await self.leases.ended()
 
     async def _listen(self, port: int) -> None:
         listener = Listener(self, self._identity.tls, port)
@@ -237,28 +276,47 @@ class Lending:
         return Offer(devices, paired, self.addresses if paired else [])
 
     async def unpair(self, borrower: Borrower) -> None:
-        self.admission.forget(borrower)
-        await self.leases.end(
+        self.leases.end(
             lambda lease: lease.borrower.id == borrower.id,
             lambda _: f"This machine and {self.name} are no longer paired. Pair again with `neargpu pair`.",
         )
+        try:
+            with _until_restart(f"{borrower.name} is shut out", "unpair again"):
+                self.admission.forget(borrower)
+        finally:
+            await self.leases.ended()
+            await asyncio.to_thread(remove_scratch, self._home, borrower.id)
 
     async def lease(self, borrower: Borrower | None, request: Open) -> tuple[Lease, Relay]:
         if request.resume is not None:
             return self.leases.resume(borrower, request.resume)
         shared = await self.shared() if borrower else []
-        # Looked at again, since the owner may have acted while the devices were being read.
-        if borrower is None or not self.admission.knows(borrower):
+        borrower, device, _ = self._permitted(borrower, shared, request.device)
+        interpreter, sandbox = await self._sandbox(device, device.sandbox.gaps if device.sandbox else None)
+        # Looked at again, since the owner may have acted meanwhile.
+        borrower, device, terms = self._permitted(borrower, shared, request.device)
+        if not self._shares.judged(device.uuid or "", sandbox).agreed:
+            raise NotShared(f"The sandbox on {self.name} has a new gap. Its owner must agree to it, by sharing again.")
+        if device.uuid in self._watch.paused:
+            raise Busy(f"{self.name} is busy: its owner is using its {device.name}. Try again later.")
+        try:
+            scratch = make_scratch(self._home, borrower.id)
+        except StoreError:
+            raise SetupError(f"{self.name} cannot write to its disk, which may be full. Tell its owner.") from None
+        orders = Orders(interpreter, self._home, self.name, device, request.engines, sandbox.gaps, scratch)
+        return await self.leases.open(orders, terms, borrower, request.grace_s)
+
+    def _permitted(
+        self, borrower: Borrower | None, shared: list[Device], wanted: str | None
+    ) -> tuple[Borrower, Device, Terms]:
+        if borrower is None or borrower.id not in self.admission.borrower_ids:
             name = quoted(self.name, peer_id(self._identity.fingerprint))
             raise NotPaired(f"{self.name} is no longer paired with this machine. Run `neargpu pair {name}`.")
-        device = find_device(shared, request.device)
-        if device is None or all(share.uuid != device.uuid for share in self._shares):
+        device = find_device(shared, wanted)
+        if device is None or (terms := self._shares.terms.get(device.uuid or "")) is None:
             offered = ", ".join(each.id for each in shared) or "nothing"
             raise NotShared(
                 f"{self.name} is not sharing that device. It shares: {offered}. "
                 "Ask its owner, or attach another GPU with `neargpu attach`."
             )
-        interpreter = self.workshop.interpreter
-        if interpreter is None or not device.engines:
-            raise SetupError(f"{self.name} has no engine for its {device.name}. Its owner should run `neargpu gpus`.")
-        return await self.leases.open(interpreter, borrower, device, request)
+        return borrower, device, terms

@@ -4,28 +4,37 @@ import asyncio
 import contextlib
 import errno
 import ipaddress
+import logging
 import socket
 import ssl
-from collections.abc import AsyncIterator, Iterable, Sequence
-from typing import Protocol
+from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
+from typing import Protocol, cast
 
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 
 from ..discovery.contact import LINK_FAULTS, PAIR_PATH, PROBE_PATH, Conversation
 from ..discovery.interfaces import Network, confinement
 from ..protocol.codec import encode
 from ..protocol.errors import Error, Failure, NotPaired, SetupError
 from ..protocol.lease import HEADER, PATH, UPGRADE, Introduction, Open, Opened, from_header, to_header
-from ..protocol.limits import MAX_MESSAGE, MAX_PROBES
+from ..protocol.limits import HEARTBEAT_S, MAX_MESSAGE, MAX_PER_ADDRESS, MAX_PROBES
 from ..protocol.probes import Describe, Echo, Forget, Greeting, Offer, decode_question
 from ..protocol.version import FEATURES, VERSIONS, agree
 from ..store.pairings import Borrower
 from .admission import Admission
+from .gate import Gate
 from .leases import Lease
 from .relay import Relay
-from .streams import stop_accepting, take_over
+from .streams import take_over
 
 _PROBE_SILENCE_S = 30.0
+_HANG_UP_S = 0.3
+
+# aiohttp logs a traceback for each malformed request, with which a stranger could fill the disk.
+_http_log = logging.getLogger(f"{__name__}.http")
+_http_log.addFilter(lambda record: not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError)))
+_http_log.setLevel(logging.ERROR)
 
 
 class Lender(Protocol):
@@ -61,16 +70,18 @@ class Listener:
         self.port = port
         self._lender = lender
         self._tls = tls
-        self._conversations: set[web.WebSocketResponse] = set()
+        self._conversations: dict[web.WebSocketResponse, str | None] = {}  # with each one's address
         app = web.Application(client_max_size=MAX_MESSAGE)
         app.add_routes([web.get(PROBE_PATH, self._probe), web.get(PAIR_PATH, self._pair), web.get(PATH, self._lease)])
-        self._runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.1, keepalive_timeout=10)
-        self._sites: dict[str | None, tuple[socket.socket, web.SockSite]] = {}
+        self._runner = web.AppRunner(app, access_log=None, logger=_http_log, shutdown_timeout=0.1, max_headers=32)
+        self._gate: Gate
+        self._sites: dict[str | None, tuple[socket.socket, asyncio.Task[None]]] = {}
 
     async def follow(self, network: Network) -> None:
         """Listen on the addresses that the network has now, and on no others. Raise if none will do."""
         if self._runner.server is None:
             await self._runner.setup()
+            self._gate = Gate(self._tls, cast(web.Server, self._runner.server))
         hosts: Sequence[str | None] = [None] if network.everywhere else await asyncio.to_thread(network.addresses)
         await self._leave(self._sites.keys() - set(hosts))
         failures = []
@@ -81,30 +92,33 @@ class Listener:
                 failures.append(error)
                 continue
             self.port = bound.getsockname()[1]
-            self._sites[host] = bound, web.SockSite(self._runner, bound, ssl_context=self._tls)
-            await self._sites[host][1].start()
+            self._sites[host] = bound, asyncio.create_task(self._gate.serve(bound))
         if not self._sites:
             raise failures[0]
 
     async def hang_up(self) -> None:
         """End probes and pairings. Neighbours that still can will probe afresh."""
-        await asyncio.gather(*(each.close() for each in self._conversations), return_exceptions=True)
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_HANG_UP_S):  # one that does not read would hold its goodbye up for ever
+                await asyncio.gather(*(each.close() for each in self._conversations), return_exceptions=True)
 
     async def stop(self) -> None:
         await self._leave(list(self._sites))
+        self._gate.close()
         await self.hang_up()
         await self._runner.cleanup()
 
     async def _leave(self, hosts: Iterable[str | None]) -> None:
-        for bound, site in map(self._sites.pop, hosts):
-            await stop_accepting(bound)
-            await site.stop()
+        for bound, accepting in map(self._sites.pop, hosts):
+            accepting.cancel()
+            await asyncio.wait([accepting])
             bound.close()
 
     @contextlib.asynccontextmanager
     async def _converse(self, request: web.Request) -> AsyncIterator[tuple[Conversation, web.StreamResponse]]:
-        if len(self._conversations) >= MAX_PROBES:
-            raise web.HTTPServiceUnavailable
+        addresses = list(self._conversations.values())
+        if len(addresses) >= MAX_PROBES or addresses.count(request.remote) >= MAX_PER_ADDRESS:
+            raise web.HTTPServiceUnavailable(text=f"{self._lender.name} has too many connections. Try again later.")
         if "Origin" in request.headers:  # a web page
             raise web.HTTPForbidden
         response = web.WebSocketResponse(max_msg_size=MAX_MESSAGE, compress=False, timeout=0.2)
@@ -112,19 +126,31 @@ class Listener:
             await response.prepare(request)
         except ConnectionError:  # it has hung up already, as when another of our addresses answered first
             raise web.HTTPBadRequest from None
-        self._conversations.add(response)
+        self._conversations[response] = request.remote
         try:
-            with contextlib.suppress(Error, *LINK_FAULTS):
+            with self._admitted(request), contextlib.suppress(Error, *LINK_FAULTS):
                 yield Conversation(response), response
         finally:
-            self._conversations.discard(response)
+            del self._conversations[response]
+
+    @contextlib.contextmanager
+    def _admitted(self, request: web.Request) -> Iterator[None]:
+        """Free a connection from the gate's deadline, and see to it that it ends soon after its handler."""
+        transport = request.transport
+        self._gate.admit(transport)
+        try:
+            yield
+        finally:
+            if transport is not None and not transport.is_closing():
+                asyncio.get_running_loop().call_later(_HANG_UP_S + HEARTBEAT_S, transport.abort)
 
     async def _probe(self, request: web.Request) -> web.StreamResponse:
         async with self._converse(request) as (conversation, response):
             await conversation.send(Greeting(VERSIONS, self._lender.name))
             while True:
-                question = decode_question(await conversation.receive(_PROBE_SILENCE_S))
-                await conversation.send(question if isinstance(question, Echo) else await self._offer(question))
+                async with asyncio.timeout(_PROBE_SILENCE_S):
+                    question = decode_question(await conversation.receive(None))
+                    await conversation.send(question if isinstance(question, Echo) else await self._offer(question))
         return response
 
     async def _offer(self, question: Describe | Forget) -> Offer:
@@ -141,11 +167,16 @@ class Listener:
         return response
 
     async def _lease(self, request: web.Request) -> web.StreamResponse:
+        borrower = self._lender.admission.borrower(_token(request))
+        with self._admitted(request) if borrower else contextlib.nullcontext():
+            return await self._serve_lease(request, borrower)
+
+    async def _serve_lease(self, request: web.Request, borrower: Borrower | None) -> web.StreamResponse:
         header = request.headers.get(HEADER, "")
         try:
             version = agree(VERSIONS, from_header(header, Introduction).versions, self._lender.name, "the borrower")
             asked = from_header(header, Open)
-            lease, relay = await self._lender.lease(self._lender.admission.borrower(_token(request)), asked)
+            lease, relay = await self._lender.lease(borrower, asked)
         except Error as error:
             status = web.HTTPUnauthorized if isinstance(error, NotPaired) else web.HTTPConflict
             return web.Response(status=status.status_code, body=encode(Failure.of(error)))

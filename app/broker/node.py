@@ -15,10 +15,11 @@ from ..protocol.errors import BadInput, NotShared, UnknownPeer
 from ..protocol.text import plain_text
 from ..store.choices import Choices
 from ..store.identity import load_identity
+from ..store.loans import read_loans
 from ..store.pairings import Borrower, Lender, Pairings
 from ..store.running import sole_node
 from ..store.settings import Settings
-from ..system import on_end_of_input, on_termination
+from ..system import allow_descriptors, on_end_of_input, on_termination
 from . import doctor, preferences
 from .activity import Activities
 from .borrowing import Borrowing
@@ -26,6 +27,8 @@ from .control import Handlers, serving_control
 from .introductions import Introductions
 from .lending import Lending
 from .listener import bind
+
+_DESCRIPTORS = 8192  # for every connection that the limits allow at once
 
 log = logging.getLogger(__name__)
 
@@ -72,9 +75,10 @@ class Node:
             api.InstallEngines: lambda asked: self._install(asked.device),
             api.GetInstallation: lambda _: lending.workshop.installer.latest,
             api.CancelInstallation: lambda _: lending.workshop.installer.cancel(),
-            api.Share: lambda asked: lending.share(asked.device, asked.memory, asked.port, asked.tied_to),
+            api.Share: lending.share,
             api.Unshare: lambda asked: lending.unshare(asked.device),
             api.EndLease: lambda asked: self._end_lease(asked.lease),
+            api.GetLoans: lambda asked: self._loans(asked.count),
             api.Invite: lambda asked: self._invite(asked.minutes),
             api.AnswerRequest: lambda asked: lending.admission.answer(asked.request, asked.code),
             api.AddAddress: lambda asked: borrowing.add_address(asked.address),
@@ -147,8 +151,18 @@ class Node:
 
     async def _end_lease(self, lease_id: str) -> None:
         why = f"The owner of {self._lending.name} ended this lease. Ask them before you borrow again."
-        if not await self._lending.leases.end(lambda lease: lease.id == lease_id.strip().lower(), lambda _: why):
+        if not self._lending.leases.end(lambda lease: lease.id == lease_id.strip().lower(), lambda _: why):
             raise BadInput(f"There is no lease {lease_id!r}. `neargpu status` lists them.")
+        await self._lending.leases.ended()
+
+    async def _loans(self, count: int | None) -> list[api.Loan]:
+        running = {lease.id for lease in self._lending.leases.running}
+        loans = (await asyncio.to_thread(read_loans, self._home))[:count]
+        running |= {lease.id for lease in self._lending.leases.running}
+        for loan in loans:
+            if loan.outcome is None and loan.lease not in running:
+                loan.outcome = "Its end was not recorded"
+        return loans
 
     async def _invite(self, minutes: int) -> str:
         await self._lending.devices(with_engines=True)  # stored shares return just after this
@@ -178,6 +192,7 @@ def _shown(pairing: Lender | Borrower) -> api.Pairing:
 def serve(home: Path, name: str | None, port: int | None, background: bool, tied: bool) -> None:
     """Run a node. A name or a port is stored for later runs. A `tied` node stops when its standard input ends."""
     confinement()
+    allow_descriptors(_DESCRIPTORS)
     with sole_node(home):
         settings, shares = Settings.load(home), Choices.load(home).shares
         Pairings.load(home)

@@ -9,12 +9,13 @@ from collections.abc import Callable
 from time import perf_counter_ns
 
 from ..protocol.codec import encode
+from ..protocol.control import LeaseState
 from ..protocol.errors import Error, Failure, LenderLost, ProtocolError
-from ..protocol.frames import ACK, CHUNK, END, HEADER_BYTES, PING, REPLY, REQUEST, Outbox, pack
-from ..protocol.lease import decode_failure
-from ..protocol.limits import ACK_EVERY_BYTES, HANG_UP_S, HEARTBEAT_S, MAX_PAYLOAD, WINDOW_BYTES
-from ..system import notice_dead_peer
+from ..protocol.frames import ACK, CHUNK, END, HEADER_BYTES, PAUSED, PING, REPLY, REQUEST, Outbox, pack
+from ..protocol.limits import ACK_EVERY_BYTES, HANG_UP_S, HEARTBEAT_S, MAX_PAYLOAD, SILENCE_S, WINDOW_BYTES
+from ..system import DEAD_PEER_S, notice_dead_peer
 from .streams import FrameStream
+from .workers import last_word
 
 _WORKER_BUFFER = 1024 * 1024  # past this much unread by the worker, acknowledgements are held back
 _MOST_BUFFERED = WINDOW_BYTES + _WORKER_BUFFER + 4 * (HEADER_BYTES + MAX_PAYLOAD)
@@ -23,13 +24,14 @@ _LINGER_S = 2.0  # closing on a borrower that is still sending would wipe out th
 
 class Relay:
     def __init__(self, worker: FrameStream, lender: str, grace_s: float, end: Callable[[Error], None]) -> None:
+        self.grace_s = grace_s
+        self.paused = False
         self.received = 0
         self.memory_used: int | None = None
         self.memory_told = asyncio.Event()  # clear while the worker owes an answer
         self.memory_told.set()
         self._worker = worker
         self._lender = lender
-        self._grace_s = grace_s
         self._end = end
         self._loop = asyncio.get_running_loop()
         self._link: FrameStream | None = None
@@ -37,19 +39,38 @@ class Relay:
         self._outbox = Outbox()
         self._acknowledged = 0
         self._unacknowledged_bytes = 0
-        self._spoke_at = 0.0
+        self._spoke_at = self._heard_at = self._loop.time()
         self._stalled_since: int | None = None
         self._stalled_ns = 0
         self._worker_paused = False
         self._link_congested = False
         self._expiry: asyncio.TimerHandle | None = None
+        self._gives_up_at: float | None = None  # on the latest break in the link
         worker.transport.set_write_buffer_limits(_WORKER_BUFFER)
         worker.on_data, worker.on_congestion = self._from_worker, self._on_worker_congestion
+
+    def start(self) -> None:
+        self._worker.transport.resume_reading()
         self._expire_in(HANG_UP_S)
 
     @property
     def connected(self) -> bool:
         return self._link is not None
+
+    @property
+    def silent_s(self) -> float:
+        """A running program sends a heartbeat every second."""
+        return self._loop.time() - self._heard_at
+
+    @property
+    def state(self) -> LeaseState:
+        if self._link is None:
+            return "reconnecting"
+        return "paused" if self.paused else "silent" if self.silent_s > SILENCE_S else "borrowing"
+
+    def set_paused(self, paused: bool) -> None:
+        self.paused = paused
+        self._acknowledge()
 
     def ask_memory(self) -> None:
         """Ask only when someone looks, so that calls pay nothing for it. A busy worker answers after its call."""
@@ -62,6 +83,7 @@ class Relay:
 
     def connect(self, link: FrameStream, borrower_has: int) -> None:
         if self._link is not None:
+            self._gives_up_at = self._loop.time() + self.grace_s
             self._link.release()
             self._link.transport.abort()
         if self._expiry is not None:
@@ -90,6 +112,7 @@ class Relay:
         link = self._link
         if link is None:
             return
+        self._heard_at = self._loop.time()
         try:
             if self._resume_after is not None:
                 for number in range(self._resume_after + 1, self._outbox.last + 1):
@@ -112,7 +135,7 @@ class Relay:
         if (
             pinged
             or (self._unacknowledged_bytes >= ACK_EVERY_BYTES and self._stalled_since is None)
-            or (self._unacknowledged_bytes and self._loop.time() - self._spoke_at > HEARTBEAT_S)
+            or (self._unacknowledged_bytes and self._heard_at - self._spoke_at > HEARTBEAT_S)
         ):
             self._acknowledge()
         self._carry_on()
@@ -137,7 +160,7 @@ class Relay:
             while self._can_send() and (frame := reader.take()) is not None:
                 kind, number, _, arrived_ns, payload = frame
                 if kind == END:
-                    self._end(LenderLost(f"{self._lender} ended the lease. {decode_failure(payload).error()}"))
+                    self._end(LenderLost(f"{self._lender} ended the lease. {last_word(payload)}"))
                     return
                 if kind not in (REPLY, CHUNK):
                     if kind != ACK or self.memory_told.is_set():
@@ -176,7 +199,7 @@ class Relay:
 
     def _acknowledge(self) -> None:
         stalled_ns = self._stalled_ns + (perf_counter_ns() - self._stalled_since if self._stalled_since else 0)
-        self._to_borrower(pack(ACK, 0, self._acknowledged, stalled_ns))
+        self._to_borrower(pack(ACK, PAUSED * self.paused, self._acknowledged, stalled_ns))
         self._unacknowledged_bytes, self._spoke_at = 0, self._loop.time()
 
     def _on_worker_congestion(self, congested: bool) -> None:
@@ -188,9 +211,20 @@ class Relay:
             self._acknowledge()
 
     def _on_link_lost(self, error: Exception | None) -> None:
+        """Only the end of a connection that was in use says that the program has died.
+
+        A reset after a silence may come from a system that dropped its sockets along with its Wi-Fi, and a borrower
+        closes a new connection that it has given up waiting on.
+        """
         self._link = None
-        hung_up = error is None or isinstance(error, ConnectionError)
-        self._expire_in(min(HANG_UP_S, self._grace_s) if hung_up else self._grace_s)
+        reset = isinstance(error, ConnectionError) and self.silent_s < 3 * HEARTBEAT_S
+        if (error is None or reset) and (self._resume_after is None or self._gives_up_at is None):
+            self._expire_in(min(HANG_UP_S, self.grace_s))
+            return
+        if self._resume_after is None or self._gives_up_at is None:
+            # The borrower notices a little later than the link falls silent, and counts from then.
+            self._gives_up_at = self._loop.time() - min(self.silent_s, DEAD_PEER_S) + self.grace_s + SILENCE_S
+        self._expire_in(max(HANG_UP_S, self._gives_up_at - self._loop.time()))
 
     def _expire_in(self, seconds: float) -> None:
         reason = LenderLost(f"{self._lender} ended the lease, because its connection did not come back. Borrow again.")

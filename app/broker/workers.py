@@ -1,87 +1,121 @@
-"""Starts worker processes in the interpreter that the settings name, and asks that interpreter for its engines."""
+"""Starts a worker process, answers its claims on memory, and ends it. Whatever it sends is a stranger's word."""
 
 import asyncio
 import contextlib
+import functools
 import hmac
+import importlib.util
 import secrets
 import socket
 import subprocess
-import sys
+import threading
+import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
+import psutil
 
-from ..client.environment import environment_for, find_python
+from ..devices.mps import mps_pipes, mps_variables
 from ..protocol.devices import Device
-from ..protocol.errors import SetupError
+from ..protocol.errors import Error, SetupError, Unsupported, VersionMismatch
 from ..protocol.frames import END
-from ..protocol.lease import Assignment, Engines, decode_failure
+from ..protocol.lease import decode_failure
 from ..protocol.limits import CONNECT_S, WORKER_START_S
-from ..system import hold_child, start_apart
+from ..protocol.terms import MPS, Terms
+from ..protocol.text import plain_text
+from ..protocol.workers import CLAIM, GRANT, MEMORY, WORK, Assignment, Confinement, Grant
+from ..system import expanded, hold_child, signal_name, start_apart
+from .interpreter import Interpreter
 from .streams import FrameStream
+from .variables import worker_variables
 
 _POLL_S = 0.02
+_OUTPUT_BYTES = 4096  # read in each _POLL_S, and kept
+_REFUSALS = {kind.__name__: kind for kind in (Unsupported, VersionMismatch)}
+_SANDBOX_LIBRARIES = ("py_landlock", "pyseccomp")
 
 
 @dataclass(frozen=True)
-class Interpreter:
-    python: str
-    variables: dict[str, str]
+class Orders:
+    interpreter: Interpreter
+    home: Path
+    lender: str
+    device: Device
+    engines: list[str]
+    gaps: list[str]
+    scratch: Path
+    trial: bool = False
 
-    @classmethod
-    def prepare(cls, setting: str | None, home: Path) -> "Interpreter":
-        python = find_python(setting) if setting else sys.executable
-        return cls(python, environment_for(python, home))
 
-    @property
-    def command(self) -> list[str]:
-        return [self.python, "-P", "-m", "neargpu.worker"]
+def last_word(payload: memoryview) -> Error:
+    """Read a worker's END. It does not get to choose an error that would make a borrower drop its pairing."""
+    failure = decode_failure(payload)
+    return _REFUSALS.get(failure.kind, SetupError)(plain_text(failure.message, 1000))
 
-    def probe_engines(self, kinds: set[str]) -> Engines:
-        """The node itself never imports CuPy or torch, which would hold memory and could take it down."""
-        try:
-            result = subprocess.run(
-                [*self.command, "--probe", *kinds],
-                env=self.variables,
-                stdin=subprocess.DEVNULL,
-                capture_output=True,
-                timeout=WORKER_START_S,
-            )
-            return msgspec.json.decode(result.stdout.splitlines()[-1], type=Engines)
-        except (OSError, subprocess.TimeoutExpired, IndexError, msgspec.MsgspecError):
-            raise SetupError(f"{self.python} cannot run a worker. Check worker_python in the settings.") from None
+
+@functools.cache
+def _sandbox_libraries() -> list[str]:
+    specs = [spec for name in _SANDBOX_LIBRARIES if (spec := importlib.util.find_spec(name))]
+    return [str(Path(spec.origin or "").parents[bool(spec.submodule_search_locations)]) for spec in specs]
 
 
 class Worker:
     """One lease's process. It connects back over loopback, which works alike on every system."""
 
-    def __init__(self, interpreter: Interpreter, lender: str, device: Device, engines: list[str]) -> None:
-        self._lender = lender
+    def __init__(self, orders: Orders, claim: Callable[[int, int], Grant]) -> None:
+        device, pipes = orders.device, mps_pipes() if MPS in orders.gaps else None
+        variables = worker_variables(orders.interpreter.variables, device)
+        variables |= mps_variables(pipes, device.terms or Terms()) if pipes else {}
+        self._lender = orders.lender
+        self._claim = claim
+        self._claims: asyncio.Task[None] | None = None
         self._secret = secrets.token_bytes(32)
-        self._listener = socket.create_server(("127.0.0.1", 0))
-        self._listener.setblocking(False)
-        variables = dict(interpreter.variables)
-        if device.kind != "rocm":  # ROCm reads this variable too, and its worker picks by the probe's numbering
-            variables["CUDA_VISIBLE_DEVICES"] = (device.uuid or "") if device.kind == "cuda" else ""
-        self._process = start_apart(interpreter.command, variables, subprocess.PIPE)
-        self._let_go = hold_child(self._process.pid)
-        self.pid = self._process.pid
-        assignment = Assignment(self._listener.getsockname()[1], self._secret, lender, device, engines)
-        if self._process.stdin is not None:
+        self._output = b""
+        with contextlib.ExitStack() as undo:
+            self._listener = undo.enter_context(socket.create_server(("127.0.0.1", 0)))
+            self._listener.setblocking(False)
+            root = Path(orders.home.anchor)
+            self._child = start_apart(orders.interpreter.command, variables, subprocess.PIPE, subprocess.PIPE, root)
+            undo.callback(self._child.kill)
+            self._let_go = hold_child(self._child.pid)
+            undo.pop_all()
+        self.process = psutil.Process(self._child.pid)  # the one that computes
+        self._reading = threading.Thread(target=self._read_output, name="neargpu-worker-output", daemon=True)
+        self._reading.start()
+        private = [str(orders.home), str(expanded("~"))]
+        assignment = Assignment(
+            self._listener.getsockname()[1],
+            self._secret,
+            orders.lender,
+            device.offered(paired=True),
+            orders.engines,
+            Confinement(orders.gaps, str(orders.scratch), private, _sandbox_libraries(), pipes),
+            orders.trial,
+        )
+        if self._child.stdin is not None:
             with contextlib.suppress(OSError):  # it has died already, as `ready` will find
-                self._process.stdin.write(msgspec.json.encode(assignment) + b"\n")
-                self._process.stdin.flush()
+                self._child.stdin.write(msgspec.json.encode(assignment) + b"\n")
+                self._child.stdin.flush()
+
+    def _read_output(self) -> None:
+        """Keep the end of what it prints, which explains a crash. It never reaches the owner's terminal or log."""
+        if (output := self._child.stdout) is not None:
+            with output:
+                while data := output.read1(_OUTPUT_BYTES):  # type: ignore[attr-defined]
+                    self._output = (self._output + data)[-_OUTPUT_BYTES:]
+                    time.sleep(_POLL_S)
 
     async def ready(self) -> FrameStream:
-        """Wait until the engine has started."""
+        """Wait until the engines have started. The stream is paused."""
         greeting = asyncio.ensure_future(self._greeting())
-        death = asyncio.ensure_future(self.exit_code())
+        death = asyncio.ensure_future(self._exit_code())
         try:
             await asyncio.wait([greeting, death], timeout=WORKER_START_S, return_when=asyncio.FIRST_COMPLETED)
             if greeting.done():
                 return greeting.result()
-            what = f"stopped with code {death.result()}" if death.done() else "did not start in time"
+            what = await self.cause_of_death() if death.done() else "did not start in time"
             raise SetupError(f"The worker on {self._lender} {what}. Its owner should check `neargpu gpus`.")
         finally:
             greeting.cancel()
@@ -91,8 +125,6 @@ class Worker:
 
     async def _greeting(self) -> FrameStream:
         loop = asyncio.get_running_loop()
-        connection = await self._accept()
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         streams: list[FrameStream] = []
         arrived = asyncio.Event()
 
@@ -101,37 +133,78 @@ class Worker:
                 streams.append(FrameStream(transport))
                 streams[0].on_data = arrived.set
 
-        await loop.create_connection(Adopt, sock=connection)
+        await loop.create_connection(Adopt, sock=await self._accept(WORK))
         stream = streams[0]
-        while (frame := stream.reader.take()) is None:
-            arrived.clear()
-            await arrived.wait()
-        if frame[0] == END:
+        try:
+            self._claims = asyncio.create_task(self._answer_claims(await self._accept(MEMORY)))
+            with contextlib.suppress(psutil.Error):  # a Windows environment's python.exe only launches the real one
+                self.process = [self.process, *(self.process.children() if psutil.WINDOWS else ())][-1]
+            while (frame := stream.reader.take()) is None:
+                arrived.clear()
+                await arrived.wait()
+            if frame[0] == END:
+                raise last_word(frame[4])
+        except BaseException:
             stream.transport.abort()
-            raise decode_failure(frame[4]).error()
+            raise
+        stream.transport.pause_reading()
         return stream
 
-    async def _accept(self) -> socket.socket:
+    async def _accept(self, purpose: bytes) -> socket.socket:
         """Any local process can connect to the port. Only the worker knows the secret."""
-        loop = asyncio.get_running_loop()
+        loop, expected = asyncio.get_running_loop(), self._secret + purpose
         while True:
             connection, _ = await loop.sock_accept(self._listener)
-            with contextlib.suppress(OSError):
+            with contextlib.suppress(OSError), contextlib.ExitStack() as undo:
+                undo.callback(connection.close)
                 async with asyncio.timeout(CONNECT_S):
-                    if hmac.compare_digest(await loop.sock_recv(connection, len(self._secret)), self._secret):
+                    if hmac.compare_digest(await loop.sock_recv(connection, len(expected)), expected):
+                        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                        undo.pop_all()
                         return connection
-            connection.close()
 
-    async def exit_code(self) -> int:
-        while (code := self._process.poll()) is None:  # noqa: ASYNC110 (asyncio cannot watch a Popen)
+    async def _answer_claims(self, connection: socket.socket) -> None:
+        reader, writer = await asyncio.open_connection(sock=connection, limit=CLAIM.size)
+        try:
+            with contextlib.suppress(OSError, asyncio.IncompleteReadError):
+                while True:
+                    writer.write(GRANT.pack(*self._claim(*CLAIM.unpack(await reader.readexactly(CLAIM.size)))))
+                    await writer.drain()
+                    await asyncio.sleep(0)  # a flood of claims does not hold up the node
+        finally:
+            writer.transport.abort()
+
+    async def _exit_code(self) -> int:
+        while (code := self._child.poll()) is None:  # noqa: ASYNC110 (asyncio cannot watch a Popen)
             await asyncio.sleep(_POLL_S)
         return code
 
-    async def kill(self) -> None:
-        """End the process, even in mid-call, and wait until its memory is free."""
-        self._process.kill()
+    async def cause_of_death(self) -> str:
+        """Say how it ended, to follow "The worker"."""
+        try:
+            async with asyncio.timeout(1.0):
+                code = await self._exit_code()
+        except TimeoutError:
+            return "stopped answering"
+        await asyncio.to_thread(self._reading.join, 0.5)
+        name, words = signal_name(code), self.last_output()
+        how = "killed, as the system does when memory runs out" if name == "SIGKILL" else name or f"exit code {code}"
+        return f"stopped ({how}{': ' * bool(words)}{words})"
+
+    def last_output(self) -> str:
+        return plain_text(self._output.decode(errors="replace").strip().rpartition("\n")[2], 400)
+
+    def kill(self) -> None:
+        """End the process, even in mid-call."""
+        self._child.kill()
         self._let_go()
-        await self.exit_code()
-        if self._process.stdin is not None:
+        self._let_go = lambda: None
+        if self._claims is not None:
+            self._claims.cancel()
+
+    async def gone(self) -> None:
+        """Wait until it has been killed, and its memory is free."""
+        await self._exit_code()
+        if self._child.stdin is not None:
             with contextlib.suppress(OSError):
-                self._process.stdin.close()
+                self._child.stdin.close()

@@ -7,16 +7,18 @@ from ..devices.inventory import Inventory
 from ..protocol.control import Installation
 from ..protocol.devices import Device
 from ..protocol.errors import BadInput, Error, SetupError
-from ..protocol.lease import Engines
+from ..protocol.workers import Engines
 from ..store.settings import Settings
 from .installing import Installer
-from .workers import Interpreter
+from .interpreter import Interpreter
+from .trials import Trials
 
 
 class Workshop:
     def __init__(self, home: Path, settings: Settings) -> None:
         self.inventory = Inventory()
         self.installer = Installer(home, self._adopt)
+        self.trials = Trials(home)
         self.interpreter: Interpreter | None = None
         self.probed = asyncio.Event()
         self._home = home

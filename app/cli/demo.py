@@ -9,10 +9,11 @@ import tempfile
 import time
 from pathlib import Path
 
-from ..client.control import Control
+from ..client.control import SHARE_S, Control
 from ..protocol.control import Attach, GetGpus, GetPairing, Invite, Share, StartPairing
 from ..protocol.devices import ARRAYS, best_device
 from ..protocol.errors import SetupError
+from ..protocol.terms import GAPS
 from ..ui.launch import check_screen, open_window
 from .output import note, problem_of
 
@@ -64,7 +65,7 @@ def _connect(lender: Control, borrower: Control) -> None:
     best, usable = best_device(devices), best_device(device for device in devices if ARRAYS in device.engines)
     if best is not None and best is not usable and best.problem:
         note(f"{best.name} cannot be used yet: {problem_of(best)}")
-    shared = lender(Share(usable.id if usable else None))
+    shared = lender(Share(usable.id if usable else None, agree=[*GAPS]), SHARE_S)  # to ourselves alone
     note(f"Lending {shared.name} on loopback" + (", since no NVIDIA GPU is usable." if shared.kind == "cpu" else "."))
     exchange = borrower(StartPairing(lender(Invite())))
     while not exchange.over:

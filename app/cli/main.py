@@ -3,7 +3,6 @@
 import gc
 import io
 import logging
-import re
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -18,8 +17,9 @@ from ..protocol.errors import Error, NotPaired
 from ..protocol.invitation import is_invitation
 from ..protocol.limits import INVITATION_MINUTES, MAX_GRACE_S
 from ..protocol.text import quoted
-from . import output, pairing, upkeep
-from .common import AsJson, DeviceName, node
+from ..store.running import BoundedLog
+from . import lending, output, pairing, upkeep
+from .common import AsJson, Port, node
 from .output import note
 
 app = typer.Typer(
@@ -28,10 +28,10 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+app.add_typer(lending.commands)
 app.add_typer(upkeep.commands)
 
 PeerName = Annotated[str, typer.Argument(metavar="PEER", help="A name, an id or an address.")]
-Port = Annotated[int | None, typer.Option(min=0, max=65535, help="The TCP port to lend on. It is remembered.")]
 
 
 @app.callback(invoke_without_command=True)
@@ -69,7 +69,8 @@ def serve(
 
     gc.freeze()
     gc.enable()
-    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S", level=logging.ERROR)
+    handler = (BoundedLog if background else logging.StreamHandler)(sys.stderr)
+    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S", level=logging.ERROR, handlers=[handler])
     logging.getLogger("neargpu").setLevel(logging.INFO)
     logging.getLogger("zeroconf").setLevel(logging.ERROR)  # it warns, with a traceback, whenever an address goes away
     serve_node(Control().home, name, port, background, tied)
@@ -106,44 +107,6 @@ def peers(
 def status(as_json: AsJson = False) -> None:
     """Show shares, leases, attachments and pairings."""
     (output.print_json if as_json else output.print_status)(node()(api.GetStatus(settled=True)))
-
-
-@app.command()
-def share(
-    words: Annotated[list[str] | None, typer.Argument(metavar="[DEVICE]", help="As `neargpu gpus` lists it.")] = None,
-    memory: Annotated[str | None, typer.Option(metavar="SIZE", help="A limit: 8G, 7.5 GB, 50%, or none.")] = None,
-    port: Port = None,
-) -> None:
-    """Offer the best device, or a named one, to the network."""
-    words = list(words or ())
-    if memory is not None and (units := [word for word in words if re.fullmatch(r"%|[kmgt]i?b?", word, re.IGNORECASE)]):
-        memory += units[0]  # --memory 8 GB, without quotes
-        words.remove(units[0])
-    device, control = " ".join(words) or None, node()
-    shared = control(api.Share(device, memory, port))
-    if device is None and shared.kind == "cpu":
-        print(f"{shared.problem}. For now" if shared.problem else "No NVIDIA GPU was found, so", "the CPU is shared.")
-    elif shared.problem:
-        print(output.problem_of(shared))
-    now = control(api.GetStatus())
-    print(f"Sharing {shared.name}{output.limit_of(shared)}, as {now.name} at {now.addresses[0]}.")
-    print("When a neighbour asks to pair, answer with `neargpu requests`.")
-
-
-@app.command()
-def unshare(device: DeviceName = None) -> None:
-    """Stop sharing a device, or all of them. Its leases end at once."""
-    names = node()(api.Unshare(device))
-    print(
-        f"Stopped sharing {', '.join(names)}." if names else f"{device or 'Nothing'} was {'not ' * bool(device)}shared."
-    )
-
-
-@app.command()
-def end(lease: Annotated[str, typer.Argument(help="Its id, from `neargpu status`.")]) -> None:
-    """End one lease on this machine, and keep sharing."""
-    node()(api.EndLease(lease))
-    print("Ended.")
 
 
 @app.command()

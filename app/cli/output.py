@@ -39,17 +39,13 @@ def _load(device: Device) -> str:
     return UNKNOWN if device.utilization is None else f"{device.utilization:.0f}%"
 
 
-def limit_of(device: Device) -> str:
-    return "" if device.memory_limit is None else f", up to {format_size(device.memory_limit)} for each program"
-
-
 def problem_of(device: Device) -> str:
     return f"{device.problem}." + (f" Run `neargpu install {device.id}`." if device.installable else "")
 
 
 def _lease(lease: Lease) -> str:
     held = f"memory {UNKNOWN}" if lease.memory_used is None else format_size(lease.memory_used)
-    state = "" if lease.connected else ", reconnecting"
+    state = "" if lease.state == "borrowing" else f", {lease.state}"
     return f"{lease.id}  {lease.peer} on {lease.device}, {held}, {lease.age_s:.0f} s{state}"
 
 
@@ -84,7 +80,7 @@ def print_peers(peers: list[Peer]) -> None:
 def print_status(status: Status) -> None:
     print(f"{status.name} (id {status.id}) at {', '.join(status.addresses)}")
     sections = {
-        "Shared": [f"{each.id}  {each.name}{limit_of(each)}" for each in status.shared],
+        "Shared": [f"{each.id}  {each.name}: {each.terms}{' (paused now)' * each.paused}" for each in status.shared],
         "Leases": [_lease(each) for each in status.leases],
         "Attached": [
             f"{each.alias}  {each.name} on {each.peer}{'' if each.online else ' (not available)'}"
@@ -101,3 +97,7 @@ def print_status(status: Status) -> None:
     for device in status.shared:
         if device.problem:
             print(f"{device.id if device.engines else 'Not on offer'}: {problem_of(device)}")
+        if device.sandbox and not device.sandbox.agreed:
+            print(f"Not on offer: {device.sandbox} To agree to that, run `neargpu share {device.id}`.")
+        elif device.sandbox:
+            print(f"{device.id}: {device.sandbox}")

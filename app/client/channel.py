@@ -6,16 +6,20 @@ as torn. The next use resumes on a fresh one from the last whole frame, so half 
 
 import contextlib
 import ssl
+import sys
 import time
 from collections.abc import Callable
 
+from ..protocol.control import LeaseState
 from ..protocol.errors import Error, IdentityChanged, LenderLost, ProtocolError, Unreachable
-from ..protocol.frames import ACK, CHUNK, END, PING, REPLY, Frame, FrameReader, Outbox, pack
+from ..protocol.frames import ACK, CHUNK, END, PAUSED, PING, REPLY, Frame, FrameReader, Outbox, pack
 from ..protocol.lease import decode_failure
-from ..protocol.limits import ACK_EVERY_BYTES, HEARTBEAT_S, SILENCE_S
-from .dial import Refused, clear_tls_errors
+from ..protocol.limits import ACK_EVERY_BYTES, HEARTBEAT_S, MAX_NOTICES, SILENCE_S
+from .dial import TICK_S, Refused, clear_tls_errors
 
-_TICK_S = 0.2  # the longest that one socket call blocks
+_UNEASY_S = 2.0  # without an answer, the user is told
+_REOPENING_S = 4.0  # for a lender to listen again once its network is back
+_MUTE_RESUMES = 3  # in a row, of which nothing comes
 _NOT_NOW = (TimeoutError, ssl.SSLWantReadError, ssl.SSLWantWriteError, BlockingIOError)
 _NOTHING = memoryview(b"")
 
@@ -29,9 +33,12 @@ class Channel:
         self.received = 0
         self.stalled_s = 0.0  # for which the lender has held our frames back because its worker was busy
         self.lost: Error | None = None
+        self.state: LeaseState = "borrowing"
         self._reconnect = reconnect
         self._lender = lender
         self._grace_s = grace_s
+        self._down_since: float | None = None  # until the lender is next heard
+        self._mute_resumes = self._notices = 0
         self._adopt(connection, 0)
 
     def _adopt(self, connection: ssl.SSLSocket, lender_has: int) -> None:
@@ -43,7 +50,7 @@ class Channel:
         self._unacknowledged_bytes = 0
         self._heard = self._pinged = time.monotonic()
         self._asked: float | None = self._pinged  # since when an answer has been due
-        self._down_since: float | None = None
+        self._refused_since: float | None = None
         self._torn = False
 
     def add(self, kind: int, payload: bytes | memoryview, source: list[bytes] | None = None) -> None:
@@ -55,10 +62,10 @@ class Channel:
         while True:
             self._begin()
             try:
-                written = self._write(_TICK_S if patient else 0)
+                written = self._write(TICK_S if patient else 0)
                 done = written and self.outbox.room > 0
                 if not done:
-                    self._listen(_TICK_S if patient and written else 0)
+                    self._listen(TICK_S if patient and written else 0)
             except OSError:
                 continue
             self._torn = False
@@ -71,7 +78,7 @@ class Channel:
             self._begin()
             try:
                 frame = self._take()
-                if frame is None and self._read(_TICK_S if self._write(_TICK_S) else 0):
+                if frame is None and self._read(TICK_S if self._write(TICK_S) else 0):
                     frame = self._take()
             except OSError:
                 continue
@@ -84,8 +91,8 @@ class Channel:
         while self._asked is not None:
             self._begin()
             with contextlib.suppress(OSError):
-                self._write(_TICK_S)
-                self._listen(_TICK_S)
+                self._write(TICK_S)
+                self._listen(TICK_S)
                 self._torn = False
 
     def tend(self) -> None:
@@ -102,7 +109,7 @@ class Channel:
     def close(self, say_goodbye: bool) -> None:
         if say_goodbye and not (self._torn or self._rest or self.lost):
             with contextlib.suppress(OSError):
-                self._set_timeout(_TICK_S)
+                self._set_timeout(TICK_S)
                 self._connection.send(pack(END))
         self._connection.close()
         clear_tls_errors()
@@ -116,19 +123,28 @@ class Channel:
         if self.lost is not None:
             raise self.lost.with_traceback(None)
         while self._torn and not self._try_resume():
-            time.sleep(_TICK_S)
+            time.sleep(TICK_S)
         self._torn = True
 
     def _try_resume(self) -> bool:
         self._read_last_words()
-        self._down_since = self._down_since or self._asked or time.monotonic()
+        began = time.monotonic()
+        self._down_since = self._down_since or self._asked or began
+        # Only an attempt that begins after the grace period is the last, so a link that is back within it is found.
+        last = began - self._down_since >= self._grace_s
+        if last and self._mute_resumes > _MUTE_RESUMES:
+            raise self._gone("takes each new connection, and says nothing on it")
         try:
             connection, lender_has = self._reconnect(self.received)
             self.outbox.check_resume(lender_has)
         except Refused:
+            self._refused_since = self._refused_since or began
+            if self.state == "reconnecting" and not last and began - self._refused_since < _REOPENING_S:
+                return False
             raise self._gone("stopped sharing or shut down") from None
         except (OSError, Unreachable, IdentityChanged):  # another machine may have taken over its address
-            if time.monotonic() - self._down_since < self._grace_s:
+            if not last:
+                self._show("reconnecting")
                 return False
             raise self._gone(f"has not answered for {time.monotonic() - self._down_since:.0f} s") from None
         except Error as error:
@@ -136,7 +152,19 @@ class Channel:
         # Closed only now: a lender takes a closed connection as a sign that the program has died.
         self._connection.close()
         self._adopt(connection, lender_has)
+        self._mute_resumes += 1
         return True
+
+    def _show(self, state: LeaseState) -> None:
+        if state != self.state:
+            self.state, self._notices = state, self._notices + 1
+            news = {
+                "reconnecting": f"{self._lender} does not answer; reconnecting for up to {self._grace_s:.0f} s.",
+                "paused": f"The owner of {self._lender} is using the device. This program waits until they are done.",
+                "borrowing": f"{self._lender} is back.",
+            }
+            with contextlib.suppress(OSError, ValueError, AttributeError):  # it may be closed, or None
+                sys.stderr.write(f"neargpu: {news[state]}\n" if self._notices <= MAX_NOTICES else "")
 
     def _gone(self, what: str) -> Error:
         return self.fail(
@@ -189,6 +217,8 @@ class Channel:
             now = time.monotonic()
             if self._asked is not None and now - self._asked > min(SILENCE_S, max(self._grace_s, 2 * HEARTBEAT_S)):
                 raise ConnectionError("no answer to heartbeats") from None
+            if self._asked is not None and now - self._asked > _UNEASY_S:
+                self._show("reconnecting")
             if now - max(self._heard, self._pinged) > HEARTBEAT_S:
                 self._pinged, self._asked = now, self._asked or now
                 self._rest = self._rest or memoryview(pack(PING, 0, self.received))
@@ -197,6 +227,8 @@ class Channel:
             raise ConnectionError("closed by the lender")
         self._reader.filled(count)
         self._heard, self._asked = time.monotonic(), None
+        if self._down_since is not None:
+            self._down_since, self._mute_resumes = None, 0
         return True
 
     def _listen(self, timeout: float) -> None:
@@ -217,6 +249,7 @@ class Channel:
                 self.outbox.acknowledge(ack)
                 if kind == ACK:
                     self.stalled_s = time_ns / 1e9
+                    self._show("paused" if number == PAUSED else "borrowing")
                 elif kind in (REPLY, CHUNK) and number == self.received + 1:
                     self.received = number
                     self._unacknowledged_bytes += len(payload) + 64

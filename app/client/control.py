@@ -18,6 +18,7 @@ from ..system import start_apart
 
 T = TypeVar("T")
 
+SHARE_S = 600.0  # a GPU may have to be tried under four sandboxes in turn
 _START_S = 30.0
 _STOP_S = 10.0
 _POLL_S = 0.02

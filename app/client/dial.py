@@ -1,11 +1,14 @@
 """Connects to a paired lender: finds an address that answers, checks the pin, and upgrades to a lease."""
 
+import contextlib
 import http.client
+import io
 import queue
 import socket
 import ssl
 import threading
 import time
+from typing import Any, cast
 
 from ..protocol.addresses import Address, fingerprint_of
 from ..protocol.errors import Error, IdentityChanged, ProtocolError, Unreachable
@@ -15,6 +18,7 @@ from ..protocol.text import quoted
 from ..protocol.version import VERSIONS, Versions, agree
 from ..store.pairings import Lender
 
+TICK_S = 0.2  # the longest that one socket call blocks, since on Windows Ctrl-C waits for it
 _HEAD_START_S = 0.25  # that each address has on the next, so that the fastest path wins if it works
 
 
@@ -98,6 +102,28 @@ def _explain(lender: Lender, failure: Exception | None) -> Error:
     )
 
 
+class _Answer(io.RawIOBase):
+    """A lender's HTTP response, which may not be longer or slower than any real one."""
+
+    def __init__(self, connection: ssl.SSLSocket, timeout: float) -> None:
+        self._connection, self._deadline, self._left = connection, time.monotonic() + timeout, MAX_MESSAGE
+        connection.settimeout(TICK_S)
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        while self._left > 0 and time.monotonic() < self._deadline:
+            with contextlib.suppress(TimeoutError):
+                count = self._connection.recv_into(buffer)
+                self._left -= count
+                return count
+        raise TimeoutError("no answer in time" if self._left > 0 else "too long an answer")
+
+    def makefile(self, mode: str) -> io.BufferedReader:
+        return io.BufferedReader(self)
+
+
 def upgrade(connection: ssl.SSLSocket, lender: Lender, request: Open, timeout: float) -> Opened:
     """Ask for a lease on a dialled connection. Raises OSError if the connection fails, and the lender's refusal."""
     connection.settimeout(timeout)
@@ -111,13 +137,16 @@ def upgrade(connection: ssl.SSLSocket, lender: Lender, request: Open, timeout: f
     lines = [f"GET {PATH} HTTP/1.1", *(f"{name}: {value}" for name, value in headers.items()), "", ""]
     connection.sendall("\r\n".join(lines).encode())
     # The lender sends no frame before our first, so reading ahead here loses nothing.
-    with http.client.HTTPResponse(connection) as response:
+    with http.client.HTTPResponse(cast(socket.socket, _Answer(connection, timeout))) as response:
+        refusal = None
         try:
             response.begin()
             if response.status != http.HTTPStatus.SWITCHING_PROTOCOLS:
-                raise decode_failure(response.read(MAX_MESSAGE)).error()
-        except http.client.HTTPException as error:
+                refusal = response.read(MAX_MESSAGE)
+        except (http.client.HTTPException, ValueError) as error:
             raise ConnectionError(str(error)) from None
+        if refusal is not None:
+            raise decode_failure(refusal).error()
         opened = from_header(response.getheader(HEADER, ""), Opened)
     agree(VERSIONS, Versions(opened.version, opened.version), "this machine", lender.name)
     if request.resume and opened.lease != request.resume.lease:

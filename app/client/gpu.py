@@ -89,7 +89,8 @@ class Gpu:
         lease, running = self._lease, True
         while running:
             running = not lease.over
-            figures = PostFigures(lease.id, lease.lender.id, lease.device.id, self.program, running, self.report())
+            where = lease.id, lease.lender.id, lease.device.id
+            figures = PostFigures(*where, self.program, running, self.report(), lease.state)
             with contextlib.suppress(Error):
                 self._control(figures, 1)
             if running:

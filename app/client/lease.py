@@ -16,6 +16,7 @@ from time import perf_counter, sleep
 from typing import Any, TypeVar
 
 from ..protocol.codec import encode
+from ..protocol.control import LeaseState
 from ..protocol.errors import Error, LenderLost, ProtocolError, Unreachable, Unsupported
 from ..protocol.frames import CALLS, CHUNK, REPLY, REQUEST
 from ..protocol.lease import (
@@ -113,6 +114,10 @@ class Lease:
     @property
     def over(self) -> bool:
         return self._channel.lost is not None
+
+    @property
+    def state(self) -> LeaseState:
+        return self._channel.state
 
     def within(self, work: Callable[..., R], *args: Any) -> R:
         """Run `work` with the lease to itself and the meter running. All of the methods below need this."""

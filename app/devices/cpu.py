@@ -1,5 +1,6 @@
 """The CPU as a device, so that NearGPU can be tried on any machine. Its name always says what it is."""
 
+import contextlib
 import time
 from typing import NamedTuple
 
@@ -28,6 +29,7 @@ class Cpu:
         cores = psutil.cpu_count()
         self._name = f"CPU ({cores} core{'' if cores == 1 else 's'})" if cores else "CPU"
         self._last: _Sample | None = None
+        self._beside: tuple[_Sample, dict[int, float]] | None = None
 
     def read(self) -> Device:
         memory = psutil.virtual_memory()
@@ -40,6 +42,20 @@ class Cpu:
             memory_free=memory.available,
             utilization=self._load(),
         )
+
+    def load_beside(self, ours: list[psutil.Process]) -> float:
+        """Return the load of all other programs since the last call, in per cent."""
+        used = {}
+        for process in ours:
+            with contextlib.suppress(psutil.Error):
+                used[process.pid] = sum(process.cpu_times()[:2])
+        now = _sample()
+        (before, earlier), self._beside = self._beside or (now, used), (now, used)
+        total = now.total_s - before.total_s
+        if total <= 0 or now.at - before.at > _STALE_S or earlier.keys() - used.keys():  # one has left with its time
+            return 0.0
+        own = sum(seconds - earlier.get(pid, 0.0) for pid, seconds in used.items())
+        return 100 * (total - (now.idle_s - before.idle_s) - own) / total
 
     def _load(self) -> float | None:
         """Return the load since the last reading, or over a short glance if that was long ago."""

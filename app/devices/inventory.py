@@ -4,14 +4,17 @@ import asyncio
 import time
 
 import msgspec
+import psutil
 
 from ..protocol.devices import ARRAYS, TORCH, Device
-from ..protocol.lease import Engines
+from ..protocol.workers import Engines
 from .builds import Builds
 from .cpu import Cpu
+from .mps import mps_pipes
 from .nvidia import NvidiaGpus
 
 _FRESH_S = 0.9
+_OWNER_PERCENT = 25  # more than a desktop takes when nobody is playing or computing
 
 
 class Inventory:
@@ -39,9 +42,23 @@ class Inventory:
     def builds_for(self, device: Device) -> Builds | str:
         return self._nvidia.builds_for(device)
 
+    def memory_by_process(self, uuid: str) -> dict[int, int]:
+        return self._nvidia.memory_by_process(uuid)
+
+    def owner_uses(self, uuid: str, workers: list[psutil.Process]) -> bool | None:
+        """Whether programs other than these keep a device busy. None where that cannot be told."""
+        if uuid == "cpu":
+            load: float | None = self._cpu.load_beside([psutil.Process(), *workers])
+        else:
+            load = self._nvidia.load_beside(uuid, {worker.pid for worker in workers})
+        return None if load is None else load >= _OWNER_PERCENT
+
     def _read(self, engines: Engines) -> list[Device]:
         devices = [*self._nvidia.read(), *map(msgspec.structs.replace, engines.devices), self._cpu.read()]
         for device in devices:
+            if device.problem:  # the driver's own
+                continue
+            device.mps = device.kind == "cuda" and mps_pipes() is not None
             device.engines = engines.usable.get(device.kind, [])
             device.problem = engines.problems.get(device.kind)
             if device.kind == "cpu":  # it is what would be shared in that GPU's place

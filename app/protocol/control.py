@@ -16,9 +16,12 @@ TEST_DRIVE = "a test drive"  # in place of a program's name
 MISSING_GPU = "A GPU that is shared is no longer listed by its driver. It will be lent again when it returns."
 PAIRING_ALLOWS = "Pairing lets it compute on whatever you share, whenever you share it, until you unpair."
 PAIRING_WARNING = (
-    "The lender can see the data that the borrower sends. The worker is not sandboxed, so a hostile borrower "
-    "might take over the owner's account. Pair only with people you trust."
+    "The lender can see the data that the borrower sends. Where the lender has no sandbox (Windows, macOS, an old "
+    "Linux), a hostile borrower might take over the owner's account. Pair only with people you trust."
 )
+
+# Silent: the program is stopped, as in a debugger, while its machine still answers.
+LeaseState = Literal["borrowing", "reconnecting", "paused", "silent"]
 
 
 class Peer(msgspec.Struct, kw_only=True):
@@ -52,6 +55,20 @@ class Lease(msgspec.Struct):
     age_s: float
     connected: bool
     memory_used: int | None = None  # by its arrays and tensors, when its worker last had a moment to say
+    state: LeaseState = "borrowing"
+
+
+class Loan(msgspec.Struct):
+    """A lease, in the owner's record."""
+
+    lease: str
+    peer: str
+    peer_id: str  # of that pairing
+    device: str
+    device_name: str
+    started: float  # seconds since 1970
+    ended: float | None = None
+    outcome: str | None = None  # None while it runs
 
 
 class Pairing(msgspec.Struct):
@@ -121,6 +138,7 @@ class Activity(msgspec.Struct):
     running: int  # how many
     report: Report
     traffic: list[Traffic]
+    state: LeaseState = "borrowing"
 
 
 class Trial(msgspec.Struct, kw_only=True):
@@ -244,10 +262,23 @@ class CancelInstallation(Action[None]):
 
 
 class Share(Action[Device]):
+    """Terms are as people type them. None leaves one as it is, and an empty one restores its default."""
+
     device: str | None = None
     memory: str | None = None
     port: int | None = None
     tied_to: int | None = None  # a process whose end is also that of the share
+    leases: str | None = None
+    host_memory: str | None = None
+    compute: str | None = None
+    pause_for_owner: bool | None = None
+    agree: list[str] = msgspec.field(default_factory=list)  # the gaps in the sandbox that the owner has been told of
+
+
+class GetLoans(Action[list[Loan]]):
+    """The newest first."""
+
+    count: int | None = None
 
 
 class Unshare(Action[list[str]]):
@@ -307,6 +338,7 @@ class PostFigures(Action[None]):
     program: str
     running: bool
     report: Report
+    state: LeaseState = "borrowing"
 
 
 class PostTrial(Action[None]):

@@ -5,9 +5,10 @@ from typing import Annotated, TypeVar
 
 import msgspec
 
+from .terms import Sandbox, Terms
 from .text import folded, plain_text
 
-Count = Annotated[int, msgspec.Meta(ge=0)]
+Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 
 ARRAYS, TORCH = "arrays", "torch"  # the engines
 
@@ -15,7 +16,7 @@ ARRAYS, TORCH = "arrays", "torch"  # the engines
 class Device(msgspec.Struct, kw_only=True):
     """One GPU, or the CPU. What is unknown is None, never 0. Sizes are bytes."""
 
-    id: str  # cuda:0, cpu
+    id: str  # cuda:0, cpu; cuda:0.1 for a MIG instance
     name: str
     kind: str  # cuda, rocm, mps, xpu, cpu
     memory_total: Count | None = None
@@ -27,6 +28,11 @@ class Device(msgspec.Struct, kw_only=True):
     memory_limit: Count | None = None  # set by the owner of a shared device
     problem: str | None = None  # why it lacks an engine, or why a GPU is not listed; for the owner only
     installable: Annotated[list[str], msgspec.Meta(max_length=8)] = []  # missing engines that NearGPU can install
+    paused: bool = False  # its owner is using it, and has asked to come first
+    # For the owner only:
+    terms: Terms | None = None  # of a shared device
+    sandbox: Sandbox | None = None  # once it has been tried under one
+    mps: bool = False  # NVIDIA's Multi-Process Service is running
 
     def __post_init__(self) -> None:
         self.id, self.name, self.kind = plain_text(self.id), plain_text(self.name), plain_text(self.kind)
@@ -34,8 +40,8 @@ class Device(msgspec.Struct, kw_only=True):
 
     def offered(self, paired: bool) -> "Device":
         """Return what a neighbour may know."""
-        uuid = self.uuid if paired else None
-        return msgspec.structs.replace(self, uuid=uuid, temperature=None, problem=None, installable=[])
+        public = ("id", "name", "kind", "memory_total", "memory_free", "utilization", "engines", "memory_limit")
+        return Device(**{name: getattr(self, name) for name in (*public, *(("uuid", "paused") if paired else ()))})
 
     @property
     def memory_used(self) -> int | None:

@@ -41,6 +41,10 @@ class Busy(Error):
     """The other side has reached a limit for now."""
 
 
+class NeedsConsent(Error):
+    """The sandbox lacks a layer on this machine, and the owner has not agreed to share without it."""
+
+
 class Unreachable(Error):
     """None of a peer's addresses answers."""
 

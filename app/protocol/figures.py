@@ -1,11 +1,15 @@
 """Puts measured figures into words, for the window and the command line alike. What is unknown says so."""
 
-from .control import Trial
+import time
+
+from .control import Loan, Trial
 from .devices import Device
 from .report import Report
 from .sizes import format_size
+from .text import plain_text
 
 UNKNOWN = "–"
+LOAN_COLUMNS = ("began", "peer", "id", "device", "lasted", "end")
 
 _SMALL_OVERHEAD = 0.25
 
@@ -45,6 +49,13 @@ def load(device: Device) -> str:
 
 def joined(*parts: str | None) -> str:
     return " · ".join(part for part in parts if part)
+
+
+def loan_row(loan: Loan) -> tuple[str, ...]:
+    began = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(loan.started))
+    lasted = UNKNOWN if loan.ended is None else duration(max(0.0, loan.ended - loan.started))
+    device = loan.device_name if loan.device == "cpu" else f"{loan.device_name} ({loan.device})"
+    return began, plain_text(loan.peer), loan.peer_id, device, lasted, plain_text(loan.outcome or "Still running", 200)
 
 
 def trial_rows(trial: Trial | None) -> dict[str, str | None]:

@@ -21,6 +21,8 @@ ACK: Final = 5  # from here on, frames have no number
 PING: Final = 6
 END: Final = 7  # the lease is over; from a lender, the payload says why
 
+PAUSED: Final = 1  # in the number of a lender's ACK: its owner is using the device
+
 _HEADER = struct.Struct("<BIQQQ")
 HEADER_BYTES = _HEADER.size
 

@@ -169,21 +169,3 @@ decode_commands: Decoder[list[Command]] = Decoder(list[Command])
 decode_request: Decoder[Request] = Decoder(Request)
 decode_reply: Decoder[Reply] = Decoder(Reply)
 decode_failure: Decoder[Failure] = Decoder(Failure)
-
-
-class Assignment(msgspec.Struct):
-    """What the broker tells a new worker, on its standard input."""
-
-    port: int  # on loopback
-    secret: bytes  # the worker's first bytes on that connection
-    lender: str
-    device: Device
-    engines: list[str]  # to start at once
-
-
-class Engines(msgspec.Struct):
-    """What a probe of the worker's interpreter prints: for each kind of device, its engines or why it has none."""
-
-    usable: dict[str, list[str]]
-    problems: dict[str, str]
-    devices: list[Device] = []  # GPUs that only PyTorch can see

@@ -18,17 +18,30 @@ MAX_NESTING = 8  # depth of tuples and lists in an argument
 MAX_DIMENSIONS = 64  # NumPy's and PyTorch's own limit; CuPy's is 32
 MAX_HOST_VALUES = 65_536  # in a CPU tensor that is an argument, such as a packed sequence's batch sizes
 MAX_UNREPORTED_FAILURES = 256  # one for each of the borrower's threads
+MAX_NOTICES = 1000  # lines about the link that a lender can make a program print
+
+# What one worker takes of its machine
+WORKER_HOST_BYTES = 2**30  # main memory beside its share's: the interpreter, the libraries, small temporaries
+CONTEXT_BYTES = 512 * 2**20  # charged for a GPU context where the driver does not say what it takes
+MAX_WORKER_THREADS = 4096  # several pools of one for each core
+MAX_WORKER_DESCRIPTORS = 4096  # CUDA takes dozens for each GPU
+MAX_SCRATCH_BYTES = 2 * 2**30  # one pairing's compiled kernels; the driver's own cache stops at 1 GB
+MAX_SCRATCH_FILES = 50_000
 
 # What one node holds
-MAX_LEASES = 16  # workers at a time; each costs a process, and a CUDA context on a GPU
+DEFAULT_LEASES = 4  # on one share at a time, unless its owner sets another number
+MAX_LEASES = 64  # on all shares; each costs a process, and a CUDA context on a GPU
 MAX_ENDED_LEASES = 64  # remembered so that a borrower who comes back learns why its lease ended
 MAX_MESSAGE = 64 * 1024  # a probe or pairing message
-MAX_PROBES = 512  # open probe connections to a lender
+MAX_ARRIVALS = 256  # connections that have not yet said what they are for. One more displaces the oldest
+MAX_PROBES = 512  # open probe and pairing connections to a lender
+MAX_PER_ADDRESS = 64  # of each of those two kinds, so that one machine cannot take them all
 MAX_ANNOUNCEMENTS = 256  # services heard over mDNS
 MAX_ADDRESSES = 8  # tried for one peer
 MAX_DEVICES = 64  # listed by one peer; eight GPUs of seven MIG instances fit
 MAX_INVITATIONS = 256  # open or used, until they expire
 MAX_NAME = 63  # characters
+MAX_LOG_BYTES = 2 * 2**20  # of the node's log, and of each half of the record of loans: about 5,000 leases
 
 # Pairing
 PAIRING_ATTEMPTS = 10  # failures per period. Each gives an impostor a chance of one in a million.
@@ -39,9 +52,10 @@ INVITATION_MINUTES = 60
 
 # Patience
 CONNECT_S = 3.0
+ARRIVAL_S = 10.0  # for a new connection to finish TLS and send its request
 WORKER_START_S = 120.0  # a cold CUDA start on a slow disk
 HEARTBEAT_S = 1.0
 SILENCE_S = 5.0  # without an answer to heartbeats, the connection is taken for dead and the lease is resumed
 DEFAULT_GRACE_S = 30.0  # how long a lease waits for its connection to come back
-MAX_GRACE_S = 3600.0
+MAX_GRACE_S = 3600.0  # also how long a lease waits for a program that is frozen, as in a debugger
 HANG_UP_S = 1.5  # the grace left after the borrower's system closed the connection: its program has probably died

@@ -5,12 +5,13 @@ from typing import ClassVar
 import msgspec
 
 from ..protocol.addresses import Address
+from ..protocol.terms import Terms
 from .files import StoredFile
 
 
 class StoredShare(msgspec.Struct):
     uuid: str
-    memory_limit: int | None = None
+    terms: Terms = msgspec.field(default_factory=Terms)
 
 
 class Attachment(msgspec.Struct):
@@ -27,3 +28,4 @@ class Choices(StoredFile):
     shares: list[StoredShare] = msgspec.field(default_factory=list)
     attachments: list[Attachment] = msgspec.field(default_factory=list)
     addresses: list[Address] = msgspec.field(default_factory=list)
+    agreed_gaps: dict[str, list[str]] = msgspec.field(default_factory=dict)  # in each device's sandbox, by UUID

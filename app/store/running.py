@@ -1,15 +1,28 @@
 """How a running node is found, and how a second one is kept from starting."""
 
 import contextlib
+import logging
 from collections.abc import Iterator
 from pathlib import Path
-from typing import ClassVar
+from typing import ClassVar, TextIO
 
 from ..protocol.errors import SetupError
+from ..protocol.limits import MAX_LOG_BYTES
 from ..system import patiently, try_lock
 from .files import StoredFile, writing
 
 LOG_FILE = "node.log"
+
+
+class BoundedLog(logging.StreamHandler[TextIO]):
+    """Starts a background node's log afresh when it is full, since peers cause some of its lines."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        with contextlib.suppress(OSError):
+            if self.stream.tell() > MAX_LOG_BYTES:
+                self.stream.seek(0)
+                self.stream.truncate()
+        super().emit(record)
 
 
 class RunningNode(StoredFile):

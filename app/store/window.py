@@ -8,6 +8,7 @@ from typing import IO, ClassVar, Literal
 import msgspec
 
 from ..protocol.errors import SetupError, StoreError
+from ..protocol.terms import Terms
 from ..system import try_lock, yield_the_foreground
 from .files import StoredFile, writing
 
@@ -21,7 +22,7 @@ class Remembered(StoredFile):
 
     theme: Literal["system", "light", "dark"] = "system"
     layout: dict[str, bytes] = msgspec.field(default_factory=dict)  # Qt's own records, by widget
-    memory_limits: dict[str, int] = msgspec.field(default_factory=dict)  # by UUID, for the next click on Share
+    terms: dict[str, Terms] = msgspec.field(default_factory=dict)  # by UUID, for the next click on Share
     script: str = ""
     arguments: str = ""
     python: str = ""

@@ -11,8 +11,10 @@ from ..protocol import control as api
 from ..protocol import figures
 from ..protocol.devices import Device
 from ..protocol.sizes import format_size
-from .dialogs.limit import LimitDialog
+from ..protocol.terms import Sandbox
+from .dialogs.consent import offer
 from .dialogs.pairing import pair
+from .dialogs.terms import TermsDialog
 from .dialogs.troubleshoot import TroubleshootDialog
 from .gauges import Bar, Sparkline
 from .layouts import Stack, column, holder, row
@@ -47,8 +49,8 @@ class _DeviceCard(Card):
         restyle(self.action, "primary", primary)
 
     def _show_usage(self, device: Device, colour: str) -> None:
-        share, words = figures.memory(device)
-        self._bar.show_shares([] if share is None else [(share, colour)])
+        used, words = figures.memory(device)
+        self._bar.show_shares([] if used is None else [(used, colour)])
         self.memory.setText(words)
         self.load.setText(figures.load(device))
 
@@ -62,7 +64,7 @@ class LeaseRow(QWidget):
 
     def show_lease(self, lease: api.Lease) -> None:
         held = "memory unknown" if lease.memory_used is None else format_size(lease.memory_used)
-        self.who.setText(f"{lease.peer} {'is borrowing' if lease.connected else 'is reconnecting'}")
+        self.who.setText(f"{lease.peer} is {lease.state}")
         self.amount.setText(figures.joined(held, figures.duration(lease.age_s)))
         self.end.setAccessibleName(f"End the lease of {lease.peer}")
 
@@ -70,19 +72,26 @@ class LeaseRow(QWidget):
 class OwnCard(_DeviceCard):
     def __init__(self, model: Model, device: Device) -> None:
         super().__init__(model)
-        self.limit, self.step = Text(style="muted"), Name(style="muted")
-        self.change = Button("Change", lambda: LimitDialog(self.window(), model, self._device), "link")
+        self.limit, self.step = Text(style="muted", wrap=True), Name(style="muted")
+        self.sandbox = Text(style="muted", wrap=True)
+        self.review = Button("Review", lambda: self.review.work(model, self._share()), "link")
+        self.change = Button("Change", lambda: TermsDialog(self.window(), model, self._device), "link")
         self.install = Button("", lambda: self.install.work(model, model.ask(api.InstallEngines(device.uuid))))
         self.cancel = Button("Cancel", lambda: self.cancel.work(model, model.ask(api.CancelInstallation())), "link")
         self.progress = Bar(6)
         self.leases = Stack(lambda lease_id: LeaseRow(model, lease_id), spacing=6)
         self._device = device
         self._installing = holder(column(row(self.step, self.cancel, stretch=[0]), self.progress))
-        self.change.setAccessibleName(f"Change the memory limit of {device.name}")
+        self.change.setAccessibleName(f"Change the limits of {device.name}")
         self.cancel.setAccessibleName("Cancel the installation")
         self.setAccessibleName(device.name)
-        limit = row(self.limit, None, self.change)
-        self.fill(self._top, self._usage, limit, self.problem, self.install, self._installing, self.leases, spacing=9)
+        terms = row(self.limit, self.change, stretch=[0])
+        self._confinement = holder(row(self.sandbox, self.review, stretch=[0]))
+        engines = self.problem, self.install, self._installing
+        self.fill(self._top, self._usage, terms, self._confinement, *engines, self.leases, spacing=9)
+
+    async def _share(self) -> None:
+        await offer(self.window(), self._model, self._device)
 
     def show_device(self, device: Device, snapshot: api.Snapshot) -> None:
         self._device, model, status = device, self._model, snapshot.status
@@ -90,23 +99,40 @@ class OwnCard(_DeviceCard):
         leases = [lease for lease in status.leases if lease.device == device.id]
         heat = "temperature unknown" if device.temperature is None else f"{device.temperature} °C"
         alone = "no GPU was found" if len(snapshot.gpus) == 1 and not device.problem else None
-        state = "Not on offer" if shared and status.problem else "Shared" if shared else "Not shared"
+        unagreed = shared and device.sandbox is not None and not device.sandbox.agreed
+        states = {
+            "Trying it…": device.uuid in model.trying and not shared,
+            "Not shared": not shared,
+            "Not on offer": status.problem or unagreed,
+            "Paused while you use it": device.paused,
+        }
+        state = next((words for words, holds in states.items() if holds), "Shared")
+        guarded = "sandboxed" if shared and device.sandbox and not device.sandbox.gaps else None
         self.title.setText(device.name)
-        self.state.say(figures.joined(state, alone if device.kind == "cpu" else heat), "green" * (state == "Shared"))
+        self.state.say(
+            figures.joined(state, guarded, alone if device.kind == "cpu" else heat), "green" * (state == "Shared")
+        )
         self._show_usage(device, "green" if shared else "grey")
-        limit = model.memory_limit(device)
-        self.limit.setText("No memory limit" if limit is None else f"Up to {format_size(limit)} for each program")
+        terms = str(model.terms(device))
+        self.limit.setText(terms[0].upper() + terms[1:])
+        self._show_sandbox(device.sandbox if shared else None)
         if shared:
             self._offer("Take it back" if leases else "Stop sharing", lambda: model.unshare(device))
         elif device.installable and not device.engines:
             self._offer("Share", None)
         else:
             best = device.kind != "cpu" or len(snapshot.gpus) == 1
-            self._offer("Share", lambda: model.share(device), primary=best)
+            self._offer("Share", self._share, primary=best)
         latest = snapshot.installation
         self._show_engines(device, latest if latest and latest.device == device.id else None, shared and status.problem)
         for line, lease in zip(self.leases.arrange([lease.id for lease in leases]), leases, strict=True):
             line.show_lease(lease)
+
+    def _show_sandbox(self, sandbox: Sandbox | None) -> None:
+        show_if(self._confinement, sandbox and sandbox.gaps)
+        if sandbox is not None:
+            show_if(self.review, not sandbox.agreed)
+            self.sandbox.say(str(sandbox), "" if sandbox.agreed else "amber")
 
     def _show_engines(self, device: Device, installation: api.Installation | None, other: str | bool | None) -> None:
         installing = installation is not None and installation.state == "running"
@@ -178,7 +204,8 @@ class NearbyCard(_DeviceCard):
         standing = f"attached as {attached.alias}" if attached else "paired" if peer.paired else "not paired yet"
         self.state.say(figures.joined(where, standing if device or peer.paired else None), "blue" * bool(attached))
         show_if(self._figures, device)
-        self.problem.say_or_hide(peer.problem or (None if device else f"{peer.name} is not sharing this now."), "amber")
+        absent = None if device else f"{peer.name} is not sharing this now."
+        self.problem.say_or_hide(nearby.held_up or peer.problem or absent, "amber")
         show_if(self.troubleshoot, peer.problem)
         if device is not None:
             colour = "amber" if (peer.rtt_ms or 0) > _SLOW_MS else "green"

@@ -6,9 +6,11 @@ import os
 from collections.abc import Callable, Coroutine
 from typing import NamedTuple, TypeVar
 
+from ..client.control import SHARE_S
 from ..protocol.control import Action, GetSnapshot, Share, Snapshot, Unshare
 from ..protocol.devices import Device
 from ..protocol.errors import Error, NoNode, StoreError
+from ..protocol.terms import Terms
 from ..store.window import Memory
 from .nearby import Nearby, list_nearby
 from .service import Service
@@ -26,6 +28,17 @@ class Message(NamedTuple):
     good: bool = False
 
 
+def _sharing(device: Device, terms: Terms) -> Share:
+    return Share(
+        device.uuid,
+        str(terms.memory_limit or ""),
+        leases=str(terms.leases),
+        host_memory=str(terms.host_memory_limit or ""),
+        compute=str(terms.compute_percent or "") if device.mps else "",
+        pause_for_owner=terms.pause_for_owner,
+    )
+
+
 class Model:
     def __init__(self, service: Service) -> None:
         self.service = service
@@ -36,6 +49,7 @@ class Model:
         self.message = Message(self.memory.problem) if self.memory.problem else None
         self.node_problem: str | None = None
         self.shared_here: set[str] = set()  # the UUIDs that this window put on offer
+        self.trying: set[str] = set()  # those that the node is still trying under the sandbox
         self.restartable = False  # whether a new node might mend `node_problem`
         self._shared_when_last_heard = False
         self._seen = True
@@ -93,9 +107,9 @@ class Model:
         except Error as error:
             self.tell(str(error))
 
-    async def ask(self, action: Action[T]) -> T:
+    async def ask(self, action: Action[T], *timeout: float) -> T:
         try:
-            return await self.service.ask(action)
+            return await self.service.ask(action, *timeout)
         finally:
             self._stale.set()
 
@@ -117,36 +131,44 @@ class Model:
         task.add_done_callback(self._tasks.discard)
         task.add_done_callback(lambda _: work.close())  # in case it was cancelled before it began
 
-    def memory_limit(self, device: Device) -> int | None:
-        """Return the limit in force, or the one that the next click on Share will set."""
-        if any(each.uuid == device.uuid for each in self.shared):
-            return device.memory_limit
-        return self.memory.remembered.memory_limits.get(device.uuid or "")
+    def terms(self, device: Device) -> Terms:
+        """Return those in force, or those that the next click on Share will set."""
+        return device.terms or self.memory.remembered.terms.get(device.uuid or "") or Terms()
 
-    def remember_limit(self, device: Device, limit: int | None) -> None:
-        limits, uuid = self.memory.remembered.memory_limits, device.uuid or ""
-        if limit is None:
-            limits.pop(uuid, None)
-        else:
-            limits[uuid] = limit
+    async def set_terms(self, device: Device, terms: Terms) -> None:
+        if any(each.uuid == device.uuid for each in self.shared):
+            await self.ask(_sharing(device, terms), SHARE_S)
+        self._remember_terms(device, terms)
+        self.publish()
+
+    def _remember_terms(self, device: Device, terms: Terms) -> None:
+        self.memory.remembered.terms[device.uuid or ""] = terms
         self.remember()
 
-    async def share(self, device: Device) -> None:
-        self.shared_here.add(device.uuid or "")
-        tie = None if self.service.own else os.getpid()  # in case this window dies before it can withdraw
+    async def share(self, device: Device, gaps: list[str] | None = None) -> None:
+        """`gaps` are those in the sandbox that the owner has just agreed to."""
+        asked, uuid = _sharing(device, self.terms(device)), device.uuid or ""
+        asked.agree = gaps or []
+        asked.tied_to = None if self.service.own else os.getpid()  # in case this window dies before it can withdraw
+        self.shared_here.add(uuid)
+        self.trying.add(uuid)
         async with self._offering:
             try:
-                await self.ask(Share(device.uuid, str(self.memory_limit(device) or "none"), tied_to=tie))
+                self._stale.set()
+                await self.ask(asked, SHARE_S)
             finally:
+                self.trying.discard(uuid)
                 await self._refresh()  # so that `sharing` has no gap
 
     async def unshare(self, device: Device | None = None) -> None:
-        shared = [device] if device else self.shared
+        shared, unshare = [device] if device else self.shared, Unshare(device.uuid if device else None)
+        if self._offering.locked():  # the owner does not wait for another device's trial
+            await self.ask(unshare)
         async with self._offering:
-            await self.ask(Unshare(device.uuid if device else None))
+            await self.ask(unshare)
             self.shared_here -= {device.uuid or ""} if device else set(self.shared_here)
         for each in shared:
-            self.remember_limit(each, each.memory_limit)
+            self._remember_terms(each, self.terms(each))
 
     async def withdraw(self) -> None:
         """On the way out, stop sharing what this window shared. A node that it started stops anyway."""

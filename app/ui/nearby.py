@@ -38,9 +38,16 @@ class Nearby:
         return self.device is not None and self.peer.paired
 
     @property
+    def held_up(self) -> str | None:
+        """Why this machine's programs are waiting, or would."""
+        if self.activity and self.activity.state == "reconnecting":
+            return f"Reconnecting to {self.peer.name}. {self.activity.program} waits, and goes on when it is back."
+        return f"Paused while the owner of {self.peer.name} uses it." if self.device and self.device.paused else None
+
+    @property
     def standing(self) -> tuple[object, ...]:
         """All but its figures."""
-        return self.label, self.peer.problem, self.peer.paired, self.attached, self.device is None
+        return self.label, self.peer.problem, self.peer.paired, self.attached, self.device is None, self.held_up
 
     @property
     def typed_target(self) -> str:

@@ -109,8 +109,8 @@ class Panel(QWidget):
 
     @staticmethod
     def _sentence(nearby: Nearby) -> str:
-        if nearby.peer.problem:
-            return nearby.peer.problem
+        if trouble := nearby.held_up or nearby.peer.problem:
+            return trouble
         if nearby.activity is None:
             start = "Run a program" if nearby.usable else "Attach this device and run a program"
             return f"{start}, from here or from a terminal, and its figures appear."

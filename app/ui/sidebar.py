@@ -9,6 +9,7 @@ from ..protocol.control import MISSING_GPU, Unshare
 from ..protocol.text import folded
 from .cards import NearbyCard, OwnCard
 from .dialogs.address import AddressDialog
+from .dialogs.loans import LoansDialog
 from .dialogs.troubleshoot import TroubleshootDialog
 from .layouts import Stack, column, row, scrolling
 from .model import Model
@@ -36,6 +37,7 @@ class Sidebar(QWidget):
         self.nearby = Stack(lambda key: NearbyCard(model, key), spacing=10)
         self.nobody = Nobody(model)
         self.add = Button("Add by address", lambda: AddressDialog(self.window(), model), "link", "Ctrl+N")
+        self.log = Button("Who has borrowed", lambda: self.log.work(model, self._show_log()), "link")
         self.search = field("Search the neighbours", hint="Search by machine or GPU")
         self.heading, self.waiting = Text("NEARBY", "section"), Text("Starting…", "muted")
         self.forget = Button("Stop sharing it", lambda: self.forget.work(model, self._unshare_missing()), "link")
@@ -50,7 +52,7 @@ class Sidebar(QWidget):
             arrow.setContext(Qt.ShortcutContext.WidgetWithChildrenShortcut)
         heading = row(self.heading, None, self.add)
         heading.setContentsMargins(0, 12, 0, 0)
-        mine = Text("THIS COMPUTER", "section"), self.waiting, self.missing, self.own
+        mine = row(Text("THIS COMPUTER", "section"), None, self.log), self.waiting, self.missing, self.own
         self.area = scrolling(column(*mine, heading, self.search, self.nearby, self.nobody, None, spacing=8))
         self.area.verticalScrollBar().valueChanged.connect(lambda: self._soon.start())
         self.setLayout(column(self.area))
@@ -59,6 +61,9 @@ class Sidebar(QWidget):
     def _own_card(self, device_id: str) -> OwnCard:
         gpus = self._model.snapshot.gpus if self._model.snapshot else []
         return OwnCard(self._model, next(device for device in gpus if (device.uuid or device.id) == device_id))
+
+    async def _show_log(self) -> None:
+        await LoansDialog.open_on(self.window(), self._model)
 
     async def _unshare_missing(self) -> None:
         for uuid in self._model.snapshot.status.missing if self._model.snapshot else ():

@@ -143,6 +143,10 @@ class ArrayEngine(Engine):
     def storage(self, value: Any) -> tuple[Hashable, int]:
         return self._backend.storage(value) if type(value) is self._ndarray else (id(value), 0)
 
+    def computes(self) -> bool:
+        ones = self._xp.ones((64, 64), np.float32)  # CuPy compiles the other kernels, and cuBLAS multiplies
+        return float((ones @ ones + ones).sum()) == 65 * 64 * 64
+
     def mark(self, busy: bool) -> None:
         self._backend.mark(busy)
 

@@ -5,11 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from .budget import Budget
 from .clock import EventClock
 
 
 class NumpyBackend:
-    def __init__(self, memory_limit: int | None) -> None:
+    def __init__(self, budget: Budget) -> None:
         self.xp: Any = np
         np.seterr(all="ignore")  # as on a GPU
 
@@ -41,21 +42,29 @@ class NumpyBackend:
 class CupyBackend:
     """The broker sets CUDA_VISIBLE_DEVICES to the device's UUID, so it is always device 0 here."""
 
-    def __init__(self, memory_limit: int | None) -> None:
+    def __init__(self, budget: Budget) -> None:
         import cupy
         import cupyx
 
         self.xp: Any = cupy
         # By default CuPy returns rubbish for a singular matrix where NumPy raises.
         cupyx.seterr(linalg="raise")
-        if memory_limit:
-            # The session counts live arrays. This covers what an operation takes while it runs.
-            cupy.get_default_memory_pool().set_limit(size=memory_limit)
+        self._pool = cupy.get_default_memory_pool()
         self._stream = cupy.cuda.get_current_stream()
         self._clock = EventClock(
             lambda: self._stream.record(cupy.cuda.Event()), lambda event: event.done, cupy.cuda.get_elapsed_time
         )
         cupy.zeros(1).get()  # makes the context, so that a driver's fault shows when the lease opens
+        budget.add_pool(self)
+
+    def reserved(self) -> int:
+        return int(self._pool.total_bytes())
+
+    def cap(self, size: int | None) -> None:
+        self._pool.set_limit(size=size or 0)  # to CuPy, 0 is no limit
+
+    def empty_cache(self) -> None:
+        self._pool.free_all_blocks()
 
     def to_host(self, array: Any) -> np.ndarray[Any, Any]:
         host: np.ndarray[Any, Any] = array.get(order="C")

@@ -50,6 +50,10 @@ class Engine(ABC):
     def storage(self, value: Any) -> tuple[Hashable, int]:
         """Return what a value has in common with its views, and how many bytes that holds."""
 
+    @abstractmethod
+    def computes(self) -> bool:
+        """Do a little of each kind of work that loads a library or compiles a kernel, and check the results."""
+
     def is_out_of_memory(self, error: Exception) -> bool:
         return isinstance(error, MemoryError)
 

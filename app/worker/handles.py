@@ -6,7 +6,7 @@ from typing import Any
 
 from ..protocol.errors import Failure, OperationFailed, OutOfMemory
 from ..protocol.limits import MAX_HANDLES
-from ..protocol.sizes import format_size
+from .budget import Budget
 
 
 @dataclass(slots=True)
@@ -25,10 +25,9 @@ class Poisoned(Exception):
 
 
 class Handles:
-    def __init__(self, memory_limit: int | None) -> None:
-        self.memory_used = 0
+    def __init__(self, budget: Budget) -> None:
+        self.budget = budget
         self.memory_peak = 0
-        self.limit = memory_limit
         self._entries: dict[int, tuple[Any, Storage]] = {}
         self._storages: dict[Hashable, Storage] = {}
 
@@ -44,11 +43,9 @@ class Handles:
         return found
 
     def check_room(self, size: int) -> None:
-        if self.limit is not None and self.memory_used + size > self.limit:
-            raise OutOfMemory(
-                f"It needs {format_size(size)}, and {format_size(self.memory_used)} of the "
-                f"{format_size(self.limit)} that the owner lends is in use. Free some arrays, or use smaller ones."
-            )
+        budget = self.budget
+        if size and budget.used + size > budget.granted:
+            budget.make_room(size)
 
     def put(self, handle: int, value: Any, key: Hashable, size: int) -> None:
         if handle in self._entries:
@@ -59,9 +56,9 @@ class Handles:
         added = size if storage is None else size - storage.size  # a tensor's storage can grow
         if added > 0:
             self.check_room(added)
-            self.memory_used += added
-            if self.memory_used > self.memory_peak:
-                self.memory_peak = self.memory_used
+            used = self.budget.used = self.budget.used + added
+            if used > self.memory_peak:
+                self.memory_peak = used
         if storage is None:
             storage = self._storages[key] = Storage(key, size)
         elif added > 0:
@@ -90,4 +87,4 @@ class Handles:
             storage.handles -= 1
             if not storage.handles:
                 self._storages.pop(storage.key, None)
-                self.memory_used -= storage.size
+                self.budget.used -= storage.size

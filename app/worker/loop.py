@@ -1,5 +1,6 @@
 """Reads frames from the broker and answers them, all on one thread: a second busy one would add milliseconds."""
 
+import select
 import socket
 from collections.abc import Iterator
 from time import perf_counter_ns
@@ -8,6 +9,7 @@ from ..protocol.codec import encode
 from ..protocol.errors import ProtocolError
 from ..protocol.frames import ACK, CALLS, CHUNK, PING, REPLY, REQUEST, FrameReader, pack
 from ..protocol.lease import decode_commands, decode_request
+from .budget import IDLE_S
 from .session import Session
 
 
@@ -42,6 +44,8 @@ def serve(connection: socket.socket, session: Session) -> None:
     while True:
         frame = reader.take()
         if frame is None:
+            if session.budget.untidy and not select.select([connection], [], [], IDLE_S)[0]:
+                session.budget.tidy()
             count = connection.recv_into(reader.space())
             if not count:
                 return
@@ -66,6 +70,6 @@ def serve(connection: socket.socket, session: Session) -> None:
         elif kind == CHUNK:
             session.receive_chunk(payload)
         elif kind == PING:
-            connection.sendall(pack(ACK, session.memory_used))
+            connection.sendall(pack(ACK, session.budget.used))
         else:
             raise ProtocolError(f"A worker takes no frame of kind {kind}.")

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from ..protocol.devices import ARRAYS, TORCH
-from ..protocol.lease import Engines
 from ..protocol.tensors import REQUIREMENT, SUPPORTED, supported
+from ..protocol.workers import Engines
 
 
 def torch_build() -> dict[str, Any] | None:

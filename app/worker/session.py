@@ -1,5 +1,6 @@
 """Carries out a lease's commands in order. A failure poisons what it touches and is kept for the next wait."""
 
+import contextlib
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -10,8 +11,13 @@ from ..protocol.codec import encode
 from ..protocol.errors import Error, Failure, OperationFailed, OutOfMemory, ProtocolError, familiar_type
 from ..protocol.lease import Abandon, Call, Caller, Command, Define, Fetch, Free, Question, Reply, Synchronize, Upload
 from ..protocol.limits import INLINE_BYTES, MAX_TEMPLATE_BYTES, MAX_UNREPORTED_FAILURES
+from .budget import Budget
 from .engine import Answer, Engine, Prepared
 from .handles import Handles, Poisoned
+
+
+class DeviceFault(BaseException):
+    """The device has failed in a way that lasts as long as the process. No handler of a call's errors catches it."""
 
 
 class _Template(NamedTuple):
@@ -33,12 +39,13 @@ class _Arriving:
 
 
 class Session:
-    def __init__(self, start: Callable[[str, Handles], Engine], lender: str, memory_limit: int | None) -> None:
+    def __init__(self, start: Callable[[str, Handles], Engine], lender: str, budget: Budget) -> None:
+        self.budget = budget
         self.device_s = 0.0  # spent in the engines
         self._start = start
         self._engines: dict[str, Engine] = {}
         self._lender = lender
-        self._handles = Handles(memory_limit)
+        self._handles = Handles(budget)
         self._templates: dict[int, _Template] = {}
         self._thread = 0
         self._unreported: dict[int, Failure] = {}
@@ -53,17 +60,16 @@ class Session:
             Abandon: self._abandon,
         }
 
-    @property
-    def memory_used(self) -> int:
-        return self._handles.memory_used
-
     def execute(self, commands: list[Command]) -> None:
         self._arriving = None  # the borrower was interrupted, and never learnt that handle
         if commands:
+            if self.budget.pools:
+                self.budget.settle()  # so that their caps follow what other leases have taken meanwhile
             self._mark(True)
             for command in commands:
                 self._steps[type(command)](command)
             self._mark(False)
+            self.budget.settle()
 
     def receive_chunk(self, data: bytes | memoryview) -> None:
         arriving = self._arriving
@@ -92,7 +98,7 @@ class Session:
             if isinstance(question, Fetch):
                 chunks = self._fetch(question, reply)
             elif isinstance(question, Synchronize):
-                reply.memory_used = self.memory_used
+                reply.memory_used = self.budget.used
         except Exception as error:
             reply.failure = self._failure("A wait", error)
         reply.device_total_s = self.device_s
@@ -133,7 +139,7 @@ class Session:
         if not timed:
             return self.device_s
         self.device_s += perf_counter() - started
-        return sum(timed)
+        return max(timed)  # each engine's clock runs through every batch
 
     def _mark(self, busy: bool) -> None:
         for engine in self._engines.values():
@@ -249,4 +255,23 @@ class Session:
         else:
             kind, advice = OperationFailed, ""
         cause = str(error)[:1000] or type(error).__name__
+        if not isinstance(error, Error):
+            self._check_device(what[:160])
+            if kind is OutOfMemory:
+                self.budget.tidy()  # another engine's cache may be what was in the way
         return Failure(kind.__name__, f"{what[:160]} failed on {self._lender}: {cause}{advice}", familiar_type(error))
+
+    def _check_device(self, what: str) -> None:
+        """CUDA reports most errors once. An illegal address or a failed assertion comes back from every later call."""
+        for engine in self._engines.values():
+            with contextlib.suppress(Exception):
+                engine.synchronize()
+                continue
+            try:
+                engine.synchronize()
+            except Exception as fault:
+                cause = str(fault).strip().partition("\n")[0][:300]
+                raise DeviceFault(
+                    f"The device reported an error that cannot be cleared ({cause}), at or before this: {what}. "
+                    "An index out of range is the usual cause; `neargpu run --sync` finds its line."
+                ) from None

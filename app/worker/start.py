@@ -13,7 +13,7 @@ def _arrays(lender: str, device: Device, handles: Handles) -> Engine:
 
     if device.kind not in BACKENDS:
         raise SetupError(f"{device.name} on {lender} runs only PyTorch programs. Use `neargpu run` with one of those.")
-    return ArrayEngine(BACKENDS[device.kind](handles.limit), lender)
+    return ArrayEngine(BACKENDS[device.kind](handles.budget), lender)
 
 
 def _torch(lender: str, device: Device, handles: Handles) -> Engine:
@@ -40,3 +40,11 @@ def start_engine(lender: str, device: Device, name: str, handles: Handles) -> En
             f"{lender} could not start the {name} engine on its {device.name}: {error}. "
             "Its owner should check `neargpu gpus`."
         ) from error
+
+
+def try_engine(name: str, engine: Engine) -> None:
+    try:
+        if not engine.computes():
+            raise ArithmeticError("a known sum came out wrong")
+    except Exception as error:
+        raise SetupError(f"The {name} engine failed ({str(error).strip()[:300]})") from error

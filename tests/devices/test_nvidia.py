@@ -4,13 +4,13 @@ from types import SimpleNamespace
 import pynvml
 import pytest
 
-from neargpu.broker.workers import Interpreter
+from neargpu.broker.interpreter import Interpreter
 from neargpu.devices.builds import suitable
 from neargpu.devices.inventory import Inventory
 from neargpu.devices.nvidia import NvidiaGpus
 from neargpu.protocol import control as api
 from neargpu.protocol.devices import Device
-from neargpu.protocol.lease import Engines
+from neargpu.protocol.workers import Engines
 from neargpu.system import has_nvidia_card
 
 ANSWERS = {

@@ -59,7 +59,7 @@ def test_a_memory_limit_is_checked_enforced_and_kept_for_the_next_share(drive, p
             await until(lambda says=says: says in dialog.message.text())
         dialog.limit.setText(" 64 mb")
         await owner.click(dialog.confirm, "Save")
-        await until(lambda: card.limit.text() == "Up to 64 MB for each program")
+        await until(lambda: card.limit.text() == "Up to 64 MB, 4 programs at a time")
         await owner.click(card.action, "Stop sharing")
         await until(lambda: not owner.model.shared)
 

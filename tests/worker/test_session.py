@@ -11,6 +11,7 @@ from neargpu.protocol.errors import ProtocolError
 from neargpu.protocol.lease import Call, Define, Fetch, Spec, Upload
 from neargpu.worker.session import Session
 from neargpu.worker.start import start_engine
+from testbed.workers import unlimited
 
 PAIR = Spec("float64", (2,))
 
@@ -18,7 +19,9 @@ PAIR = Spec("float64", (2,))
 @pytest.fixture
 def session():
     with np.errstate():
-        session = Session(functools.partial(start_engine, "den", Device(id="cpu", name="CPU", kind="cpu")), "den", None)
+        session = Session(
+            functools.partial(start_engine, "den", Device(id="cpu", name="CPU", kind="cpu")), "den", unlimited()
+        )
         session.execute([Upload(1, "arrays", PAIR, np.ones(2).tobytes())])
         yield session
 

@@ -93,6 +93,12 @@ def _sharing(status: Status) -> Iterator[Finding]:
     elif status.port is None:
         yield Finding("sharing", "ok", "This machine shares nothing, so others do not see it.")
     elif status.shared:
+        for device in status.shared:
+            if device.sandbox and not device.sandbox.agreed:
+                text = (
+                    f"{device.name} is not on offer. {device.sandbox} To agree to that, click its card's link, or run:"
+                )
+                yield Finding("sandbox-gap", "problem", text, f"neargpu share {device.id}")
         names = ", ".join(device.name for device in status.shared)
         yield Finding("sharing", "ok", f"Sharing {names} on TCP port {status.port}.")
         text = "If neighbours cannot reach this machine, its firewall may be in the way. Run this here:"

@@ -7,6 +7,7 @@ import torch
 
 from ...protocol.devices import Device
 from ...protocol.tensors import Memory, Properties
+from ...protocol.workers import UNLIMITED
 from ...system import available_memory
 from ..clock import EventClock
 from ..handles import Handles
@@ -40,30 +41,33 @@ class Host:
         self.place = place
         self._device = device
         self._handles = handles
+        self._budget = handles.budget
 
     def properties(self) -> Properties:
         return Properties(bfloat16=True, figures={"total_memory": self.room().total})
 
     def room(self) -> Memory:
+        budget = self._budget
+        budget.refresh()
         free, total, used = self._memory()
-        if (limit := self._handles.limit) is not None:
-            free, total = max(0, min(free, limit - used)), min(total, limit)
-        return Memory(free, total, self._handles.memory_used)
+        if budget.limit < UNLIMITED:
+            free, total = max(0, min(free, budget.allowed - used)), min(total, budget.limit)
+        return Memory(free, total, budget.used)
 
     def _memory(self) -> tuple[int, int, int]:
         """Return what is free on the device, its total, and what this lease takes of it."""
-        used, free = self._handles.memory_used, available_memory()
+        used, free = self._budget.used, available_memory()
         if free is None:
             free = max(0, (self._device.memory_free or 0) - used)
         return free, self._device.memory_total or free, used
 
     def statistics(self) -> dict[str, int]:
-        figures = {"current": self._handles.memory_used, "peak": self._handles.memory_peak}
+        figures = {"current": self._budget.used, "peak": self._handles.memory_peak}
         kinds = ("allocated", "active", "requested", "reserved")
         return {f"{kind}_bytes.all.{which}": size for kind in kinds for which, size in figures.items()}
 
     def reset_peak(self) -> None:
-        self._handles.memory_peak = self._handles.memory_used
+        self._handles.memory_peak = self._budget.used
 
     def empty_cache(self) -> None:
         """Freed memory has gone back already."""
@@ -120,7 +124,7 @@ class Gpu(Host):
 
 class AppleGpu(Gpu):
     def _memory(self) -> tuple[int, int, int]:
-        total, used = torch.mps.recommended_max_memory(), self._handles.memory_used
+        total, used = torch.mps.recommended_max_memory(), self._budget.used
         return max(0, total - torch.mps.driver_allocated_memory()), total, used
 
     def default_generator(self) -> Any:
@@ -130,12 +134,19 @@ class AppleGpu(Gpu):
 class CachingGpu(Gpu):
     """NVIDIA, AMD and Intel GPUs, which share PyTorch's caching allocator."""
 
+    def __init__(self, device: Device, handles: Handles, place: Any) -> None:
+        super().__init__(device, handles, place)
+        _, self._total = self._module.mem_get_info()
+        self._budget.add_pool(self)
+
     def _select(self) -> None:
         self._module.set_device(self.place)
-        if self._handles.limit:
-            # The session counts live tensors. This covers what an operation takes while it runs.
-            _, total = self._module.mem_get_info()
-            self._module.set_per_process_memory_fraction(min(1.0, self._handles.limit / total))
+
+    def reserved(self) -> int:
+        return int(self._module.memory_reserved())
+
+    def cap(self, size: int | None) -> None:
+        self._module.set_per_process_memory_fraction(min(1.0, size / self._total) if size else 1.0)
 
     def properties(self) -> Properties:
         facts = self._module.get_device_properties(self.place)
@@ -149,7 +160,8 @@ class CachingGpu(Gpu):
         )
 
     def _memory(self) -> tuple[int, int, int]:
-        return *self._module.mem_get_info(), self._module.memory_reserved()
+        free, total = self._module.mem_get_info()
+        return free, total, self.reserved()
 
     def statistics(self) -> dict[str, int]:
         return {name: value for name, value in self._module.memory_stats().items() if type(value) is int}

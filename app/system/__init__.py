@@ -18,7 +18,9 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-_KEEPALIVE = {"TCP_KEEPIDLE": 4, "TCP_KEEPALIVE": 4, "TCP_KEEPINTVL": 2, "TCP_KEEPCNT": 3, "TCP_USER_TIMEOUT": 10_000}
+DEAD_PEER_S = 10
+_KEEPALIVE = {"TCP_KEEPIDLE": 4, "TCP_KEEPALIVE": 4, "TCP_KEEPINTVL": 2, "TCP_KEEPCNT": 3}
+_KEEPALIVE |= {"TCP_USER_TIMEOUT": 1000 * DEAD_PEER_S}
 
 
 def notice_dead_peer(connection: socket.socket) -> None:
@@ -74,6 +76,11 @@ def patiently(operation: Callable[[], T]) -> T:
     return operation()
 
 
+def open_private(path: Path) -> IO[bytes]:
+    """Open a file to append to, which only its owner can read."""
+    return open(path, "ab", opener=lambda name, flags: os.open(name, flags, 0o600))
+
+
 def on_end_of_input(callback: Callable[[], object]) -> None:
     """Call back, on another thread, when the parent closes this process's standard input or dies."""
     # A private copy: on Windows, starting a child or loading a library can hang on a handle that is being read.
@@ -100,6 +107,11 @@ def available_memory() -> int | None:
     with contextlib.suppress(OSError, IndexError, ValueError):
         return int(Path("/proc/meminfo").read_text().split("MemAvailable:")[1].split()[0]) * 1024
     return None
+
+
+def signal_name(code: int) -> str | None:
+    """Name the signal that ended a process with this exit code."""
+    return next((each.name for each in signal.Signals if each == -code), None)
 
 
 def expanded(path: str | Path) -> Path:
@@ -192,11 +204,12 @@ if sys.platform == "win32":
             raise ctypes.WinError(error)
         return lambda: kernel.CloseHandle(job)
 
-    def die_with_parent() -> None:
-        """The parent's Job Object sees to it."""
+    def allow_descriptors(count: int) -> None:
+        """Windows has no such limit on sockets."""
 
 else:
     import fcntl
+    import resource
 
     def try_lock(file: IO[bytes]) -> bool:
         """Take a lock that lasts until the file is closed or the process ends."""
@@ -244,6 +257,9 @@ else:
         """Tie a child to this process, and return what lets go. Here the child does the work: `die_with_parent`."""
         return lambda: None
 
-    def die_with_parent() -> None:
-        """Exit, even in mid-call, when the parent's end of standard input closes."""
-        on_end_of_input(lambda: os._exit(1))
+    def allow_descriptors(count: int) -> None:
+        """Raise this process's limit on open files, which starts as low as 256."""
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if 0 <= soft < count:
+            with contextlib.suppress(OSError, ValueError):
+                resource.setrlimit(resource.RLIMIT_NOFILE, (count if hard < 0 else min(count, hard), hard))

@@ -1,0 +1,104 @@
+"""The owner's commands: share, unshare, end and log."""
+
+import re
+import sys
+from typing import Annotated
+
+import typer
+
+from ..client.control import SHARE_S, Control
+from ..protocol import control as api
+from ..protocol.devices import Device, find_device
+from ..protocol.errors import NeedsConsent
+from ..protocol.figures import LOAN_COLUMNS, loan_row
+from ..protocol.terms import GAPS
+from . import output
+from .common import AsJson, DeviceName, Port, node
+from .output import note
+
+commands = typer.Typer()
+
+_UNIT = re.compile(r"%|[kmgt]i?b?", re.IGNORECASE)
+
+
+def _share_with_consent(control: Control, asked: api.Share) -> Device:
+    try:
+        return control(asked, SHARE_S)
+    except NeedsConsent:
+        device = find_device(control(api.GetGpus()), asked.device)
+        if not (sys.stdin and sys.stdin.isatty() and device and device.sandbox):
+            raise
+    note(str(device.sandbox))
+    typer.confirm(f"Share {device.name} all the same?", err=True, abort=True)
+    asked.device, asked.agree = device.uuid, device.sandbox.gaps
+    return control(asked, SHARE_S)
+
+
+@commands.command()
+def share(
+    words: Annotated[list[str] | None, typer.Argument(metavar="[DEVICE]", help="As `neargpu gpus` lists it.")] = None,
+    memory: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="For all programs together: 8G, 7.5 GB, 50%, or none.")
+    ] = None,
+    leases: Annotated[str | None, typer.Option(metavar="NUMBER", help="How many programs at a time.")] = None,
+    pause: Annotated[
+        bool | None, typer.Option("--pause/--no-pause", help="Pause lending while your own programs use the device.")
+    ] = None,
+    host_memory: Annotated[str | None, typer.Option(metavar="SIZE", help="Main memory for a GPU's workers.")] = None,
+    compute: Annotated[str | None, typer.Option(metavar="PERCENT", help="Cores for each program, under MPS.")] = None,
+    agree: Annotated[bool, typer.Option("--agree", help="Share even if the sandbox has gaps on this machine.")] = False,
+    port: Port = None,
+) -> None:
+    """Offer the best device, or a named one, to the network. On a shared device, change the terms that are given."""
+    words = list(words or ())
+    units = [word for word in words if _UNIT.fullmatch(word)]  # --memory 8 GB, without quotes
+    bare = [size is not None and size[-1:].isdigit() for size in (memory, host_memory)]
+    if all(bare) and len({unit.lower() for unit in units}) > 1:
+        raise typer.BadParameter("Write each size as one word, such as 8GB.")
+    if units and (any(bare) or compute is not None):
+        words = [word for word in words if word not in units]
+        memory, host_memory = (
+            f"{size}{units[0]}" if has else size for size, has in zip((memory, host_memory), bare, strict=True)
+        )
+    device, control = " ".join(words) or None, node()
+    asked = api.Share(device, memory, port, None, leases, host_memory, compute, pause, [*GAPS] if agree else [])
+    shared = _share_with_consent(control, asked)
+    if device is None and shared.kind == "cpu":
+        print(f"{shared.problem}. For now" if shared.problem else "No NVIDIA GPU was found, so", "the CPU is shared.")
+    elif shared.problem:
+        print(output.problem_of(shared))
+    now = control(api.GetStatus())
+    print(f"Sharing {shared.name} as {now.name} at {now.addresses[0]}: {shared.terms}.")
+    print(shared.sandbox)
+    print("When a neighbour asks to pair, answer with `neargpu requests`.")
+
+
+@commands.command()
+def unshare(device: DeviceName = None) -> None:
+    """Stop sharing a device, or all of them. Its leases end at once."""
+    names = node()(api.Unshare(device))
+    print(
+        f"Stopped sharing {', '.join(names)}." if names else f"{device or 'Nothing'} was {'not ' * bool(device)}shared."
+    )
+
+
+@commands.command()
+def end(lease: Annotated[str, typer.Argument(help="Its id, from `neargpu status`.")]) -> None:
+    """End one lease on this machine, and keep sharing."""
+    node()(api.EndLease(lease))
+    print("Ended.")
+
+
+@commands.command()
+def log(
+    count: Annotated[int, typer.Option("--count", "-n", min=0, help="How many of the latest leases; 0 for all.")] = 50,
+    as_json: AsJson = False,
+) -> None:
+    """Say who borrowed what from this machine, and when."""
+    loans = node()(api.GetLoans(count or None))
+    if as_json:
+        output.print_json(loans)
+    elif loans:
+        output.print_table([title.upper() for title in LOAN_COLUMNS], map(loan_row, reversed(loans)))
+    else:
+        print("Nobody has borrowed from this machine.")

@@ -1,0 +1,83 @@
+"""The terms on which an owner lends a device, and what the sandbox around its workers holds."""
+
+from typing import Annotated
+
+import msgspec
+
+from .errors import BadInput
+from .limits import DEFAULT_LEASES, MAX_LEASES
+from .sizes import format_size, parse_size
+from .text import folded, plain_text
+
+Size = Annotated[int, msgspec.Meta(gt=0, le=2**60)]
+
+
+class Terms(msgspec.Struct, kw_only=True):
+    """Each limit is on all of a share's leases together."""
+
+    memory_limit: Size | None = None
+    host_memory_limit: Size | None = None  # of a GPU's workers. None is half of the machine's
+    leases: Annotated[int, msgspec.Meta(ge=1, le=MAX_LEASES)] = DEFAULT_LEASES
+    compute_percent: Annotated[int, msgspec.Meta(ge=1, le=100)] | None = None  # for each lease; only MPS can hold it
+    pause_for_owner: bool = False
+
+    def __str__(self) -> str:
+        parts = {
+            f"up to {format_size(self.memory_limit or 0)}": self.memory_limit,
+            f"{format_size(self.host_memory_limit or 0)} of main memory": self.host_memory_limit,
+            f"{self.leases} program{'s' * (self.leases > 1)} at a time": True,
+            f"{self.compute_percent}% of the cores each": self.compute_percent,
+            "paused while you use it": self.pause_for_owner,
+        }
+        return ", ".join(words for words, applies in parts.items() if applies)
+
+
+def _lifts(text: str) -> bool:
+    return folded(text) in ("", "none", "no limit", "default")
+
+
+def parse_limit(text: str, total: int | None) -> int | None:
+    return None if _lifts(text) else parse_size(text, total)
+
+
+def _whole(text: str, most: int, what: str) -> int:
+    digits = folded(text).removesuffix("%" if most == 100 else "").strip()
+    if not (digits.isdecimal() and len(digits) < 9 and 1 <= int(digits) <= most):
+        raise BadInput(f"{plain_text(text)!r} is not {what}. Give a whole number from 1 to {most}.")
+    return int(digits)
+
+
+def parse_leases(text: str) -> int:
+    return DEFAULT_LEASES if folded(text) in ("", "default") else _whole(text, MAX_LEASES, "a number of programs")
+
+
+def parse_compute(text: str) -> int | None:
+    return None if _lifts(text) else _whole(text, 100, "a percentage of the GPU's cores")
+
+
+# What a sandbox can lack: Landlock, seccomp, or the part of each that MPS needs open.
+FILES, CALLS, MPS = "files", "calls", "mps"
+GAPS = (FILES, CALLS, MPS)
+
+_KEPT_FROM = {FILES: "your files and keys", CALLS: "the network and other programs"}
+_EXPOSES = {
+    FILES: "read and change your files and keys",
+    CALLS: "reach the network and your other programs",
+    MPS: "reach local sockets and shared memory, and crash other programs that use MPS",
+}
+
+
+class Sandbox(msgspec.Struct):
+    """What trying a device under the sandbox showed."""
+
+    gaps: list[str] = []
+    cause: str | None = None
+    agreed: bool = True  # the owner has accepted every gap
+
+    def __str__(self) -> str:
+        held = ", ".join(words for layer, words in _KEPT_FROM.items() if layer not in self.gaps)
+        holds = f"Borrowed work is kept from {held}." if held else "Borrowed work has no sandbox."
+        if not self.gaps:
+            return holds
+        exposed = ", and ".join(_EXPOSES[gap] for gap in self.gaps)
+        return f"{holds} {self.cause}, so a hostile borrower who finds a fault in an engine could {exposed}."

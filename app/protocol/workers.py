@@ -1,0 +1,50 @@
+"""What a broker and its workers say to each other, besides a lease's frames."""
+
+import struct
+from typing import NamedTuple
+
+import msgspec
+
+from .devices import Device
+
+WORK, MEMORY = b"w", b"m"  # a worker's two connections. Each starts with the secret, and then one of these
+
+
+class Confinement(msgspec.Struct):
+    gaps: list[str]  # the only layers that may be left out
+    scratch: str  # the one folder that the worker may write in
+    private: list[str]  # no folder that holds one of these is readable
+    libraries: list[str]  # where the node has the sandbox's libraries, which the worker's environment may lack
+    mps_pipes: str | None = None
+
+
+class Assignment(msgspec.Struct):
+    """What the broker tells a new worker, on its standard input."""
+
+    port: int  # on loopback
+    secret: bytes
+    lender: str
+    device: Device
+    engines: list[str]  # to start at once
+    confinement: Confinement
+    trial: bool = False  # make each of those engines compute, too
+
+
+class Engines(msgspec.Struct):
+    """What a probe of the worker's interpreter prints: for each kind of device, its engines or why it has none."""
+
+    usable: dict[str, list[str]]
+    problems: dict[str, str]
+    devices: list[Device] = []  # GPUs that only PyTorch can see
+
+
+UNLIMITED = 2**62
+
+CLAIM = struct.Struct("<QQ")  # the bytes that a worker needs in all, and that it would like, to spare it asking again
+GRANT = struct.Struct("<QQQ")
+
+
+class Grant(NamedTuple):
+    granted: int  # set aside for this worker. A claim that was refused leaves it as it was
+    allowed: int  # the most that it could have had, beside the other leases
+    limit: int  # the share's

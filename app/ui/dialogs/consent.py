@@ -1,0 +1,36 @@
+"""Shares a device, asking first if its sandbox has a gap."""
+
+from PySide6.QtWidgets import QWidget
+
+from ...protocol.control import GetGpus
+from ...protocol.devices import Device, find_device
+from ...protocol.errors import NeedsConsent
+from ...protocol.terms import Sandbox
+from ..model import Model
+from ..widgets import Text
+from .base import Dialog
+
+
+class ConsentDialog(Dialog):
+    def __init__(self, parent: QWidget, model: Model, device: Device, sandbox: Sandbox) -> None:
+        super().__init__(parent, model, "Share without the whole sandbox?", "Share anyway", "Cancel", width=520)
+        self.text = Text(str(sandbox), wrap=True)
+        self._device, self._gaps = device, sandbox.gaps
+        self.confirm.setDefault(False)  # so that a reflex Enter agrees to nothing
+        advice = f"Only machines that you pair with can use {device.name}. Pair only with people you trust."
+        self._show(self.text, Text(advice, "muted", wrap=True))
+        self.cancel.setFocus()
+
+    async def _confirmed(self) -> None:
+        await self._model.share(self._device, self._gaps)
+        self._done()
+
+
+async def offer(parent: QWidget, model: Model, device: Device) -> None:
+    try:
+        await model.share(device)
+    except NeedsConsent:
+        tried = find_device(await model.ask(GetGpus()), device.uuid)
+        if tried is None or tried.sandbox is None:
+            raise
+        ConsentDialog(parent, model, device, tried.sandbox)

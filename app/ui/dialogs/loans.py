@@ -1,0 +1,37 @@
+"""Shows who borrowed what from this machine, and when."""
+
+from typing import Self
+
+from PySide6.QtCore import Qt
+from PySide6.QtWidgets import QWidget
+
+from ...protocol.control import GetLoans, Loan
+from ...protocol.figures import joined, loan_row
+from ..layouts import column, row, scrolling
+from ..model import Model
+from ..widgets import Name, Text
+from .base import Dialog
+
+_SHOWN = 100
+
+
+class LoansDialog(Dialog):
+    @classmethod
+    async def open_on(cls, parent: QWidget, model: Model) -> Self:
+        return cls(parent, model, await model.ask(GetLoans(_SHOWN + 1)))
+
+    def __init__(self, parent: QWidget, model: Model, loans: list[Loan]) -> None:
+        super().__init__(parent, model, "Who has borrowed", "Close", "", width=620)
+        entries = [
+            column(
+                row(Name(joined(who, what)), Text(joined(when, lasted), "muted"), stretch=[0]),
+                Name(end, "muted"),
+                spacing=2,
+            )
+            for when, who, _, what, lasted, end in map(loan_row, loans[:_SHOWN])
+        ]
+        more = "Nobody has borrowed from this machine." if not loans else "`neargpu log -n 0` has the older ones."
+        area = scrolling(column(*entries, *[Text(more, "muted")] * (not 0 < len(loans) <= _SHOWN), None, spacing=12))
+        area.setFocusPolicy(Qt.FocusPolicy.TabFocus)
+        self._show(area, height=460)
+        self.cancel.hide()

@@ -1,0 +1,62 @@
+"""Sets the terms on which a device is lent."""
+
+import msgspec
+import psutil
+from PySide6.QtWidgets import QCheckBox, QLineEdit, QWidget
+
+from ...protocol.devices import Device
+from ...protocol.limits import DEFAULT_LEASES
+from ...protocol.sizes import format_size
+from ...protocol.terms import parse_compute, parse_leases, parse_limit
+from ..layouts import column, holder, row
+from ..model import Model
+from ..widgets import Text, field
+from .base import Dialog
+
+
+def _size(limit: int | None) -> str:
+    return "" if limit is None else format_size(limit)
+
+
+def _titled(line: QLineEdit) -> QWidget:
+    return holder(column(Text(line.accessibleName(), "caption"), line))
+
+
+class TermsDialog(Dialog):
+    def __init__(self, parent: QWidget, model: Model, device: Device) -> None:
+        super().__init__(parent, model, f"Limits for {device.name}", "Save", "Cancel")
+        terms, cpu = model.terms(device), device.kind == "cpu"
+        self.limit = field("Memory", _size(terms.memory_limit), "Half of it" if cpu else "No limit")
+        self.leases = field("Programs at a time", str(terms.leases), str(DEFAULT_LEASES))
+        self.host = field("Main memory", _size(terms.host_memory_limit), "Half of it")
+        self.compute = field("Cores for each program, %", str(terms.compute_percent or ""), "No limit")
+        self.pause = QCheckBox("Pause lending while my own programs use it")
+        self.pause.setChecked(terms.pause_for_owner)
+        self._device, self._terms = device, terms
+        self._shown = {line: line.text() for line in (self.limit, self.host)}
+        whole = f", of its {format_size(device.memory_total)}" if device.memory_total else ""
+        ask = f"How much may all borrowers together take{whole}? Write it like 8 GB or 50%, or leave it empty."
+        later = "Programs that are borrowing now keep the memory that they hold."
+        lines = [[self.limit, self.leases], *([] if cpu else [[self.host, *[self.compute] * device.mps]])]
+        rows = [row(*map(_titled, pair), stretch=range(len(pair))) for pair in lines]
+        self._show(Text(ask, wrap=True), *rows, self.pause, Text(later, "muted", wrap=True))
+        self.limit.setFocus()
+        self.limit.selectAll()
+
+    def _typed_size(self, line: QLineEdit, before: int | None, total: int | None) -> int | None:
+        """What was shown is rounded, so it counts only if it has been changed."""
+        return before if line.text() == self._shown[line] else parse_limit(line.text(), total)
+
+    async def _confirmed(self) -> None:
+        before, main_memory = self._terms, psutil.virtual_memory().total
+        terms = msgspec.structs.replace(
+            before,
+            memory_limit=self._typed_size(self.limit, before.memory_limit, self._device.memory_total),
+            host_memory_limit=self._typed_size(self.host, before.host_memory_limit, main_memory),
+            leases=parse_leases(self.leases.text()),
+            compute_percent=parse_compute(self.compute.text()),
+            pause_for_owner=self.pause.isChecked(),
+        )
+        if terms != before:
+            await self._model.set_terms(self._device, terms)
+        self._done()

@@ -1,0 +1,89 @@
+"""The worker's part of its share's memory budget, which the broker keeps for all of that share's leases.
+
+Memory is claimed before it is used, with a little to spare so that most calls ask nothing, and handed back when it is
+freed. A GPU's allocators also hold temporaries and caches. Under a limit, those are claimed too, each allocator is
+capped at what the others leave, and a worker that falls idle empties them.
+"""
+
+from collections.abc import Callable
+from time import monotonic
+from typing import Protocol
+
+from ..protocol.errors import OutOfMemory
+from ..protocol.sizes import format_size
+from ..protocol.workers import UNLIMITED, Grant
+
+IDLE_S = 1.0
+_MOST_SPARE = 16 * 2**20
+_FRESH_S = 0.05  # for which the caps are trusted
+
+
+class Pool(Protocol):
+    """A caching allocator."""
+
+    def reserved(self) -> int: ...
+    def cap(self, size: int | None) -> None: ...
+    def empty_cache(self) -> None: ...
+
+
+class Budget:
+    def __init__(self, claim: Callable[[int, int], Grant]) -> None:
+        self.pools: list[Pool] = []
+        self.used = 0  # by live arrays
+        self.granted, self.allowed, self.limit = claim(0, 0)
+        self.untidy = False  # the pools may hold what another lease could use
+        self._claim = claim
+        self._asked_at = 0.0
+        self._capped = False
+
+    @property
+    def _spare(self) -> int:
+        return min(_MOST_SPARE, self.limit // 64)
+
+    def add_pool(self, pool: Pool) -> None:
+        self.pools.append(pool)
+        self.refresh()
+
+    def make_room(self, size: int) -> None:
+        """Call when `size` more bytes would pass what is granted."""
+        if not (self._ask(self.used + size) or (self.empty_caches() and self._ask(self.used + size))):
+            others = self.limit - self.allowed
+            rest = f", and {format_size(others)} goes to other programs or the driver" if others else ""
+            raise OutOfMemory(
+                f"It needs {format_size(size)}. Of the {format_size(self.limit)} that the owner lends, this program "
+                f"holds {format_size(self.used)}{rest}. Free some arrays, or use smaller ones."
+            )
+
+    def settle(self) -> None:
+        """Call between batches."""
+        if self._capped:
+            self.untidy = True
+            if monotonic() - self._asked_at > _FRESH_S:
+                self.refresh()
+        elif self.used + 2 * self._spare < self.granted:
+            self.refresh()
+
+    def refresh(self) -> None:
+        if not self._ask(self.used):  # two leases grew into the same room at once
+            self.tidy()
+
+    def tidy(self) -> None:
+        self.untidy = False
+        if self.empty_caches():
+            self._ask(self.used)
+
+    def empty_caches(self) -> bool:
+        for pool in self.pools:
+            pool.empty_cache()
+        return bool(self.pools)
+
+    def _ask(self, live: int) -> bool:
+        reserved = [pool.reserved() for pool in self.pools]
+        needs = min(max(live, sum(reserved) if self._capped else 0), UNLIMITED)
+        self.granted, self.allowed, self.limit = self._claim(needs, needs + self._spare)
+        self._asked_at, limited = monotonic(), self.limit < UNLIMITED
+        if limited or self._capped:
+            for pool, own in zip(self.pools, reserved, strict=True):
+                pool.cap(max(1, self.allowed - sum(reserved) + own) if limited else None)
+        self._capped = limited and bool(self.pools)
+        return self.granted >= needs

@@ -1,0 +1,53 @@
+"""Confines the worker, with no need for root, before it loads an engine or reads a byte from a borrower.
+
+Landlock decides which files it can open, and seccomp which system calls it can make. A layer that the broker has not
+waived is applied, or the worker does not start.
+"""
+
+import os
+import sys
+from collections.abc import Callable
+from importlib import import_module
+from pathlib import Path
+from types import ModuleType
+
+from ...protocol.errors import SetupError
+from ...protocol.terms import CALLS, FILES
+from ...protocol.workers import Confinement
+from ...system.restraints import give_up_privileges
+from .calls import restrict_calls
+from .files import restrict_files
+
+_LAYERS: dict[str, tuple[str, str, Callable[[ModuleType, Confinement, bool], None]]] = {
+    FILES: ("Landlock", "py_landlock", restrict_files),
+    CALLS: ("seccomp", "pyseccomp", restrict_calls),
+}
+
+
+def _library(name: str, folders: list[str]) -> ModuleType:
+    own = sys.path.copy()
+    sys.path += folders
+    try:
+        return import_module(name)
+    finally:
+        sys.path[:] = own
+
+
+def confine(confinement: Confinement, gpu: bool) -> None:
+    layers = [layer for gap, layer in _LAYERS.items() if gap not in confinement.gaps]
+    title = "The sandbox"
+    try:
+        give_up_privileges()
+        # Loaded first, since they run ldconfig to find their own libraries.
+        libraries = {}
+        for title, name, _ in layers:
+            libraries[title] = _library(name, confinement.libraries)
+        if layers and len(list(Path("/proc/self/task").iterdir())) > 1:
+            raise RuntimeError("something in the worker's Python environment starts a thread before it")
+        for title, _, restrict in layers:
+            restrict(libraries[title], confinement, gpu)
+    except Exception as error:
+        raise SetupError(f"{title} is not available ({error})") from None
+    # Only now, since an earlier worker has had the run of that folder. Kernel caches follow these.
+    os.environ.update(dict.fromkeys(("HOME", "USERPROFILE", "TMPDIR", "TEMP", "TMP"), confinement.scratch))
+    os.environ["USER"] = "neargpu"  # for libraries that would ask the password file

@@ -1,0 +1,87 @@
+"""The system calls that a worker can make. None opens a connection, starts a program or touches another process.
+
+It is an allowlist, so a call that a later kernel adds is refused. Landlock does not cover UDP, Unix sockets, or a
+file's mode and times, and an older one covers less, so those are all refused here.
+"""
+
+import errno
+import os
+from collections.abc import Iterator
+from types import ModuleType
+
+from ...protocol.terms import MPS
+from ...protocol.workers import Confinement
+
+_ANY_ARGUMENTS = """
+read readv pread64 preadv write writev pwrite64 pwritev lseek close close_range dup dup2 dup3 fsync fdatasync ftruncate
+stat lstat fstat newfstatat statx statfs fstatfs access faccessat faccessat2 readlink readlinkat getdents64 getcwd
+fadvise64 rename renameat renameat2 unlink unlinkat rmdir
+brk mmap munmap mremap mprotect madvise mincore msync mlock munlock mbind get_mempolicy set_mempolicy membarrier
+futex futex_waitv set_robust_list set_tid_address rseq arch_prctl exit exit_group restart_syscall
+rt_sigaction rt_sigprocmask rt_sigreturn rt_sigpending rt_sigtimedwait rt_sigsuspend sigaltstack
+sched_yield sched_getaffinity sched_getparam sched_getscheduler sched_get_priority_max sched_get_priority_min getcpu
+clock_gettime clock_getres clock_nanosleep nanosleep gettimeofday time times getrusage getpriority getrlimit
+poll ppoll select pselect6 epoll_create1 epoll_ctl epoll_wait epoll_pwait eventfd2 pipe pipe2
+timerfd_create timerfd_settime timerfd_gettime
+getpid gettid getppid getuid geteuid getgid getegid getresuid getresgid getgroups capget uname sysinfo getrandom
+recvfrom recvmsg shutdown getsockname getpeername getsockopt
+""".split()
+
+# Linux's numbers, which are the same on x86-64 and ARM. Python has no names for them on other systems.
+_ALL, _INT = 2**64 - 1, 2**32 - 1
+_ACCESS_MODE, _WRITE_ONLY, _READ_WRITE, _TRUNCATE = 3, 1, 2, 0o1000
+_THREAD, _FAST_OPEN = 0x10000, 0x20000000
+_UNIX, _SEQPACKET, _SOCKET_TYPE, _SOCKET_LEVEL = 1, 5, 0xF, 1
+_DESCRIPTOR_COMMANDS = (0, 1, 2, 3, 4, 1030, 1033, 1034)  # copy, flags and seals. F_SETOWN would signal others
+_LOCK_COMMANDS = (5, 6, 7)
+_PLAIN_IOCTLS = (0x5401, 0x541B, 0x5421, 0x5450, 0x5451)  # TCGETS, FIONREAD, FIONBIO, FIONCLEX, FIOCLEX
+_DRIVER_IOCTLS = b"\0FGKd"  # the type byte: NVIDIA's unified memory and its driver, WSL, AMD, DRM
+_OWN_SETTINGS = (3, 15, 16, 23, 51, 0x53564D41)  # dumpable, thread names, capabilities, SVE length, mapping names
+
+Rule = tuple[str, dict[int, tuple[int, int]]]
+"""A call, and for each argument that matters, a mask and the value under it."""
+
+
+def _conditional() -> Iterator[Rule]:
+    yield "clone", {0: (_THREAD, _THREAD)}
+    yield "sendto", {4: (_ALL, 0)}
+    yield "prlimit64", {2: (_ALL, 0)}  # it may read its limits
+    yield "sched_setaffinity", {0: (_INT, 0)}
+    for call in ("kill", "tgkill"):
+        yield call, {0: (_INT, os.getpid())}
+    for call, flags in (("open", 1), ("openat", 2)):  # before Linux 6.2, Landlock lets a reader truncate
+        yield call, {flags: (_TRUNCATE, 0)}
+        yield from ((call, {flags: (_ACCESS_MODE, mode)}) for mode in (_WRITE_ONLY, _READ_WRITE))
+    for call, mode in (("mkdir", 1), ("mkdirat", 2)):  # the node must be able to measure and empty what it makes
+        yield call, {mode: (0o700, 0o700)}
+    yield from (("fcntl", {1: (_INT, command)}) for command in _DESCRIPTOR_COMMANDS)
+    yield from (("ioctl", {1: (_INT, request)}) for request in _PLAIN_IOCTLS)
+    yield from (("prctl", {0: (_INT, option)}) for option in _OWN_SETTINGS)
+
+
+def _for_drivers() -> Iterator[Rule]:
+    yield from (("ioctl", {1: (0xFF00, kind << 8)}) for kind in _DRIVER_IOCTLS)
+    yield from (("fcntl", {1: (_INT, command)}) for command in _LOCK_COMMANDS)  # on the kernel cache
+    # CUDA does not start unless it can listen on a Unix socket. With no `accept`, nothing ever comes of it.
+    for call in ("socket", "socketpair"):
+        yield call, {0: (_INT, _UNIX), 1: (_SOCKET_TYPE, _SEQPACKET)}
+    yield "setsockopt", {1: (_INT, _SOCKET_LEVEL)}
+    yield from ((call, {}) for call in ("bind", "listen", "memfd_create", "flock"))
+
+
+def restrict_calls(seccomp: ModuleType, confinement: Confinement, gpu: bool) -> None:
+    rules: list[Rule] = [*((call, {}) for call in _ANY_ARGUMENTS), *_conditional(), *(_for_drivers() if gpu else ())]
+    # Told that these do not exist, the C library falls back on calls whose flags a filter can see.
+    refusals = dict.fromkeys(("clone3", "openat2"), errno.ENOSYS)
+    if MPS in confinement.gaps:
+        rules += [("connect", {}), ("sendmsg", {2: (_FAST_OPEN, 0)})]
+    else:
+        refusals["connect"] = errno.ENOENT  # which is what CUDA expects when it looks for MPS
+    calls = seccomp.SyscallFilter(seccomp.ERRNO(errno.EPERM))
+    actions = [(seccomp.ALLOW, rule) for rule in rules]
+    actions += [(seccomp.ERRNO(code), (call, {})) for call, code in refusals.items()]
+    for action, (call, arguments) in actions:
+        if (number := seccomp.resolve_syscall(seccomp.Arch.NATIVE, call)) >= 0:  # else this processor lacks it
+            tests = [seccomp.Arg(at, seccomp.MASKED_EQ, mask, value) for at, (mask, value) in arguments.items()]
+            calls.add_rule(action, number, *tests)
+    calls.load()

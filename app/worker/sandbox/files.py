@@ -1,0 +1,79 @@
+"""The files that a worker can open: code and facts about the hardware, its GPU, and one scratch folder."""
+
+import contextlib
+import glob
+import importlib.util
+import os
+import site
+import sys
+import sysconfig
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from types import ModuleType
+
+from ...protocol.terms import MPS
+from ...protocol.workers import Confinement
+
+_SYSTEM = """
+/lib /lib64 /usr/lib /usr/lib64 /usr/local/lib /usr/local/lib64 /nix/store /gnu/store /etc/ld.so.cache /etc/localtime
+/dev/urandom /dev/random /proc/self /proc/cpuinfo /proc/meminfo /proc/stat /proc/version /proc/filesystems /proc/sys/vm
+/sys/devices/system/cpu /sys/devices/system/node /sys/kernel/mm
+""".split()
+_DRIVERS = """
+/usr/include /usr/local/cuda* /opt/cuda /opt/rocm* /opt/amdgpu /opt/intel /run/opengl-driver /etc/nvidia /etc/OpenCL
+/usr/share/nvidia /usr/share/libdrm /proc/driver/nvidia* /proc/devices /proc/modules
+/sys/bus/pci /sys/class/drm /sys/class/kfd /sys/dev/char /sys/devices /sys/module
+""".split()
+_DEVICES = "/dev/nvidia* /dev/dxg /dev/kfd /dev/dri/renderD*".split()
+_THREAD_NAMES = "/proc/self/task"  # CUDA does not start unless it can name its threads there
+_PACKAGES = ("numpy", "msgspec", "torch", "cupy")
+
+
+def _code() -> Iterator[str]:
+    """Other folders on Python's path, such as a project installed for editing, are the owner's own."""
+    yield str(Path(__file__).parents[2])
+    yield from (sysconfig.get_path(name) for name in ("stdlib", "platstdlib"))
+    yield from (*site.getsitepackages(), site.getusersitepackages())
+    yield from (entry for entry in sys.path if Path(entry).name in ("site-packages", "dist-packages"))
+    for name in _PACKAGES:
+        if (spec := importlib.util.find_spec(name)) and spec.origin:
+            yield str(Path(spec.origin).parents[1])  # its own libraries and dependencies lie beside it
+    for prefix in filter(None, (sys.prefix, sys.base_prefix, os.environ.get("CONDA_PREFIX"))):
+        yield from (f"{prefix}/{part}" for part in ("lib", "lib64", "include", "targets", "conda-meta"))
+    yield from os.environ.get("LD_LIBRARY_PATH", "").split(":")
+    for listing in Path("/etc/ld.so.conf.d").glob("*.conf"):
+        with contextlib.suppress(OSError, ValueError):
+            yield from map(str.strip, listing.read_text().splitlines())
+
+
+def _present(names: Iterable[str], private: list[str]) -> set[Path]:
+    paths = {Path(os.path.realpath(name)) for name in names if name.startswith("/")}
+    for hidden in (Path(os.path.realpath(name)) for name in private):
+        paths -= {hidden, *hidden.parents}
+    return {path for path in paths if os.access(path, os.F_OK)}
+
+
+def _matching(patterns: Iterable[str]) -> list[str]:
+    return [name for pattern in patterns for name in glob.glob(pattern)]  # noqa: PTH207
+
+
+def restrict_files(landlock: ModuleType, confinement: Confinement, gpu: bool) -> None:
+    access, rules = landlock.AccessFs, landlock.Landlock(strict=False)  # what an older Landlock lacks, seccomp denies
+    read = access.READ_FILE
+    write = read | access.WRITE_FILE | access.TRUNCATE
+    change = write | access.MAKE_REG | access.MAKE_DIR | access.REMOVE_FILE | access.REMOVE_DIR | access.REFER
+    grants = {read: [*_code(), *_SYSTEM], write: ["/dev/null", "/dev/zero"], change: [confinement.scratch]}
+    if gpu:
+        toolkits = [os.environ.get(name, "") for name in ("CUDA_PATH", "CUDA_HOME", "ROCM_PATH")]
+        grants[read] += [*_matching(_DRIVERS), *toolkits]
+        grants[write].append(_THREAD_NAMES)
+        grants[write | access.IOCTL_DEV] = _matching(_DEVICES)
+    if MPS in confinement.gaps:
+        grants[change] += ["/dev/shm", confinement.mps_pipes or ""]
+    # A rule is on an inode, and the kernel makes these afresh unless they are held open.
+    for folder in ("/proc/self", _THREAD_NAMES):
+        os.open(folder, os.O_RDONLY)
+    for rights, names in grants.items():
+        for path in _present(names, confinement.private):
+            rules.add_path_rule(path, access=rights | access.READ_DIR if path.is_dir() else rights)
+    rules.apply()
