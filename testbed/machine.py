@@ -81,10 +81,11 @@ class Machine:
         with self.inside():
             return Control(self.home).running()
 
-    def start(self, *options: str) -> "Machine":
+    def start(self, *options: str, **how: Any) -> "Machine":
         self.log.parent.mkdir(parents=True, exist_ok=True)
         with self.log.open("a") as log:
-            node = self.node = self.spawn(*NEARGPU, "serve", f"--name={self.name}", *options, stdout=log, stderr=log)
+            command = [*NEARGPU, "serve", f"--name={self.name}", *options]
+            node = self.node = self.spawn(*command, stdout=log, stderr=log, **how)
         until(lambda: self.running() or node.poll() is not None)
         if node.poll() is not None:
             raise RuntimeError(self.log.read_text())

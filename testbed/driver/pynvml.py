@@ -1,12 +1,16 @@
 """Stands in for NVIDIA's library in a node that has this folder on its PYTHONPATH, and reports one GPU.
 
-It lets the tests reach what the node and the window do about missing engines. Nothing can compute on it.
+The JSON file that STAND_IN_PROCESSES names, if any, says who uses it: each process id with its memory and its load.
 """
 
+import json
+import os
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-NVML_TEMPERATURE_GPU, NVML_ERROR_LIBRARY_NOT_FOUND, NVML_ERROR_LIB_RM_VERSION_MISMATCH = 0, 12, 18
+NVML_SUCCESS, NVML_ERROR_NOT_FOUND, NVML_ERROR_LIBRARY_NOT_FOUND, NVML_ERROR_LIB_RM_VERSION_MISMATCH = 0, 6, 12, 18
+NVML_TEMPERATURE_GPU, NVML_DEVICE_MIG_ENABLE = 0, 1
 
 _ANSWERS = {
     "nvmlInit": None,
@@ -19,6 +23,8 @@ _ANSWERS = {
     "nvmlDeviceGetMemoryInfo": SimpleNamespace(total=12 * 2**30, free=9 * 2**30),
     "nvmlDeviceGetUtilizationRates": SimpleNamespace(gpu=61),
     "nvmlDeviceGetTemperature": 54,
+    "nvmlDeviceGetMigMode": [0, 0],
+    "nvmlDeviceGetMPSComputeRunningProcesses": [],
 }
 
 
@@ -26,7 +32,14 @@ class NVMLError(Exception):
     pass
 
 
+def _processes(*_: object) -> list[SimpleNamespace]:
+    listed = json.loads(Path(name).read_text()) if (name := os.environ.get("STAND_IN_PROCESSES")) else {}
+    return [SimpleNamespace(pid=int(pid), usedGpuMemory=held, smUtil=load) for pid, (held, load) in listed.items()]
+
+
 def __getattr__(name: str) -> Any:
+    if name in ("nvmlDeviceGetComputeRunningProcesses", "nvmlDeviceGetProcessUtilization"):
+        return _processes
     if name not in _ANSWERS:
         raise AttributeError(name)
     return lambda *_: _ANSWERS[name]

@@ -6,20 +6,18 @@ import socket
 import ssl
 import sys
 
-import msgspec
 import psutil
 import pytest
 
 import neargpu
-from neargpu.client.dial import dial, upgrade
 from neargpu.protocol import control as api
-from neargpu.protocol.frames import CALLS, END, FrameReader, pack
-from neargpu.protocol.lease import Open, Resume, decode_failure
+from neargpu.protocol.frames import CALLS, pack
+from neargpu.protocol.lease import Open, Resume
 from neargpu.protocol.version import VERSIONS, Versions
-from neargpu.store.pairings import Pairings
 from neargpu.store.running import RunningNode
 from neargpu.store.settings import Settings
 from testbed.machine import until
+from testbed.wire import open_lease, reason_for_ending
 
 
 def listening(machine):
@@ -72,16 +70,6 @@ def test_the_control_api_refuses_strangers_and_web_pages(machine, headers):
     assert lender.running()
 
 
-def open_lease(laptop, request, **changes):
-    lender = msgspec.structs.replace(Pairings.load(laptop.home).lenders[0], **changes)
-    connection, _ = dial(lender)
-    try:
-        return connection, upgrade(connection, lender, request, 30)
-    except BaseException:
-        connection.close()
-        raise
-
-
 def test_a_lease_needs_the_token_the_version_and_to_resume_the_secret(pair):
     lender, laptop = pair
     with pytest.raises(neargpu.NotPaired):
@@ -105,11 +93,7 @@ def test_nonsense_ends_that_lease_and_no_other(pair, nonsense):
         connection, _ = open_lease(laptop, Open(VERSIONS, []))
         with connection:
             connection.sendall(nonsense)
-            reader, frame = FrameReader(), None
-            while frame is None or frame[0] != END:
-                if (frame := reader.take()) is None:
-                    reader.filled(connection.recv_into(reader.space()) or pytest.fail("closed with no reason"))
-        assert decode_failure(frame[4]).kind == "LenderLost"
+            assert type(reason_for_ending(connection)) is neargpu.LenderLost
         assert gpu.xp.ones(2).sum() == 2
 
 

@@ -20,24 +20,13 @@ from neargpu.protocol.operations import OPERATIONS, _parse
 from neargpu.store.pairings import Pairings
 from testbed.machine import until
 from testbed.proxy import Proxy
+from testbed.workers import Rig, is_gone, keep_busy, worker_of
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs Unix signals and fork")
 
 
 def singular(gpu):
     return gpu.xp.linalg.inv(gpu.xp.zeros((2, 2)))
-
-
-def worker_of(lender):
-    return psutil.Process(lender.ask(api.GetStatus()).leases[-1].pid)
-
-
-def keep_busy(gpu):
-    """Queue minutes of work."""
-    a = gpu.xp.eye(1500)
-    for _ in range(2000):
-        a = a @ a
-    return a
 
 
 def test_an_error_surfaces_at_the_next_wait_and_names_its_call(gpu):
@@ -235,9 +224,8 @@ def test_a_lease_outlives_connections_cut_in_mid_transfer(pair):
         (lambda lender: lender.cli("end", lender.json("status")["leases"][0]["id"]), "ended this lease"),
         (lambda lender: lender.cli("unpair", lender.json("status")["leases"][0]["peer"]), "no longer paired"),
         (lambda lender: lender.node.kill(), "stopped sharing or shut down"),
-        (lambda lender: worker_of(lender).kill(), "worker on .* stopped"),
     ],
-    ids=["unshare", "quit", "end", "unpair", "node killed", "worker killed"],
+    ids=["unshare", "quit", "end", "unpair", "node killed"],
 )
 def test_a_lender_that_goes_away_in_mid_call_raises_lender_lost_and_leaves_no_worker(pair, event, says):
     lender, laptop = pair
@@ -249,29 +237,16 @@ def test_a_lender_that_goes_away_in_mid_call_raises_lender_lost_and_leaves_no_wo
                 result.get()
         happening.result()
     assert lender.name in str(raised.value)
-    until(lambda: not worker.is_running() or worker.status() == psutil.STATUS_ZOMBIE)
+    until(lambda: is_gone(worker))
 
 
-def test_a_frozen_lender_is_lost_after_the_grace_period_and_a_long_call_is_not(pair):
-    lender, laptop = pair
-    with laptop.borrow(grace=1) as gpu:
-        worker, one = worker_of(lender), gpu.xp.ones(1)
-        worker.suspend()  # to the borrower, a call that takes longer than the grace period
-        threading.Timer(4, worker.resume).start()
-        assert one.item() == 1
-        psutil.Process(lender.node.pid).suspend()
-        with pytest.raises(neargpu.LenderLost, match="has not answered"):
-            one.item()
-
-
-def test_a_killed_borrower_leaves_no_worker(pair):
-    lender, laptop = pair
-    program = laptop.spawn(sys.executable, "-c", "import neargpu; neargpu.borrow(); print(flush=True); input()")
-    program.stdout.readline()
-    worker = worker_of(lender)
-    program.kill()
-    until(lambda: not worker.is_running())
-    assert lender.ask(api.GetStatus()).leases == []
+@posix
+def test_a_call_far_longer_than_the_grace_period_is_not_a_dead_lender(machine, capsys):
+    rig, laptop = Rig(machine("den", start=False)), machine("laptop")
+    laptop.attach_to(rig.machine.start("--port", "0"))
+    with laptop.borrow(grace=0) as gpu:  # the call holds the GIL, as some kernels do
+        assert rig.intrude(gpu, "import ctypes; result = ctypes.PyDLL(None).sleep(4)") == 0
+    assert capsys.readouterr().err == ""
 
 
 def test_unpairing_on_the_borrower_ends_its_leases_and_the_lenders_record(pair):

@@ -1,15 +1,17 @@
 import asyncio
+import os
 from types import SimpleNamespace
 
 import pynvml
 import pytest
 
 from neargpu.broker.interpreter import Interpreter
+from neargpu.broker.variables import worker_variables
 from neargpu.devices.builds import suitable
 from neargpu.devices.inventory import Inventory
 from neargpu.devices.nvidia import NvidiaGpus
 from neargpu.protocol import control as api
-from neargpu.protocol.devices import Device
+from neargpu.protocol.devices import Device, find_device
 from neargpu.protocol.workers import Engines
 from neargpu.system import has_nvidia_card
 
@@ -24,6 +26,9 @@ ANSWERS = {
     "nvmlDeviceGetMemoryInfo": lambda handle: SimpleNamespace(total=1000, free=400),
     "nvmlDeviceGetUtilizationRates": lambda handle: SimpleNamespace(gpu=0),
     "nvmlDeviceGetTemperature": lambda handle, sensor: 54,
+    "nvmlDeviceGetMigMode": lambda handle: not_supported(),
+    "nvmlDeviceGetComputeRunningProcesses": lambda handle: [],
+    "nvmlDeviceGetMPSComputeRunningProcesses": lambda handle: [],
 }
 WHOLE = {"name": "Test card", "memory_total": 1000, "memory_free": 400, "utilization": 0.0, "temperature": 54}
 
@@ -52,6 +57,45 @@ def not_supported(*args):
 def test_a_missing_field_is_unknown_and_costs_no_other(nvml, query, lost):
     nvml(query, not_supported)
     assert NvidiaGpus().read() == [Device(id=f"cuda:{n}", kind="cuda", uuid=f"GPU-{n}", **WHOLE | lost) for n in (0, 1)]
+
+
+def test_mig_instances_are_devices_in_place_of_their_gpu(nvml):
+    def instance(gpu, slot):
+        return f"{gpu}/{slot}" if gpu == 0 and slot in (0, 2) else not_supported()
+
+    nvml("nvmlDeviceGetMigMode", lambda handle: [1, 1])
+    nvml("nvmlDeviceGetMaxMigDeviceCount", lambda handle: 7)
+    nvml("nvmlDeviceGetMigDeviceHandleByIndex", instance)
+    nvml("nvmlDeviceGetUUID", lambda handle: f"{'MIG' if '/' in str(handle) else 'GPU'}-{handle}")
+    nvml("nvmlDeviceGetUtilizationRates", not_supported)
+    inventory = Inventory()
+    inventory.set_engines(Engines({"cuda": ["arrays"], "cpu": ["arrays"]}, {}))
+    first, second, empty, _ = devices = asyncio.run(inventory.devices())
+    assert [(each.id, each.uuid, each.engines) for each in (first, second, empty)] == [
+        ("cuda:0.0", "MIG-0/0", ["arrays"]),
+        ("cuda:0.2", "MIG-0/2", ["arrays"]),
+        ("cuda:1", "GPU-1", []),
+    ]
+    assert (second.utilization, second.temperature) == (None, 54) and "has no instances" in empty.problem
+    assert find_device(devices, "0.2") is second and inventory.builds_for(second) == inventory.builds_for(empty)
+    assert worker_variables({}, second)["CUDA_VISIBLE_DEVICES"] == "MIG-0/2"
+    nvml("nvmlDeviceGetComputeRunningProcesses", lambda handle: [SimpleNamespace(pid=os.getpid())] * (handle == "0/2"))
+    assert [inventory.owner_uses(each.uuid, []) for each in (first, second)] == [False, True]
+
+
+def test_the_owners_load_is_that_of_every_program_but_ours(nvml):
+    def sample(pid, load):
+        return SimpleNamespace(pid=pid, smUtil=load)
+
+    def nobody(*args):
+        raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_FOUND)
+
+    gpus, owner, worker, elsewhere = NvidiaGpus(), os.getppid(), os.getpid(), 2**22 + 1
+    gpus.read()
+    samples = [sample(owner, 30), sample(owner, 10), sample(worker, 60), sample(elsewhere, 50), sample(0, 0)]
+    for answer, load in ((lambda *_: samples, 30), (nobody, 0), (not_supported, None)):
+        nvml("nvmlDeviceGetProcessUtilization", answer)
+        assert gpus.load_beside("GPU-0", {worker}) == load
 
 
 def test_a_gpu_that_fell_off_the_bus_hides_no_other(nvml):

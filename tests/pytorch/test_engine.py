@@ -20,7 +20,7 @@ from neargpu.protocol.torch_operations import OPERATORS
 from neargpu.worker import probe
 from neargpu.worker.session import Session
 from neargpu.worker.start import start_engine
-from testbed.workers import unlimited
+from testbed.workers import lone_budget
 
 PAIR = Spec("float32", (2,), (1,))
 ONES = torch.ones(2).numpy().tobytes()
@@ -35,7 +35,7 @@ def start():
     """An engine sets these for its thread."""
     with torch.enable_grad(), torch.autograd.set_multithreading_enabled(True):
         yield lambda kind: Session(
-            functools.partial(start_engine, "den", Device(id=kind, name="", kind=kind)), "den", unlimited()
+            functools.partial(start_engine, "den", Device(id=kind, name="", kind=kind)), "den", lone_budget()
         )
 
 

@@ -11,7 +11,7 @@ from neargpu.protocol.errors import ProtocolError
 from neargpu.protocol.lease import Call, Define, Fetch, Spec, Upload
 from neargpu.worker.session import Session
 from neargpu.worker.start import start_engine
-from testbed.workers import unlimited
+from testbed.workers import lone_budget
 
 PAIR = Spec("float64", (2,))
 
@@ -20,7 +20,7 @@ PAIR = Spec("float64", (2,))
 def session():
     with np.errstate():
         session = Session(
-            functools.partial(start_engine, "den", Device(id="cpu", name="CPU", kind="cpu")), "den", unlimited()
+            functools.partial(start_engine, "den", Device(id="cpu", name="CPU", kind="cpu")), "den", lone_budget()
         )
         session.execute([Upload(1, "arrays", PAIR, np.ones(2).tobytes())])
         yield session

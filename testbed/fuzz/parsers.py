@@ -1,0 +1,169 @@
+"""Each parser as a function of raw bytes, with valid samples to start from. Only a NearGPU error may come out."""
+
+import base64
+import contextlib
+import zlib
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+from hypothesis import strategies as st
+from zeroconf import DNSCache, DNSIncoming, DNSOutgoing
+from zeroconf import Error as ZeroconfError
+from zeroconf.asyncio import AsyncServiceInfo
+
+from neargpu.discovery import mdns
+from neargpu.protocol import frames, lease, pairing, probes
+from neargpu.protocol.addresses import Address
+from neargpu.protocol.codec import encode
+from neargpu.protocol.devices import Device
+from neargpu.protocol.errors import Error, Failure
+from neargpu.protocol.invitation import Invitation, parse_invitation
+from neargpu.protocol.limits import MAX_ADDRESSES, MAX_NAME, MAX_PAYLOAD
+from neargpu.protocol.version import VERSIONS
+
+_FINGERPRINT = "ab" * 32
+_INSTANCE = f"den (abababab).{mdns.SERVICE}"
+_DEVICE = Device(id="cpu", name="CPU", kind="cpu", memory_total=2**30)
+_PAIR = lease.Spec("float64", (2,))
+_COMMANDS: list[lease.Command] = [
+    lease.Upload(1, "arrays", _PAIR, bytes(16)),
+    lease.Define(0, "arrays", "add", [[0], [1]], {}, [_PAIR], []),
+    lease.Call(0, [1], [2.5], 2),
+    lease.Free([1]),
+]
+
+
+def _plain(text: str) -> None:
+    assert not any(letter < " " or "\x7f" <= letter <= "\x9f" for letter in text), repr(text)
+    text.encode()
+
+
+def _frames(data: bytes) -> None:
+    decoders: dict[int, Callable[[memoryview], object]] = {
+        frames.CALLS: lease.decode_commands,
+        frames.REQUEST: lease.decode_request,
+        frames.REPLY: lease.decode_reply,
+        frames.END: lambda payload: _plain(str(lease.decode_failure(payload).error())),
+    }
+    reader = frames.FrameReader()
+    for start in range(0, len(data), 37):
+        piece = data[start : start + 37]
+        reader.space()[: len(piece)] = piece
+        reader.filled(len(piece))
+        while frame := reader.take():
+            assert len(frame[4]) <= MAX_PAYLOAD
+            with contextlib.suppress(Error):
+                decoders.get(frame[0], len)(frame[4])
+
+
+def _handshake(data: bytes) -> None:
+    for shape in (lease.Introduction, lease.Open, lease.Opened):
+        for text in (base64.b64encode(data).decode(), data.decode("latin-1")):
+            with contextlib.suppress(Error):
+                lease.from_header(text, shape)
+
+
+def _probes(data: bytes) -> None:
+    for decode in (probes.decode_greeting, probes.decode_question):
+        with contextlib.suppress(Error):
+            decode(data)
+    offer = probes.decode_offer(data)
+    for text in (*(device.name + device.id for device in offer.devices), *map(str, offer.addresses)):
+        _plain(text)
+
+
+def _pairing(data: bytes) -> None:
+    """Messages lie between bytes of 0xC1, which MessagePack never uses as a marker. No person acts."""
+    lender = pairing.LenderSide("den", _FINGERPRINT, lambda _: pairing.parse_code("no invitation is open"))
+    for side in (lender, pairing.BorrowerSide("laptop", _FINGERPRINT)):
+        for payload in data.split(b"\xc1"):
+            with contextlib.suppress(Error):
+                side.receive(pairing.decode_message(payload))
+        assert not side.trusted and side.token is None
+
+
+def _invitation(data: bytes) -> None:
+    with contextlib.suppress(Error):
+        parse_invitation(data.decode(errors="replace"))
+    # With a right checksum, which chance would never find.
+    body = base64.b32encode(data + zlib.crc32(data).to_bytes(4, "big")).decode().rstrip("=")
+    invitation = parse_invitation(f"neargpu1-{body}")
+    assert parse_invitation(str(invitation)) == invitation
+    _plain("".join(map(str, invitation.addresses)))
+
+
+def _announcement(data: bytes) -> None:
+    packet, cache = DNSIncoming(data), DNSCache()
+    records = packet.answers() if packet.valid else []
+    cache.async_add_records(records)
+    for instance in {_INSTANCE, *(record.name for record in records)}:
+        with contextlib.suppress(ZeroconfError):
+            info = AsyncServiceInfo(mdns.SERVICE, instance)
+            info.load_from_cache(msgspec.defstruct("Holder", ["cache"])(cache))
+            heard = mdns._announcement(instance, info)
+            assert len(heard.addresses) <= MAX_ADDRESSES and len(heard.name) <= MAX_NAME
+            _plain(heard.name + heard.id + heard.platform + "".join(map(str, heard.addresses)))
+
+
+def announcing(node_id: str = _FINGERPRINT[:16], port: int = 24816) -> bytes:
+    info, packet = mdns._service_info(node_id, "den", port, ["127.0.0.1"]), DNSOutgoing(0x8400)
+    for record in (info.dns_pointer(), info.dns_service(), info.dns_text(), *info.dns_addresses()):
+        packet.add_answer_at_time(record, 0)
+    return packet.packets()[0]
+
+
+def _joined(*messages: Any) -> bytes:
+    return b"\xc1".join(map(encode, messages))
+
+
+PARSERS: dict[str, tuple[Callable[[bytes], None], list[bytes]]] = {
+    "frames": (
+        _frames,
+        [
+            frames.pack(frames.CALLS, 1, payload=encode(_COMMANDS)) + frames.pack(frames.PING),
+            frames.pack(frames.REQUEST, 1, payload=encode(lease.Request(1, _COMMANDS, lease.Fetch(2, "arrays")))),
+            frames.pack(frames.REPLY, 1, payload=encode(lease.Reply(1, results=[_PAIR], data=bytes(16)))),
+            frames.pack(frames.END, payload=encode(Failure("OperationFailed", "It failed.", "AxisError"))),
+        ],
+    ),
+    "handshake": (
+        _handshake,
+        [
+            encode(lease.Open(VERSIONS, ["resume"], "cpu", resume=lease.Resume("a", bytes(32), 0))),
+            encode(lease.Opened(1, ["resume"], "a", bytes(32), 0, _DEVICE)),
+        ],
+    ),
+    "probes": (
+        _probes,
+        [encode(probes.Describe(bytes(32))), encode(probes.Offer([_DEVICE], True, [Address("127.0.0.1")]))],
+    ),
+    "pairing": (
+        _pairing,
+        [
+            _joined(pairing.Hello(VERSIONS, "a"), pairing.Nonce(bytes(32)), pairing.Confirm(), pairing.Acknowledge()),
+            _joined(pairing.Commit(1, "a", bytes(32)), pairing.Reveal(bytes(32)), pairing.Grant("a", bytes(32))),
+            _joined(pairing.Hello(VERSIONS, "a", bytes(16)), pairing.Abort(Failure("Busy", "Later."))),
+        ],
+    ),
+    "invitation": (_invitation, [encode(Invitation(bytes(32), bytes(16), [Address("127.0.0.1")]))]),
+    "announcement": (_announcement, [announcing()]),
+}
+
+
+def parse(name: str, data: bytes) -> None:
+    with contextlib.suppress(Error):
+        PARSERS[name][0](data)
+
+
+@st.composite
+def damaged(draw: st.DrawFn, name: str) -> bytes:
+    """A valid sample with a few bytes overwritten, put in or taken out."""
+    data = bytearray(draw(st.sampled_from(PARSERS[name][1])))
+    for _ in range(draw(st.integers(0, 4))):
+        at = draw(st.integers(0, len(data)))
+        if draw(st.booleans()):
+            data[at : at + 1] = draw(st.binary(min_size=1, max_size=1))
+        else:
+            data[at : at + draw(st.integers(0, 8))] = draw(st.binary(max_size=8) | st.just(b"\x91" * 5000))
+    return bytes(data)

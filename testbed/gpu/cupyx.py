@@ -1,0 +1,5 @@
+"""See cupy/, beside this."""
+
+
+def seterr(**_: str) -> None:
+    pass

@@ -1,0 +1,213 @@
+"""The owner's terms: one memory budget, a number of programs, coming first, and the record of it all."""
+
+import contextlib
+import os
+import shutil
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+
+import neargpu
+from neargpu.broker.budget import Budget
+from neargpu.protocol import control as api
+from neargpu.protocol.devices import Device
+from neargpu.protocol.limits import CONTEXT_BYTES, WORKER_HOST_BYTES
+from neargpu.protocol.terms import Terms
+from testbed.machine import until
+from testbed.workers import Rig, is_gone, worker_of
+
+MB = 2**20
+
+linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's limits and the sandbox")
+
+
+def fits(gpu, megabytes):
+    """Return an array of that size, or None."""
+    with contextlib.suppress(neargpu.OutOfMemory):
+        array = gpu.xp.ones(megabytes * MB, "uint8")
+        gpu.synchronize()
+        return [array]
+    return None
+
+
+@pytest.fixture
+def rigged(machine):
+    rig, laptop = Rig(machine("den", start=False)), machine("laptop")
+    laptop.attach_to(rig.machine.start("--port", "0"), "cuda:0")
+    return rig, laptop
+
+
+def test_one_budget_holds_across_leases_and_follows_the_owners_changes(pair):
+    den, laptop = pair
+    with laptop.borrow() as first, laptop.borrow() as second:
+        den.ask(api.Share("cpu", "100M"))
+        held = fits(first, 60)
+        with pytest.raises(neargpu.OutOfMemory, match=r"needs 60 MB. Of the 100 MB .* 6\d\.\d MB goes to other"):
+            second.xp.ones(60 * MB, "uint8").get()
+        assert fits(second, 30)
+        den.ask(api.Share("cpu", "20M"))
+        second.synchronize()
+        assert not fits(first, 10) and not fits(second, 10) and held[0].max() == 1
+        den.ask(api.Share("cpu", "100M"))
+        held.clear()
+        first.synchronize()
+        held = fits(second, 90)
+        assert held
+        second.close()
+        until(lambda: fits(first, 90))
+
+
+@linux
+def test_a_temporary_past_the_cap_on_main_memory_is_out_of_memory_and_the_lease_goes_on(pair):
+    den, laptop = pair
+    den.ask(api.Share("cpu", "64M"))
+    with laptop.borrow() as gpu:
+        one = gpu.xp.ones(1)
+        copies = (WORKER_HOST_BYTES + 2**31 + 2**27 * os.cpu_count()) // 8
+        with pytest.raises(neargpu.OutOfMemory, match="median"):
+            gpu.xp.median(gpu.xp.broadcast_to(one, (copies,))).item()  # which sorts a copy
+        assert gpu.xp.median(gpu.xp.broadcast_to(one, (1000,))) == 1
+
+
+def test_contexts_and_caches_count_against_a_gpus_budget(rigged):
+    rig, laptop = rigged
+    with pytest.raises(neargpu.BadInput, match="context alone takes about 512 MB"):
+        rig.machine.ask(api.Share("cuda:0", "400M"))
+    rig.machine.ask(api.Share("cuda:0", str(2 * CONTEXT_BYTES + 100 * MB)))
+    with laptop.borrow() as first, laptop.borrow() as second:
+        with pytest.raises(neargpu.OutOfMemory, match="no room for a GPU context"), laptop.borrow():
+            pass
+        assert not fits(first, 110)
+        held = fits(first, 70)
+        assert held and not fits(second, 70)
+        cap = rig.intrude(second, "import cupy; result = cupy.get_default_memory_pool().limit")
+        assert 0 < cap <= 30 * MB
+        held.clear()  # into its pool's cache, which it empties once it is idle
+        until(lambda: fits(second, 70))
+
+
+def test_what_the_driver_measures_is_charged_and_a_worker_that_lies_is_ended(rigged):
+    rig, laptop = rigged
+    rig.machine.ask(api.Share("cuda:0", "2G"))
+    with laptop.borrow() as liar, laptop.borrow() as honest:
+        worker = worker_of(rig.machine, liar)
+        rig.report({worker.pid: (1500 * MB, 0)})
+        until(lambda: not fits(honest, 50) or not fits(honest, 100))
+        rig.report({worker.pid: (4000 * MB, 0)})
+        until(lambda: is_gone(worker))
+        with pytest.raises(neargpu.LenderLost, match=r"took 3\.9 GB of the GPU's memory"):
+            liar.synchronize()
+        until(lambda: fits(honest, 100))
+
+
+def test_a_gpus_workers_share_one_allowance_of_main_memory():
+    budget = Budget(Device(id="cuda:0", name="", kind="cuda"), Terms(host_memory_limit=4096 * MB))
+    first, second = budget.open("den"), budget.open("den")
+    first.host = WORKER_HOST_BYTES + 3072 * MB
+    assert budget.host_allowance(second) == WORKER_HOST_BYTES + 1024 * MB and not budget.excess(first)
+    second.host = WORKER_HOST_BYTES + 2048 * MB
+    assert budget.excess(second) == "3 GB of main memory"
+
+
+def test_an_error_that_cannot_be_cleared_ends_that_lease_alone_with_its_cause(rigged):
+    rig, laptop = rigged
+    with laptop.borrow() as gpu, laptop.borrow() as other:
+        with pytest.raises(neargpu.OperationFailed, match="invalid argument"):
+            rig.intrude(gpu, "raise RuntimeError('cudaErrorInvalidValue: invalid argument')")
+        with pytest.raises(
+            neargpu.LenderLost, match=r"cannot be cleared \(cudaErrorAssert: device-side assert.*--sync"
+        ):
+            rig.intrude(gpu, "import cupy; cupy.faults.append('cudaErrorAssert: device-side assert triggered')")
+        assert other.xp.ones(2).sum() == 2
+
+
+def test_one_program_too_many_hears_busy_and_the_record_says_who_borrowed(pair):
+    den, laptop = pair
+    assert "2 programs at a time" in den.cli("share", "cpu", "--leases", " 2")
+    with laptop.borrow() as first:
+        with laptop.borrow() as second:
+            worker_of(den, first).suspend()  # and nobody queues behind it
+            with pytest.raises(neargpu.Busy, match=r"is busy: .* its owner allows 2 at a time"), laptop.borrow():
+                pass
+            assert second.xp.ones(2).sum() == 2
+        with laptop.borrow():
+            den.node.kill()
+            den.node.wait()
+    with (den.home / "loans.jsonl").open("a") as record:
+        record.write('\n{"version": 1, "lease": "cut sh')
+    loans = den.json("log")
+    assert [loan["outcome"] for loan in loans] == [
+        "Its end was not recorded",
+        "The borrower closed this lease",
+        "Its end was not recorded",
+    ]
+    assert {(loan["peer"], loan["device"]) for loan in loans} == {(laptop.name, "cpu")}
+    assert loans[2]["started"] < loans[1]["started"] < loans[1]["ended"] < loans[0]["started"]
+    assert len(den.cli("log", "-n", "2").splitlines()) == 3
+    assert den.json("status")["shared"][0]["terms"]["leases"] == 2
+
+
+@pytest.mark.parametrize(
+    ("terms", "says"),
+    [
+        ({"leases": "0"}, "from 1 to 64"),
+        ({"leases": "many"}, "not a number of programs"),
+        ({"host_memory": "1G"}, "only main memory"),
+        ({"compute": "50%"}, "Only NVIDIA's MPS"),
+        ({"compute": "150"}, "from 1 to 100"),
+    ],
+)
+def test_terms_that_cannot_hold_are_refused_and_change_nothing(laptop, terms, says):
+    before = [device.terms for device in laptop.lender.ask(api.GetGpus())]
+    with pytest.raises(neargpu.BadInput, match=says):
+        laptop.lender.ask(api.Share("cpu", "1G", **terms))
+    assert [device.terms for device in laptop.lender.ask(api.GetGpus())] == before
+
+
+def test_lending_pauses_while_the_owner_uses_the_gpu_and_then_goes_on(rigged, capsys):
+    rig, laptop = rigged
+    den = rig.machine
+    assert "paused while you use it" in den.cli("share", "cuda:0", "--pause")
+    with laptop.borrow(grace=0) as gpu, ThreadPoolExecutor(1) as other:
+        worker, ones = worker_of(den), gpu.xp.ones(3)
+        rig.report({worker.pid: (0, 99), os.getpid(): (0, 3)})  # the borrower's own work, and a desktop
+        with pytest.raises(TimeoutError):
+            until(lambda: den.ask(api.GetStatus()).shared[0].paused, timeout=1.5)
+        rig.report({os.getpid(): (0, 80)})
+        until(lambda: worker.status() == psutil.STATUS_STOPPED)
+        total = other.submit(lambda: ones.sum().item())
+        with pytest.raises(neargpu.Busy, match="its owner is using"), laptop.borrow():
+            pass
+        until(lambda: [each.state for each in laptop.ask(api.GetSnapshot()).activity] == ["paused"])
+        assert den.ask(api.GetStatus()).leases[0].state == "paused" and not total.done()
+        rig.report({})
+        assert total.result() == 3
+    assert f"The owner of {den.name} is using the device" in capsys.readouterr().err
+
+
+@linux
+def test_under_mps_the_owner_is_told_and_the_limits_are_passed_on(machine, tmp_path):
+    rig, laptop, pipes = Rig(machine("den", start=False)), machine("laptop"), tmp_path / "pipes"
+    den = rig.machine
+    den.variables["CUDA_MPS_PIPE_DIRECTORY"] = str(pipes)
+    pipes.mkdir()
+    daemon = den.spawn(shutil.copy(shutil.which("cat"), pipes / "nvidia-cuda-mps-control"))
+    (pipes / "nvidia-cuda-mps-control.pid").write_text(f"{daemon.pid}\n")
+    assert "MPS is running" in den.start("--port", "0").attempt("share", "cuda:0").stderr
+    laptop.attach_to(den, "cuda:0")
+    den.cli("share", "cuda:0", "--memory", "2", "GB", "--compute", "40", "%")
+
+    def passed():
+        with laptop.borrow():
+            return {name: value for name, value in worker_of(den).environ().items() if "MPS" in name}
+
+    assert passed() == {
+        "CUDA_MPS_PIPE_DIRECTORY": str(pipes),
+        "CUDA_MPS_PINNED_DEVICE_MEM_LIMIT": "0=2048M",
+        "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE": "40",
+    }
+    daemon.communicate()
+    until(lambda: not den.ask(api.GetGpus())[0].mps)
+    assert passed() == {} and den.ask(api.GetGpus())[0].sandbox.gaps == []
