@@ -41,6 +41,9 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 STRAY_HOME = tempfile.TemporaryDirectory()
 os.environ["NEARGPU_HOME"] = STRAY_HOME.name  # never the developer's own
+# Each of a thousand processes would otherwise load every certificate authority, and spin a thread for each core.
+os.environ["SSL_CERT_FILE"] = os.path.join(STRAY_HOME.name, "none")  # noqa: PTH118
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 os.environ["QT_QPA_PLATFORM"] = "offscreen"
 os.environ["DBUS_SESSION_BUS_ADDRESS"] = "disabled:"  # no notification reaches the developer's desktop
 for variable in ("DISPLAY", "WAYLAND_DISPLAY"):

@@ -272,8 +272,7 @@ class Lending:
     # What the listener asks of its lender
 
     async def offer(self, paired: bool) -> Offer:
-        devices = [device.offered(paired) for device in await self.shared()]
-        return Offer(devices, paired, self.addresses if paired else [])
+        return Offer(await self.shared(), paired, self.addresses if paired else [])
 
     async def unpair(self, borrower: Borrower) -> None:
         self.leases.end(

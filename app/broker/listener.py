@@ -32,8 +32,9 @@ _PROBE_SILENCE_S = 30.0
 _HANG_UP_S = 0.3
 
 # aiohttp logs a traceback for each malformed request, with which a stranger could fill the disk.
+_MALFORMED = HttpProcessingError, UnicodeError
 _http_log = logging.getLogger(f"{__name__}.http")
-_http_log.addFilter(lambda record: not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError)))
+_http_log.addFilter(lambda record: not (record.exc_info and isinstance(record.exc_info[1], _MALFORMED)))
 _http_log.setLevel(logging.ERROR)
 
 

@@ -6,7 +6,7 @@ from ..client.dial import identity_changed
 from ..discovery.neighbourhood import Neighbour, Neighbourhood
 from ..protocol.addresses import Address, address_or_none, ambiguous, matching
 from ..protocol.control import Peer
-from ..protocol.errors import Error, UnknownPeer, Unreachable
+from ..protocol.errors import Busy, Error, UnknownPeer, Unreachable
 from ..protocol.limits import CONNECT_S
 from ..protocol.text import folded, plain_text
 from ..system import firewall_command
@@ -33,6 +33,10 @@ def describe(neighbour: Neighbour, remembered: list[Address]) -> Peer:
     )
 
 
+def crowded(name: str) -> Busy:
+    return Busy(f"{name} has too many connections, or too many from this address. Try again later.")
+
+
 def trouble(neighbour: Neighbour) -> Error | None:
     """Return why a neighbour cannot be used now."""
     if neighbour.route is not None:
@@ -41,6 +45,8 @@ def trouble(neighbour: Neighbour) -> Error | None:
     for route in routes:
         if route.mismatch and route.fault == "not neargpu":
             return route.mismatch
+    if any(route.fault == "busy" for route in routes):
+        return crowded(name)
     if announcement := neighbour.announcement:
         port = announcement.addresses[0].port
         return Unreachable(

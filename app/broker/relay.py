@@ -129,7 +129,7 @@ class Relay:
                     return
                 pinged = pinged or kind == PING
         except ProtocolError as error:
-            self._end(LenderLost(f"{self._lender} ended the lease. {error}"))
+            self._end(LenderLost(f"{self._lender} ended the lease: {error}"))
             return
         # On a slow link a heartbeat waits behind the upload, so bytes that keep arriving are answered too.
         if (
@@ -160,7 +160,7 @@ class Relay:
             while self._can_send() and (frame := reader.take()) is not None:
                 kind, number, _, arrived_ns, payload = frame
                 if kind == END:
-                    self._end(LenderLost(f"{self._lender} ended the lease. {last_word(payload)}"))
+                    self._end(LenderLost(f"{self._lender} ended the lease: {last_word(payload)}"))
                     return
                 if kind not in (REPLY, CHUNK):
                     if kind != ACK or self.memory_told.is_set():
@@ -171,7 +171,7 @@ class Relay:
                 held_ns = max(0, perf_counter_ns() - arrived_ns) if kind == REPLY else 0
                 self._to_borrower(outbox.add(kind, self._acknowledged, held_ns, payload))
         except ProtocolError as error:
-            self._end(LenderLost(f"{self._lender} ended the lease. {error}"))
+            self._end(LenderLost(f"{self._lender} ended the lease: {error}"))
             return
         if self._worker_paused == self._can_send():
             self._worker_paused = not self._worker_paused

@@ -6,6 +6,7 @@ import socket
 import statistics
 import time
 from collections import deque
+from http import HTTPStatus
 from typing import Literal, Protocol
 
 from ..protocol.addresses import Address
@@ -17,7 +18,7 @@ from ..protocol.version import VERSIONS, agree
 from .contact import LINK_FAULTS, PROBE_PATH, Conversation, contact
 from .interfaces import interfaces
 
-Fault = Literal["refused", "silent", "no such host", "not neargpu"]
+Fault = Literal["refused", "silent", "no such host", "not neargpu", "busy"]
 
 _ECHOES = 5  # in a row, each round
 _LATENCY_WINDOW_S = 10.0
@@ -149,6 +150,8 @@ async def _echo(conversation: Conversation, padding: bytes) -> float:
 
 def _classify(error: BaseException) -> Fault:
     cause = getattr(error, "os_error", error)
+    if getattr(error, "status", None) == HTTPStatus.SERVICE_UNAVAILABLE:
+        return "busy"
     if isinstance(cause, socket.gaierror | UnicodeError):
         return "no such host"
     if isinstance(cause, ConnectionError):

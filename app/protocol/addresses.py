@@ -18,7 +18,7 @@ _SHORTEST_ID = 6
 
 
 class Address(msgspec.Struct, frozen=True, array_like=True):
-    host: Annotated[str, msgspec.Meta(min_length=1, max_length=253)]
+    host: Annotated[str, msgspec.Meta(pattern=r"^[\w.:%-]+\Z", max_length=253)]  # peers send them, and people see them
     port: Annotated[int, msgspec.Meta(ge=1, le=65535)] = DEFAULT_PORT
 
     def __str__(self) -> str:

@@ -36,6 +36,7 @@ class Device(msgspec.Struct, kw_only=True):
 
     def __post_init__(self) -> None:
         self.id, self.name, self.kind = plain_text(self.id), plain_text(self.name), plain_text(self.kind)
+        self.uuid = self.uuid and plain_text(self.uuid, 200)
         self.engines = [plain_text(engine) for engine in self.engines]
 
     def offered(self, paired: bool) -> "Device":

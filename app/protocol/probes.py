@@ -41,6 +41,9 @@ class Offer(msgspec.Struct):
     paired: bool
     addresses: Annotated[list[Address], msgspec.Meta(max_length=MAX_ADDRESSES)]  # empty until paired
 
+    def __post_init__(self) -> None:
+        self.devices = [device.offered(self.paired) for device in self.devices]  # nothing else is a lender's to say
+
 
 Question = Echo | Describe | Forget
 decode_greeting: Decoder[Greeting] = Decoder(Greeting)

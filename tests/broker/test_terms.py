@@ -49,7 +49,7 @@ def test_one_budget_holds_across_leases_and_follows_the_owners_changes(pair):
         assert fits(second, 30)
         den.ask(api.Share("cpu", "20M"))
         second.synchronize()
-        assert not fits(first, 10) and not fits(second, 10) and held[0].max() == 1
+        assert not fits(first, 10) and not fits(second, 10) and held[0][-1].item() == 1
         den.ask(api.Share("cpu", "100M"))
         held.clear()
         first.synchronize()

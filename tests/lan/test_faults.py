@@ -23,17 +23,22 @@ NEVER = 600
 
 TRAINS = """
 import torch
-torch.manual_seed(0)
-model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.Dropout(), torch.nn.Linear(64, 1)).cuda()
-optimizer = torch.optim.AdamW(model.parameters())
-for step in range(300):
-    batch = torch.randn(256, 64).cuda()
-    optimizer.zero_grad()
-    loss = (model(batch) - batch[:, :1]).square().mean()
-    loss.backward()
-    optimizer.step()
-    if step % 10 == 0:
-        print(loss.item().hex(), flush=True)
+
+def losses():
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.Dropout(), torch.nn.Linear(64, 1)).cuda()
+    optimizer = torch.optim.AdamW(model.parameters())
+    for _ in range(100):
+        batch = torch.randn(256, 64).cuda()
+        optimizer.zero_grad()
+        loss = (model(batch) - batch[:, :1]).square().mean()
+        loss.backward()
+        optimizer.step()
+        yield loss.detach()
+
+for _ in range(2):
+    print(*(loss.item().hex() for loss in list(losses())), flush=True)
+    input()
 """
 
 
@@ -90,14 +95,16 @@ def test_training_through_a_cut_and_a_new_address_ends_with_the_same_losses(host
     pytest.importorskip("torch")
     den, laptop = hosts
     (script := tmp_path / "train.py").write_text(TRAINS)
-    undisturbed = laptop.cli("run", script).splitlines(keepends=True)
     run = laptop.spawn(*NEARGPU, "run", script)
-    losses = [run.stdout.readline() for _ in range(3)]
+    undisturbed, before = run.stdout.readline(), received(den)
+    laptop.shape("20mbit")  # so that its 6.5 MB of batches take seconds
+    print(file=run.stdin, flush=True)
+    until(lambda: received(den) > before + 1e6)
     laptop.namespace.run("ip address flush dev eth0")
-    assert "reconnecting" in run.stderr.readline()
+    assert "reconnecting" in run.stderr.readline() and received(den) < before + 6e6
     laptop.namespace.run("ip address add 10.77.0.99/24 dev eth0")
-    assert losses + run.stdout.readlines() == undisturbed and len(set(undisturbed)) == 30
-    assert run.wait() == 0 and len(den.ask(api.GetLoans())) == 2
+    assert run.communicate("\n")[0] == undisturbed and len(set(undisturbed.split())) == 100
+    assert run.returncode == 0 and len(den.ask(api.GetLoans())) == 1
 
 
 def test_a_link_that_stays_down_ends_the_lease_at_both_ends(hosts):

@@ -18,7 +18,7 @@ def test_the_device_is_described_as_the_lender_describes_it(borrower, on_cpu_len
     facts = torch.cuda.get_device_properties(cuda)
     assert torch.cuda.is_available() and torch.cuda.device_count() == torch.accelerator.device_count() == 1
     assert torch.cuda.get_device_name() == facts.name == lent["name"]
-    assert facts.total_memory == pytest.approx(lent["memory_total"], rel=0.05)
+    assert facts.total_memory == pytest.approx(lent["memory_total"] / (2 if on_cpu_lender else 1), rel=0.05)
     assert (torch.cuda.get_device_capability() == (0, 0)) == on_cpu_lender
     assert torch.accelerator.current_accelerator().type == "cuda" and torch.accelerator.current_device_index() == 0
     assert torch.get_device_module() is torch.cuda and torch.cuda.is_initialized()

@@ -69,8 +69,8 @@ def test_the_keyboard_reaches_everything_in_reading_order_and_all_has_a_name(dri
         await until(lambda: user.panel.export.isVisible() and user.card(other.name))
         await user.activate()
         own, card, panel = await user.own(), user.card(den.name), user.panel
-        order = [user.window.troubleshoot, user.window.settings, own.action, own.change, user.sidebar.add, card]
-        order += [card.action, panel.drive, panel.copy, panel.export, panel.run]
+        order = [user.window.troubleshoot, user.window.settings, user.sidebar.log, own.action, own.change]
+        order += [user.sidebar.add, card, card.action, panel.drive, panel.copy, panel.export, panel.run]
         order[0].setFocus()
         for widget in [*order[1:], order[0]]:
             user.press("Tab")

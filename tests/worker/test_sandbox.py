@@ -112,7 +112,7 @@ def test_each_denial_from_inside_a_confined_worker(rig, machine, tmp_path, devic
         assert int(status["CapEff"], 16) & ~0b110 == 0
         assert {*worker_of(den).environ()} <= {
             *("PYTHONPATH", "PYTHONUSERBASE", "PYTHONDONTWRITEBYTECODE", "LD_LIBRARY_PATH", "CONDA_PREFIX"),
-            *("CUDA_VISIBLE_DEVICES", "CUDA_PATH", "CUDA_HOME", "OMP_NUM_THREADS"),
+            *("CUDA_VISIBLE_DEVICES", "CUDA_PATH", "CUDA_HOME", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"),
         }
         assert gpu.xp.ones(2).sum() == 2
 
@@ -236,7 +236,8 @@ link = frame.f_locals["connection"]
             rig.intrude(gpu, prelude + act)
         assert type(raised.value) is neargpu.LenderLost and len(str(raised.value)) < 1200
         until(lambda: is_gone(worker))
-        assert other.xp.ones(2).sum() == 2
+        if "truncate" not in act:  # the folder is the pairing's, so that ends all of its leases
+            assert other.xp.ones(2).sum() == 2
     assert "\x1b" not in rig.machine.log.read_text() + str(raised.value)
     assert not any("numpy" in each.path for each in psutil.Process(rig.machine.node.pid).memory_maps())
     until(lambda: not (rig.scratch / "a").exists())

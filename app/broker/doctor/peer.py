@@ -19,6 +19,7 @@ from ...protocol.limits import CONNECT_S
 from ...protocol.text import folded, plain_text, quoted
 from ...store.pairings import Lender
 from ...system import answers_arp, firewall_command
+from ..peers import crowded
 
 _ANNOUNCEMENT_S = 2.0
 _DISCARD_PORT = 9  # hardly ever open, so a machine that is awake refuses it at once
@@ -129,6 +130,8 @@ async def _unreachable(neighbourhood: Neighbourhood, route: Route) -> Finding:
     address = route.address
     if route.mismatch and route.fault == "not neargpu":
         return Finding("wrong-version", "problem", str(route.mismatch))
+    if route.fault == "busy":
+        return Finding("crowded", "problem", str(crowded(f"The machine at {address}")))
     hosts = await _resolve(address.host)
     if not hosts:
         return _no_such_host(address.host)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...protocol.arrays import ENGINE, blocks, bytes_of, wire_dtype
-from ...protocol.errors import Error, OperationFailed, ProtocolError, Unsupported, blended, familiar_type
+from ...protocol.errors import Error, OperationFailed, OutOfMemory, ProtocolError, Unsupported, blended, familiar_type
 from ...protocol.lease import Call, Define, Fetch, Upload
 from ...protocol.limits import INLINE_BYTES, MAX_DIMENSIONS, MAX_RESULTS
 from ...protocol.operations import OPERATIONS, Operation
@@ -124,7 +124,10 @@ class Dispatcher:
         return array
 
     def fetch(self, array: Array, out: np.ndarray[Any, Any] | None = None) -> np.ndarray[Any, Any]:
-        host = np.empty(array.shape, array.dtype) if out is None else out
+        try:
+            host = np.empty(array.shape, array.dtype) if out is None else out
+        except (MemoryError, ValueError):
+            raise OutOfMemory(f"This machine has no room for an array of shape {array.shape}. Fetch a part.") from None
         self.lease.ask(Fetch(array._handle, ENGINE), bytes_of(host))
         return host
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import math
 from collections.abc import Callable
 from operator import call
 from time import perf_counter
@@ -231,7 +232,8 @@ class Link:
         self._memory.safe = min(self._memory.held, memory.held) + memory.free // 2
 
     def _described(self, spec: Spec) -> Layout | None:
-        if spec.dtype and (spec.dtype not in DTYPES_BY_NAME or len(spec.shape) != len(spec.strides)):
+        too_large = math.prod(size or 1 for size in spec.shape) > (2**62 if 0 in spec.shape else OFFSET_MASK)
+        if spec.dtype and (spec.dtype not in DTYPES_BY_NAME or len(spec.shape) != len(spec.strides) or too_large):
             raise ProtocolError(f"{self.lease.lender.name} described a result that is no tensor. Update NearGPU there.")
         return layout_of(DTYPES_BY_NAME[spec.dtype], spec.shape, spec.strides) if spec.dtype else None
 
