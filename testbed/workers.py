@@ -1,6 +1,7 @@
 """Workers for the tests to meddle with: without a broker, on a stand-in GPU, or taken over by a borrower."""
 
 import contextlib
+import errno
 import json
 import os
 import shutil
@@ -43,6 +44,15 @@ def keep_busy(gpu: neargpu.Gpu) -> Any:
     for _ in range(2000):
         a = a @ a
     return a
+
+
+def without_landlock() -> dict[str, Any]:
+    """Return options for starting a node that make its kernel look like one from before Landlock."""
+    import pyseccomp
+
+    calls = pyseccomp.SyscallFilter(pyseccomp.ALLOW)
+    calls.add_rule(pyseccomp.ERRNO(errno.ENOSYS), "landlock_create_ruleset")
+    return {"preexec_fn": calls.load}
 
 
 class Rig:

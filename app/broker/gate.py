@@ -12,6 +12,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from ..protocol.limits import ARRIVAL_S, MAX_ARRIVALS, MAX_PER_ADDRESS
+from .streams import drop
 
 _RETRY_S = 0.1
 
@@ -78,7 +79,7 @@ class Gate:
                     await loop.connect_accepted_socket(Noting, connection, ssl=self._tls)
                     await arrival.admitted.wait()
         finally:
-            if not arrival.admitted.is_set() and isinstance(arrival.transport, asyncio.Transport):
-                arrival.transport.abort()
+            if not arrival.admitted.is_set() and arrival.transport is not None:
+                drop(arrival.transport)
             if arrival in self._arrivals:
                 self._arrivals.remove(arrival)

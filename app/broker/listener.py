@@ -26,7 +26,7 @@ from .admission import Admission
 from .gate import Gate
 from .leases import Lease
 from .relay import Relay
-from .streams import take_over
+from .streams import drop, take_over
 
 _PROBE_SILENCE_S = 30.0
 _HANG_UP_S = 0.3
@@ -125,7 +125,7 @@ class Listener:
         response = web.WebSocketResponse(max_msg_size=MAX_MESSAGE, compress=False, timeout=0.2)
         try:
             await response.prepare(request)
-        except ConnectionError:  # it has hung up already, as when another of our addresses answered first
+        except (ConnectionError, ValueError):  # it has hung up already, or its headers are not text
             raise web.HTTPBadRequest from None
         self._conversations[response] = request.remote
         try:
@@ -142,8 +142,8 @@ class Listener:
         try:
             yield
         finally:
-            if transport is not None and not transport.is_closing():
-                asyncio.get_running_loop().call_later(_HANG_UP_S + HEARTBEAT_S, transport.abort)
+            if transport is not None:
+                asyncio.get_running_loop().call_later(_HANG_UP_S + HEARTBEAT_S, drop, transport)
 
     async def _probe(self, request: web.Request) -> web.StreamResponse:
         async with self._converse(request) as (conversation, response):

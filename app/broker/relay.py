@@ -14,7 +14,7 @@ from ..protocol.errors import Error, Failure, LenderLost, ProtocolError
 from ..protocol.frames import ACK, CHUNK, END, HEADER_BYTES, PAUSED, PING, REPLY, REQUEST, Outbox, pack
 from ..protocol.limits import ACK_EVERY_BYTES, HANG_UP_S, HEARTBEAT_S, MAX_PAYLOAD, SILENCE_S, WINDOW_BYTES
 from ..system import DEAD_PEER_S, notice_dead_peer
-from .streams import FrameStream
+from .streams import FrameStream, drop
 from .workers import last_word
 
 _WORKER_BUFFER = 1024 * 1024  # past this much unread by the worker, acknowledgements are held back
@@ -85,7 +85,7 @@ class Relay:
         if self._link is not None:
             self._gives_up_at = self._loop.time() + self.grace_s
             self._link.release()
-            self._link.transport.abort()
+            drop(self._link.transport)
         if self._expiry is not None:
             self._expiry.cancel()
         self._link, self._resume_after = link, borrower_has
@@ -105,7 +105,7 @@ class Relay:
             link.release()
             if self._resume_after is None:
                 link.transport.write(pack(END, payload=encode(Failure.of(reason))))
-            self._loop.call_later(_LINGER_S if self._resume_after is None else 0, link.transport.abort)
+            self._loop.call_later(_LINGER_S if self._resume_after is None else 0, drop, link.transport)
         return link
 
     def _from_borrower(self) -> None:
@@ -195,7 +195,7 @@ class Relay:
             return
         self._link.transport.write(frame)
         if self._link.transport.get_write_buffer_size() > _MOST_BUFFERED:
-            self._link.transport.abort()  # it acknowledges, or pings, without reading
+            drop(self._link.transport)  # it acknowledges, or pings, without reading
 
     def _acknowledge(self) -> None:
         stalled_ns = self._stalled_ns + (perf_counter_ns() - self._stalled_since if self._stalled_since else 0)

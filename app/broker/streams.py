@@ -15,6 +15,12 @@ def _ignore(*_: object) -> None:
     pass
 
 
+def drop(transport: asyncio.BaseTransport) -> None:
+    """End a connection now, in whatever state it is."""
+    with contextlib.suppress(AttributeError):  # on early 3.11, from a TLS transport that was closed twice
+        cast(asyncio.Transport, transport).abort()
+
+
 class FrameStream(asyncio.BufferedProtocol):
     """Reads straight into a frame buffer. Its user sets the callbacks."""
 
@@ -67,7 +73,7 @@ async def take_over(request: web.Request, headers: dict[str, str], use: Callable
     try:
         await stream.closed.wait()
     finally:
-        transport.abort()
+        drop(transport)
         http.connection_lost(None)
 
 

@@ -5,12 +5,15 @@ import os
 import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 import psutil
 import pytest
 
 import neargpu
 from neargpu.broker.budget import Budget
+from neargpu.devices.cpu import Cpu, _Sample
+from neargpu.devices.nvidia import NvidiaGpus
 from neargpu.protocol import control as api
 from neargpu.protocol.devices import Device
 from neargpu.protocol.limits import CONTEXT_BYTES, WORKER_HOST_BYTES
@@ -211,3 +214,29 @@ def test_under_mps_the_owner_is_told_and_the_limits_are_passed_on(machine, tmp_p
     daemon.communicate()
     until(lambda: not den.ask(api.GetGpus())[0].mps)
     assert passed() == {} and den.ask(api.GetGpus())[0].sandbox.gaps == []
+
+
+def test_on_the_cpu_the_owners_load_leaves_out_our_own_processes(monkeypatch):
+    class Process(NamedTuple):
+        pid: int
+        cpu_times: object
+
+    cpu, moments = Cpu(), iter([(0, 0), (1, 10), (2, 20)])
+    monkeypatch.setattr("neargpu.devices.cpu._sample", lambda: _Sample(0, *next(moments)))
+    loads = [cpu.load_beside([Process(1, lambda used=used: (used, 0))]) for used in (0, 9, 12)]
+    assert loads == [0, 0, 60]
+
+
+@pytest.mark.gpu
+def test_a_real_gpu_stays_within_its_budget_as_its_driver_measures_it(machine):
+    den, laptop = machine("den"), machine("laptop")
+    laptop.attach_to(den, "cuda:0")
+    den.ask(api.Share("cuda:0", "4G"))
+    gpus = NvidiaGpus()
+    before, held = gpus.read()[0].memory_used, []
+    with laptop.borrow() as first, laptop.borrow() as second:
+        for gpu in (first, second) * 20:
+            held += fits(gpu, 200) or []
+        assert 10 <= len(held) <= 20 and gpus.read()[0].memory_used - before <= (4096 + 256) * MB
+        held.clear()
+        until(lambda: fits(second, 1800))

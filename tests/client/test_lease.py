@@ -149,11 +149,9 @@ def test_calls_do_not_wait_even_for_a_frozen_worker_and_go_out_unprompted(pair):
         until(lambda: worker.memory_info().rss < before + 2**27)
 
 
-def test_the_owners_memory_limit_holds_and_the_lease_goes_on(laptop, machine):
-    lender, borrower = machine("den"), machine("laptop")
-    device = laptop.lender.ask(api.GetStatus()).shared[0].id
-    borrower.attach_to(lender, device)
-    lender.cli("share", device, "--memory", "64 MB")
+def test_the_owners_memory_limit_holds_and_the_lease_goes_on(pair):
+    lender, borrower = pair
+    lender.cli("share", "cpu", "--memory", "64 MB")
     with borrower.borrow() as gpu:
         held = gpu.xp.ones(5 * 2**20)
         for too_much in (lambda: held + 1, lambda: gpu.xp.asarray(np.ones(2**22)), lambda: held[::-1][held > 0]):

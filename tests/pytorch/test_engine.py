@@ -5,16 +5,18 @@ import functools
 import sys
 
 import msgspec
+import numpy as np
 import pytest
 import torch
 
 from neargpu.client import trial
 from neargpu.client.lease import Lease
 from neargpu.devices.inventory import Inventory
+from neargpu.protocol.arguments import DTYPE
 from neargpu.protocol.codec import encode
 from neargpu.protocol.control import Trial
 from neargpu.protocol.devices import Device
-from neargpu.protocol.lease import Call, Command, Define, Fetch, Spec, Synchronize, Upload
+from neargpu.protocol.lease import Call, Command, Define, Fetch, Free, Spec, Synchronize, Upload
 from neargpu.protocol.tensors import CONSTANT, HELD, HOST, LIST, TENSOR
 from neargpu.protocol.torch_operations import OPERATORS
 from neargpu.worker import probe
@@ -34,8 +36,8 @@ def tensor(shape=(2,), strides=(1,), dtype="float32"):
 def start():
     """An engine sets these for its thread."""
     with torch.enable_grad(), torch.autograd.set_multithreading_enabled(True):
-        yield lambda kind: Session(
-            functools.partial(start_engine, "den", Device(id=kind, name="", kind=kind)), "den", lone_budget()
+        yield lambda kind, *limit: Session(
+            functools.partial(start_engine, "den", Device(id=kind, name="", kind=kind)), "den", lone_budget(*limit)
         )
 
 
@@ -189,3 +191,19 @@ def test_a_gpu_that_only_pytorch_can_see_is_listed_with_that_engine(monkeypatch)
     apple, cpu = asyncio.run(inventory.devices())[-2:]
     assert (apple.id, apple.engines, apple.memory_total, apple.utilization) == ("mps:0", ["torch"], 1 << 34, None)
     assert cpu.engines == ["arrays", "torch"]
+
+
+def test_both_engines_of_one_lease_draw_on_one_budget(start):
+    with np.errstate():
+        session, kinds = start("cpu", 100), []
+        arrays = Define(0, "arrays", "zeros", [60], {"dtype": [DTYPE, "uint8"]}, [Spec("uint8", (60,))], [])
+        session.execute([arrays, Define(1, "torch", "storage.new", [], {}, [Spec("uint8", (60,), (1,))], [])])
+        for freed, slot in (([], 0), ([], 1), ([1], 1), ([], 0)):
+            session.execute([Free(freed)])
+            failure = session.answer(1, Call(slot, [], [], slot + 1))[0].failure
+            kinds.append(failure and failure.kind)
+    assert kinds == [None, "OutOfMemory", None, "OutOfMemory"]
+
+
+def test_the_trial_passes_on_an_engine_that_computes(start):
+    assert start("cpu").engine("torch").computes()

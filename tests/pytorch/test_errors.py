@@ -227,7 +227,8 @@ def test_ctrl_c_at_any_point_of_a_training_step_is_an_ordinary_exception(borrowe
 def test_a_loop_that_halves_its_batch_carries_on_and_trains_as_if_it_had_never_failed(machine, script, borrower):
     lender, laptop = machine("den"), machine("laptop")
     laptop.attach_to(lender, borrower.device)
-    lender.cli("share", borrower.device, "--memory", "200M")
+    limit = 200 << 20 if borrower.device == "cpu" else 1200 << 20  # a GPU's context counts too
+    lender.cli("share", borrower.device, "--memory", str(limit))
     path = script("""
         import gc, json, torch
         gc.disable()  # what a failed step held must go with its exception
@@ -251,16 +252,25 @@ def test_a_loop_that_halves_its_batch_carries_on_and_trains_as_if_it_had_never_f
         batches, weights = train(1 << 17)
         print(json.dumps([batches, weights == train(batches[0])[1], torch.cuda.mem_get_info()[1]]))
         try:
-            torch.ones(60_000_000).cuda()
+            torch.ones(torch.cuda.mem_get_info()[1] // 3).cuda()
         except torch.OutOfMemoryError:
             print(torch.ones(1).cuda().item())
     """)
     summary, after_upload = laptop.cli("run", path).splitlines()
     batches, same_weights, total = json.loads(summary)
-    assert 1024 <= batches[0] == batches[-1] <= 8192 and same_weights and total == 200 << 20 and after_upload == "1.0"
+    assert 1024 <= batches[0] == batches[-1] <= 8192 * (limit // (200 << 20))
+    assert same_weights and total == limit and after_upload == "1.0"
 
 
 def test_more_than_the_device_has_is_out_of_memory_at_its_line(cuda):
     with pytest.raises(torch.OutOfMemoryError) as raised:
         torch.empty(1 << 39, dtype=torch.uint8, device="cuda")
     assert isinstance(raised.value, neargpu.OutOfMemory) and torch.ones(1, device="cuda").item() == 1
+
+
+@pytest.mark.gpu
+def test_an_index_out_of_range_on_a_real_gpu_ends_the_lease_with_its_cause(machine, script):
+    borrower = machine("laptop")
+    borrower.attach_to(machine("den"), "cuda:0")
+    source = "import torch; torch.ones(2).cuda()[torch.tensor([9]).cuda()].cpu()"
+    assert "cannot be cleared" in borrower.attempt("run", script(source)).stderr

@@ -1,6 +1,7 @@
 """The owner's cards: limits, borrowers, and missing engines."""
 
 import asyncio
+import os
 import sys
 
 import pytest
@@ -11,6 +12,7 @@ from neargpu.store.choices import Choices, StoredShare
 from testbed.machine import until as wait_for
 from testbed.packages import BROKEN_CUPY
 from testbed.user import until
+from testbed.workers import Rig, without_landlock
 
 HOLDS = """
 import neargpu, time
@@ -70,6 +72,51 @@ def test_a_memory_limit_is_checked_enforced_and_kept_for_the_next_share(drive, p
 
     drive(scenario, den)
     drive(next_day, den)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="hides Landlock")
+def test_a_gap_in_the_sandbox_is_asked_about_and_stays_on_the_card(drive, machine):
+    den = machine("den", start=False).start("--port", "0", **without_landlock())
+
+    async def scenario(owner):
+        card = await owner.own()
+        for answer, text in (("cancel", "Cancel"), ("confirm", "Share anyway")):
+            await owner.click(card.action, "Share")
+            dialog = await owner.dialog()
+            assert "Landlock is not available" in dialog.text.text() and not owner.model.sharing
+            await owner.click(getattr(dialog, answer), text)
+        await until(lambda: card.state.text().startswith("Shared") and card.sandbox.isVisible())
+        assert "read and change your files" in card.sandbox.text() and "sandboxed" not in card.state.text()
+
+    drive(scenario, den)
+
+
+def test_the_owner_sets_terms_and_both_windows_show_a_pause_and_the_log_shows_the_lease(drive, machine):
+    rig, laptop = Rig(machine("den", start=False)), machine("laptop")
+    laptop.attach_to(rig.machine.start("--port", "0"), "cuda:0")
+    laptop.spawn(sys.executable, "-c", HOLDS)
+
+    async def scenario(owner, borrower):
+        card = await owner.own("GPU-stand-in")
+        await until(lambda: card.leases.widgets and "sandboxed" in card.state.text())
+        await owner.click(card.change, "Change")
+        dialog = await owner.dialog()
+        dialog.leases.setText("two")
+        await owner.click(dialog.confirm, "Save")
+        await until(lambda: "not a number of programs" in dialog.message.text())
+        dialog.leases.setText("2"), dialog.host.setText("1,5 gb"), dialog.pause.setChecked(True)
+        await owner.click(dialog.confirm, "Save")
+        await until(lambda: card.limit.text() == "1.5 GB of main memory, 2 programs at a time, paused while you use it")
+        rig.report({os.getpid(): (0, 90)})
+        await until(lambda: card.state.text().startswith("Paused") and borrower.card(rig.machine.name))
+        await until(lambda: "Paused while the owner" in borrower.card(rig.machine.name).problem.text())
+        await owner.click(card.action, "Take it back")
+        await until(lambda: not card.leases.widgets)
+        await owner.click(owner.sidebar.log, "Who has borrowed")
+        lines = [line.text() for line in (await owner.dialog()).findChildren(type(card.title))]
+        assert f"{laptop.name} · Stand-in GPU (cuda:0)" in lines and "stopped sharing" in lines[-1]
+
+    drive(scenario, rig.machine, laptop)
 
 
 def test_a_share_that_fails_says_why(drive, machine):

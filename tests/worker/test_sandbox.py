@@ -1,6 +1,5 @@
 """What a borrower who has taken a worker over still cannot do, and what the owner is told where that falls short."""
 
-import errno
 import json
 import os
 import pty
@@ -15,7 +14,7 @@ import neargpu
 from neargpu.protocol import control as api
 from neargpu.protocol.errors import NeedsConsent
 from testbed.machine import NEARGPU, until
-from testbed.workers import Rig, is_gone, worker_of
+from testbed.workers import Rig, is_gone, without_landlock, worker_of
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux has the sandbox")
 
@@ -73,15 +72,6 @@ for name, attempt in attempts.items():
 @pytest.fixture
 def rig(machine):
     return Rig(machine("den", start=False))
-
-
-def without_landlock():
-    """Make the kernel look, to a process and its children, like one from before Landlock."""
-    import pyseccomp
-
-    calls = pyseccomp.SyscallFilter(pyseccomp.ALLOW)
-    calls.add_rule(pyseccomp.ERRNO(errno.ENOSYS), "landlock_create_ruleset")
-    return {"preexec_fn": calls.load}
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda:0"])

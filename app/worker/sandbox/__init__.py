@@ -47,7 +47,8 @@ def confine(confinement: Confinement, gpu: bool) -> None:
         for title, _, restrict in layers:
             restrict(libraries[title], confinement, gpu)
     except Exception as error:
-        raise SetupError(f"{title} is not available ({error})") from None
+        why = str(error).rpartition(" (")[2].removesuffix(")")
+        raise SetupError(f"{title} is not available ({why})") from None
     # Only now, since an earlier worker has had the run of that folder. Kernel caches follow these.
     os.environ.update(dict.fromkeys(("HOME", "USERPROFILE", "TMPDIR", "TEMP", "TMP"), confinement.scratch))
     os.environ["USER"] = "neargpu"  # for libraries that would ask the password file
