@@ -6,11 +6,13 @@ import os
 import threading
 import zipfile
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from typing import Self
 
 _PADDING = 3_000_000  # so that pip shows its progress
 
-CUPY = "from types import SimpleNamespace as N\ncuda = N(runtime=N(getDeviceCount=lambda: 1))\n"
+_GPU = Path(__file__).with_name("gpu")
+CUPY = (_GPU / "cupy" / "__init__.py").read_text()
 BROKEN_CUPY = "raise RuntimeError('the driver is too old')\n"
 
 

@@ -23,7 +23,7 @@ _HERE = Path(__file__).parent
 
 def lone_budget(limit: int = UNLIMITED) -> Budget:
     """A budget that no other lease shares."""
-    return Budget(lambda needs, wants: Grant(min(wants, limit), limit, limit))
+    return Budget(lambda claim: Grant(min(claim.wants, limit), limit, limit))
 
 
 def worker_of(lender: Machine, gpu: neargpu.Gpu | None = None) -> psutil.Process:

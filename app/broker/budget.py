@@ -3,6 +3,7 @@
 An honest worker asks first, and a refusal becomes OutOfMemory. What the system and the driver measure catches the rest.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import psutil
@@ -12,7 +13,7 @@ from ..protocol.errors import OutOfMemory
 from ..protocol.limits import CONTEXT_BYTES, WORKER_HOST_BYTES
 from ..protocol.sizes import format_size
 from ..protocol.terms import Terms
-from ..protocol.workers import UNLIMITED, Grant
+from ..protocol.workers import UNLIMITED, Claim, Grant
 
 _IN_MAIN_MEMORY = ("cpu", "mps")
 _TOLERANCE = 256 * 2**20  # for libraries that a GPU loads late, and for fragmentation
@@ -24,12 +25,31 @@ class Account:
 
     context: int  # what its GPU context takes before any array
     granted: int = 0
+    claims: int = 0
     measured: int = 0  # on the GPU, by its driver, where that can tell
+    measured_after: int = -1  # that many claims. A later one may have handed some of it back
+    libraries: int = 0  # what the driver has measured beyond the allocators' memory
     host: int = 0  # main memory in use
+    # What it held when the owner lowered a limit stays its own, for as long as it holds it.
+    kept: int = 0
+    kept_on_host: int = 0
+    told_after: int = 0  # it hears of that limit in answer to its next claim
+    cap_host: Callable[[int], None] = lambda allowance: None
+
+    @property
+    def overhead(self) -> int:
+        return max(self.context, self.libraries)
 
     @property
     def charge(self) -> int:
-        return max(self.granted + self.context, self.measured)
+        return max(self.granted + self.overhead, self.measured if self.measured_after == self.claims else 0)
+
+    def note(self, measured: int, host: int, claims: int) -> None:
+        """Take in a measurement that began after so many claims."""
+        self.measured, self.host, self.measured_after = measured, host, claims
+        self.kept_on_host = min(self.kept_on_host, host)
+        if claims > self.told_after:
+            self.kept = min(self.kept, measured)
 
 
 def context_bytes(device: Device) -> int:
@@ -63,19 +83,30 @@ class Budget:
         self.accounts.add(account)
         return account
 
-    def claim(self, account: Account, needs: int, wants: int) -> Grant:
-        allowed = self._allowed(account)
-        if needs <= max(allowed, account.granted):  # what it has stays its own, even under a lowered limit
-            granted = max(needs, min(wants, allowed))
-            account.measured = max(0, account.measured - max(0, account.granted - granted))
-            account.granted = granted
+    def set_terms(self, terms: Terms) -> None:
+        limit, host_limit, self.terms = self.limit, self.host_limit, terms
+        for account in self.accounts:
+            if self.limit < limit:
+                account.kept, account.told_after = max(account.kept, limit), account.claims
+            if self.host_limit < host_limit:
+                account.kept_on_host = account.host
+
+    def claim(self, account: Account, claim: Claim) -> Grant:
+        if account.measured_after == account.claims:
+            account.libraries = account.measured - max(account.granted, claim.peak)
+        account.claims += 1
+        allowed, before = self._allowed(account), account.granted
+        if claim.needs <= max(allowed, before):  # what it has stays its own, even under a lowered limit
+            account.granted = max(claim.needs, min(claim.wants, allowed))
+        if self._granted_on_host(account) > before:
+            account.cap_host(self.host_allowance(account))
         return Grant(account.granted, allowed, self.limit)
 
     def _left_by_others(self, account: Account) -> int:
         return self.limit - sum(other.charge for other in self.accounts if other is not account)
 
     def _allowed(self, account: Account) -> int:
-        return max(0, self._left_by_others(account) - (account.charge - account.granted))
+        return max(0, self._left_by_others(account) - account.overhead)
 
     def host_allowance(self, account: Account) -> int:
         """Return the most main memory that a lease's worker may take now."""
@@ -84,14 +115,17 @@ class Budget:
             for other in self.accounts
             if other is not account
         )
-        return WORKER_HOST_BYTES + max(self.host_limit - others, self._granted_on_host(account))
+        return max(
+            WORKER_HOST_BYTES + max(self.host_limit - others, self._granted_on_host(account)), account.kept_on_host
+        )
 
     def _granted_on_host(self, account: Account) -> int:
         return account.granted if self._device.kind in _IN_MAIN_MEMORY else 0
 
     def excess(self, account: Account) -> str | None:
         """Say what a worker holds that it has no right to."""
-        if account.measured > max(self._left_by_others(account), account.granted + account.context) + _TOLERANCE:
+        due = max(self._left_by_others(account), account.granted + account.context, account.kept)
+        if account.measured > due + _TOLERANCE:
             return f"{format_size(account.measured)} of the GPU's memory"
         if account.host > self.host_allowance(account) + _TOLERANCE:
             return f"{format_size(account.host)} of main memory"

@@ -67,7 +67,11 @@ class Leases:
     def set_terms(self, device: Device, terms: Terms) -> Budget:
         """They hold for the leases that are open, too."""
         budget = self._budgets.get(device.uuid) or self._budgets.setdefault(device.uuid, Budget(device, terms))
-        budget.terms = terms
+        if terms != budget.terms:
+            budget.set_terms(terms)
+            for lease in self._open.values():
+                if lease.relay and lease.budget is budget:
+                    lease.relay.ask_memory()  # which makes even an idle worker look at its limit
         return budget
 
     async def listed(self) -> list[control.Lease]:

@@ -50,6 +50,10 @@ def _until_restart(done: str, again: str) -> Iterator[None]:
         raise StoreError(f"{done}, but only until NearGPU restarts. {cause}. Free some space, and {again}.") from None
 
 
+def _on_offer(shared: list[Device]) -> list[Device]:
+    return [device for device in shared if device.sandbox is None or device.sandbox.agreed]
+
+
 class Lending:
     def __init__(self, home: Path, settings: Settings, identity: Identity, network: Network, mdns: Mdns) -> None:
         self.name = settings.shown_name
@@ -272,7 +276,7 @@ class Lending:
     # What the listener asks of its lender
 
     async def offer(self, paired: bool) -> Offer:
-        return Offer(await self.shared(), paired, self.addresses if paired else [])
+        return Offer(_on_offer(await self.shared()), paired, self.addresses if paired else [])
 
     async def unpair(self, borrower: Borrower) -> None:
         self.leases.end(
@@ -311,7 +315,7 @@ class Lending:
         if borrower is None or borrower.id not in self.admission.borrower_ids:
             name = quoted(self.name, peer_id(self._identity.fingerprint))
             raise NotPaired(f"{self.name} is no longer paired with this machine. Run `neargpu pair {name}`.")
-        device = find_device(shared, wanted)
+        device = find_device(_on_offer(shared), wanted) or find_device(shared, wanted)
         if device is None or (terms := self._shares.terms.get(device.uuid or "")) is None:
             offered = ", ".join(each.id for each in shared) or "nothing"
             raise NotShared(

@@ -141,11 +141,11 @@ class Relay:
         self._carry_on()
 
     def _to_worker(self, kind: int, number: int, payload: memoryview) -> None:
+        transport = self._worker.transport
+        if transport.is_closing():  # it has died, and the lease is about to end with the cause
+            return
         if kind == REPLY or number != self.received + 1:
             raise ProtocolError(f"Frame {number} of kind {kind} came out of turn.")
-        transport = self._worker.transport
-        if transport.is_closing():
-            return
         transport.write(pack(kind, 0, 0, perf_counter_ns() if kind == REQUEST else 0, payload))
         self.received = number
         self._unacknowledged_bytes += HEADER_BYTES + len(payload)

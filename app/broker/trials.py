@@ -26,7 +26,7 @@ async def _attempt(interpreter: Interpreter, home: Path, device: Device, gaps: l
     name = f"trial-{secrets.token_hex(4)}"  # empty, so that no kernel comes from a cache
     orders = Orders(interpreter, home, "this machine", device, engines, gaps, make_scratch(home, name), trial=True)
     try:
-        worker = Worker(orders, lambda _, wants: Grant(wants, UNLIMITED, UNLIMITED))
+        worker = Worker(orders, lambda claim: Grant(claim.wants, UNLIMITED, UNLIMITED))
         try:
             (await worker.ready()).transport.abort()
         finally:

@@ -27,6 +27,7 @@ def worker_variables(inherited: Mapping[str, str], device: Device) -> dict[str, 
     names = f"{_LOADER} {_WINDOWS_LOADER * (sys.platform == 'win32')} {_DRIVERS * (device.kind != 'cpu')}".split()
     variables = {name: inherited[name] for name in names if name in inherited}
     variables["PYTHONUSERBASE"] = site.getuserbase()  # which Python would work out from the home folder
+    variables["TORCH_DISABLE_NATIVE_JIT"] = "1"  # or a few operators would go to Triton, which starts a compiler
     if device.kind != "rocm":  # ROCm reads this variable too, and its worker picks by the probe's numbering
         variables["CUDA_VISIBLE_DEVICES"] = (device.uuid or "") if device.kind == "cuda" else ""
     if device.kind == "cuda" and not {"CUDA_PATH", "CUDA_HOME"} & set(variables):

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 import os
 import time
@@ -19,6 +20,7 @@ from ..store.scratch import overflows
 from ..system.restraints import HostMemory, cap_host_memory, host_memory
 from .leases import Lease, Leases
 from .shares import Shares
+from .workers import Worker
 
 _ROUND_S = 0.5
 _STRIKES = 3  # rounds in a row, so that a figure caught in mid-change ends nothing
@@ -40,6 +42,11 @@ def _sample(process: psutil.Process) -> _Sample | None:
         host = host_memory(process.pid) or HostMemory(resident := process.memory_info().rss, resident)
         return _Sample(host, process.num_threads(), process.status() == psutil.STATUS_STOPPED)
     return None
+
+
+def _cap(pid: int, seen: HostMemory, allowance: int) -> None:
+    with contextlib.suppress(OSError):
+        cap_host_memory(pid, allowance + max(0, seen.mapped - seen.used) + _PER_CORE * (os.cpu_count() or 1))
 
 
 class Watch:
@@ -83,19 +90,16 @@ class Watch:
             held = {uuid: self._inventory.memory_by_process(uuid or "") for uuid in uuids}
             return [_sample(lease.worker.process) for lease in leases], held
 
-        granted = [lease.account.granted for lease in leases]
+        claims = [lease.account.claims for lease in leases]
         found, held = await asyncio.to_thread(read)
         samples = {}
-        for lease, sample, before in zip(leases, found, granted, strict=True):
+        for lease, sample, before in zip(leases, found, claims, strict=True):
             if sample is not None and lease.ended is None:
-                account, samples[lease] = lease.account, sample
-                measured = held.get(lease.device.uuid, {}).get(lease.worker.process.pid, 0)
-                account.measured = max(0, measured - max(0, before - account.granted))  # less what it has just freed
-                account.host = sample.host.used
-        for lease, sample in samples.items():
-            unused = max(0, sample.host.mapped - sample.host.used) + _PER_CORE * (os.cpu_count() or 1)
-            with contextlib.suppress(OSError):
-                cap_host_memory(lease.worker.process.pid, lease.budget.host_allowance(lease.account) + unused)
+                pid, samples[lease] = lease.worker.process.pid, sample
+                lease.account.note(held.get(lease.device.uuid, {}).get(pid, 0), sample.host.used, before)
+                lease.account.cap_host = functools.partial(_cap, pid, sample.host)
+        for lease in samples:
+            lease.account.cap_host(lease.budget.host_allowance(lease.account))
         return samples
 
     async def _inspect(self, leases: list[Lease]) -> None:
@@ -136,7 +140,7 @@ class Watch:
     async def _mind_the_owner(self) -> None:
         before = set(self.paused)
         for uuid in [uuid for uuid, terms in self._shares.terms.items() if terms.pause_for_owner]:
-            workers = [lease.worker.process for lease in self._leases.running]
+            workers = [worker.process for worker in Worker.living]
             if await asyncio.to_thread(self._inventory.owner_uses, uuid, workers):
                 self.paused[uuid] = time.monotonic()
         self.paused = {

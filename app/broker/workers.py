@@ -13,6 +13,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import ClassVar
 
 import msgspec
 import psutil
@@ -25,7 +26,7 @@ from ..protocol.lease import decode_failure
 from ..protocol.limits import CONNECT_S, WORKER_START_S
 from ..protocol.terms import MPS, Terms
 from ..protocol.text import plain_text
-from ..protocol.workers import CLAIM, GRANT, MEMORY, WORK, Assignment, Confinement, Grant
+from ..protocol.workers import CLAIM, GRANT, MEMORY, WORK, Assignment, Claim, Confinement, Grant
 from ..system import expanded, hold_child, signal_name, start_apart
 from .interpreter import Interpreter
 from .streams import FrameStream
@@ -64,7 +65,9 @@ def _sandbox_libraries() -> list[str]:
 class Worker:
     """One lease's process. It connects back over loopback, which works alike on every system."""
 
-    def __init__(self, orders: Orders, claim: Callable[[int, int], Grant]) -> None:
+    living: ClassVar[set["Worker"]] = set()  # trials too, and those that are still dying
+
+    def __init__(self, orders: Orders, claim: Callable[[Claim], Grant]) -> None:
         device, pipes = orders.device, mps_pipes() if MPS in orders.gaps else None
         variables = worker_variables(orders.interpreter.variables, device)
         variables |= mps_variables(pipes, device.terms or Terms()) if pipes else {}
@@ -82,6 +85,7 @@ class Worker:
             self._let_go = hold_child(self._child.pid)
             undo.pop_all()
         self.process = psutil.Process(self._child.pid)  # the one that computes
+        self.living.add(self)
         self._reading = threading.Thread(target=self._read_output, name="neargpu-worker-output", daemon=True)
         self._reading.start()
         private = [str(orders.home), str(expanded("~"))]
@@ -138,7 +142,8 @@ class Worker:
         try:
             self._claims = asyncio.create_task(self._answer_claims(await self._accept(MEMORY)))
             with contextlib.suppress(psutil.Error):  # a Windows environment's python.exe only launches the real one
-                self.process = [self.process, *(self.process.children() if psutil.WINDOWS else ())][-1]
+                children = self.process.children() if psutil.WINDOWS else ()
+                self.process = next((each for each in children if each.name().startswith("python")), self.process)
             while (frame := stream.reader.take()) is None:
                 arrived.clear()
                 await arrived.wait()
@@ -168,7 +173,8 @@ class Worker:
         try:
             with contextlib.suppress(OSError, asyncio.IncompleteReadError):
                 while True:
-                    writer.write(GRANT.pack(*self._claim(*CLAIM.unpack(await reader.readexactly(CLAIM.size)))))
+                    claim = Claim(*CLAIM.unpack(await reader.readexactly(CLAIM.size)))
+                    writer.write(GRANT.pack(*self._claim(claim)))
                     await writer.drain()
                     await asyncio.sleep(0)  # a flood of claims does not hold up the node
         finally:
@@ -205,6 +211,7 @@ class Worker:
     async def gone(self) -> None:
         """Wait until it has been killed, and its memory is free."""
         await self._exit_code()
+        self.living.discard(self)
         if self._child.stdin is not None:
             with contextlib.suppress(OSError):
                 self._child.stdin.close()

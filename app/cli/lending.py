@@ -9,7 +9,7 @@ import typer
 from ..client.control import SHARE_S, Control
 from ..protocol import control as api
 from ..protocol.devices import Device, find_device
-from ..protocol.errors import NeedsConsent
+from ..protocol.errors import BadInput, NeedsConsent
 from ..protocol.figures import LOAN_COLUMNS, loan_row
 from ..protocol.terms import GAPS
 from . import output
@@ -19,6 +19,18 @@ from .output import note
 commands = typer.Typer()
 
 _UNIT = re.compile(r"%|[kmgt]i?b?", re.IGNORECASE)
+
+
+def _with_units(words: list[str], values: list[str | None]) -> tuple[str | None, list[str | None]]:
+    """In `--memory 8 GB`, without quotes, the unit arrives among the device's words. Give it back to its number."""
+    units = [word for word in words if _UNIT.fullmatch(word)]
+    device = " ".join(word for word in words if word not in units) or None
+    sizes = [at for at, value in enumerate(values[:-1]) if value and value[-1].isdigit()]
+    if "%" in units and (percent := values[-1]) and percent[-1].isdigit() and len(units) > len(sizes):
+        units.remove("%")
+    if units and (len(units) != len(sizes) or len({unit.lower() for unit in units}) > 1):
+        raise BadInput("It is not clear which number each unit belongs to. Write each size as one word, such as 8GB.")
+    return device, [f"{value}{units[0]}" if units and at in sizes else value for at, value in enumerate(values)]
 
 
 def _share_with_consent(control: Control, asked: api.Share) -> Device:
@@ -50,17 +62,8 @@ def share(
     port: Port = None,
 ) -> None:
     """Offer the best device, or a named one, to the network. On a shared device, change the terms that are given."""
-    words = list(words or ())
-    units = [word for word in words if _UNIT.fullmatch(word)]  # --memory 8 GB, without quotes
-    bare = [size is not None and size[-1:].isdigit() for size in (memory, host_memory)]
-    if all(bare) and len({unit.lower() for unit in units}) > 1:
-        raise typer.BadParameter("Write each size as one word, such as 8GB.")
-    if units and (any(bare) or compute is not None):
-        words = [word for word in words if word not in units]
-        memory, host_memory = (
-            f"{size}{units[0]}" if has else size for size, has in zip((memory, host_memory), bare, strict=True)
-        )
-    device, control = " ".join(words) or None, node()
+    device, (memory, host_memory, compute) = _with_units(words or [], [memory, host_memory, compute])
+    control = node()
     asked = api.Share(device, memory, port, None, leases, host_memory, compute, pause, [*GAPS] if agree else [])
     shared = _share_with_consent(control, asked)
     if device is None and shared.kind == "cpu":

@@ -40,8 +40,13 @@ class Engines(msgspec.Struct):
 
 UNLIMITED = 2**62
 
-CLAIM = struct.Struct("<QQ")  # the bytes that a worker needs in all, and that it would like, to spare it asking again
-GRANT = struct.Struct("<QQQ")
+CLAIM = GRANT = struct.Struct("<QQQ")
+
+
+class Claim(NamedTuple):
+    needs: int  # bytes in all
+    wants: int  # a little more, to spare it asking again
+    peak: int  # the most that its allocators have held since its last claim
 
 
 class Grant(NamedTuple):

@@ -12,7 +12,7 @@ import msgspec
 from ..protocol.codec import encode
 from ..protocol.errors import Error, Failure
 from ..protocol.frames import ACK, END, pack
-from ..protocol.workers import CLAIM, GRANT, MEMORY, WORK, Assignment, Grant
+from ..protocol.workers import CLAIM, GRANT, MEMORY, WORK, Assignment, Claim, Grant
 from ..system.restraints import die_with_parent
 from .budget import Budget
 from .loop import serve
@@ -30,8 +30,8 @@ def _connect(assignment: Assignment, purpose: bytes) -> socket.socket:
     return connection
 
 
-def _claim(connection: socket.socket, needs: int, wants: int) -> Grant:
-    connection.sendall(CLAIM.pack(needs, wants))
+def _claim(connection: socket.socket, claim: Claim) -> Grant:
+    connection.sendall(CLAIM.pack(*claim))
     answer = connection.recv(GRANT.size, socket.MSG_WAITALL)
     if len(answer) < GRANT.size:
         os._exit(0)  # the broker has hung up

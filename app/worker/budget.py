@@ -11,9 +11,9 @@ from typing import Protocol
 
 from ..protocol.errors import OutOfMemory
 from ..protocol.sizes import format_size
-from ..protocol.workers import UNLIMITED, Grant
+from ..protocol.workers import UNLIMITED, Claim, Grant
 
-IDLE_S = 1.0
+_IDLE_S = 1.0
 _MOST_SPARE = 16 * 2**20
 _FRESH_S = 0.05  # for which the caps are trusted
 
@@ -27,14 +27,15 @@ class Pool(Protocol):
 
 
 class Budget:
-    def __init__(self, claim: Callable[[int, int], Grant]) -> None:
+    def __init__(self, claim: Callable[[Claim], Grant]) -> None:
         self.pools: list[Pool] = []
         self.used = 0  # by live arrays
-        self.granted, self.allowed, self.limit = claim(0, 0)
-        self.untidy = False  # the pools may hold what another lease could use
+        self.granted, self.allowed, self.limit = claim(Claim(0, 0, 0))
+        self.tidy_at: float | None = None  # when, if no work has come by then, the pools' caches are to be emptied
         self._claim = claim
         self._asked_at = 0.0
         self._capped = False
+        self._peak = 0
 
     @property
     def _spare(self) -> int:
@@ -57,10 +58,15 @@ class Budget:
     def settle(self) -> None:
         """Call between batches."""
         if self._capped:
-            self.untidy = True
+            self.tidy_at = monotonic() + _IDLE_S
             if monotonic() - self._asked_at > _FRESH_S:
                 self.refresh()
         elif self.used + 2 * self._spare < self.granted:
+            self.refresh()
+
+    def heed(self) -> None:
+        """Call when the broker asks after us, as it does when the owner has changed the limit."""
+        if self.pools:
             self.refresh()
 
     def refresh(self) -> None:
@@ -68,11 +74,12 @@ class Budget:
             self.tidy()
 
     def tidy(self) -> None:
-        self.untidy = False
         if self.empty_caches():
             self._ask(self.used)
+        self.tidy_at = None
 
     def empty_caches(self) -> bool:
+        self._peak = max(self._peak, sum(pool.reserved() for pool in self.pools))
         for pool in self.pools:
             pool.empty_cache()
         return bool(self.pools)
@@ -80,10 +87,13 @@ class Budget:
     def _ask(self, live: int) -> bool:
         reserved = [pool.reserved() for pool in self.pools]
         needs = min(max(live, sum(reserved) if self._capped else 0), UNLIMITED)
-        self.granted, self.allowed, self.limit = self._claim(needs, needs + self._spare)
+        claim, self._peak = Claim(needs, needs + self._spare, max(self._peak, sum(reserved))), sum(reserved)
+        self.granted, self.allowed, self.limit = self._claim(claim)
         self._asked_at, limited = monotonic(), self.limit < UNLIMITED
         if limited or self._capped:
             for pool, own in zip(self.pools, reserved, strict=True):
                 pool.cap(max(1, self.allowed - sum(reserved) + own) if limited else None)
+        if limited and self.pools and not self._capped:
+            self.tidy_at = self._asked_at + _IDLE_S
         self._capped = limited and bool(self.pools)
         return self.granted >= needs

@@ -3,13 +3,12 @@
 import select
 import socket
 from collections.abc import Iterator
-from time import perf_counter_ns
+from time import monotonic, perf_counter_ns
 
 from ..protocol.codec import encode
 from ..protocol.errors import ProtocolError
 from ..protocol.frames import ACK, CALLS, CHUNK, PING, REPLY, REQUEST, FrameReader, pack
 from ..protocol.lease import decode_commands, decode_request
-from .budget import IDLE_S
 from .session import Session
 
 
@@ -41,11 +40,12 @@ def serve(connection: socket.socket, session: Session) -> None:
     """Return when the broker hangs up."""
     # The run since the last reply, and the one before it, which a wait meets only if that reply's was interrupted.
     reader, backlog, earlier = FrameReader(), _Backlog(), _Backlog()
+    budget = session.budget
     while True:
         frame = reader.take()
         if frame is None:
-            if session.budget.untidy and not select.select([connection], [], [], IDLE_S)[0]:
-                session.budget.tidy()
+            if budget.tidy_at and not select.select([connection], [], [], max(0, budget.tidy_at - monotonic()))[0]:
+                session.keep_house(budget.tidy)
             count = connection.recv_into(reader.space())
             if not count:
                 return
@@ -70,6 +70,7 @@ def serve(connection: socket.socket, session: Session) -> None:
         elif kind == CHUNK:
             session.receive_chunk(payload)
         elif kind == PING:
-            connection.sendall(pack(ACK, session.budget.used))
+            connection.sendall(pack(ACK, budget.used))
+            session.keep_house(budget.heed)
         else:
             raise ProtocolError(f"A worker takes no frame of kind {kind}.")

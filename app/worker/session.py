@@ -64,12 +64,20 @@ class Session:
         self._arriving = None  # the borrower was interrupted, and never learnt that handle
         if commands:
             if self.budget.pools:
-                self.budget.settle()  # so that their caps follow what other leases have taken meanwhile
+                self.keep_house(self.budget.settle)  # so that their caps follow what other leases have taken meanwhile
             self._mark(True)
             for command in commands:
                 self._steps[type(command)](command)
             self._mark(False)
-            self.budget.settle()
+            self.keep_house(self.budget.settle)
+
+    def keep_house(self, chore: Callable[[], None]) -> None:
+        """An allocator can be the first to meet an earlier kernel's fault."""
+        try:
+            chore()
+        except Exception as error:
+            self.budget.tidy_at = None
+            self._note("An earlier call", error)
 
     def receive_chunk(self, data: bytes | memoryview) -> None:
         arriving = self._arriving

@@ -1,6 +1,7 @@
 """The owner's terms: one memory budget, a number of programs, coming first, and the record of it all."""
 
 import contextlib
+import functools
 import os
 import shutil
 import sys
@@ -18,10 +19,12 @@ from neargpu.protocol import control as api
 from neargpu.protocol.devices import Device
 from neargpu.protocol.limits import CONTEXT_BYTES, WORKER_HOST_BYTES
 from neargpu.protocol.terms import Terms
+from neargpu.worker.budget import Budget as WorkerBudget
 from testbed.machine import until
 from testbed.workers import Rig, is_gone, worker_of
 
 MB = 2**20
+GPU = Device(id="cuda:0", name="", kind="cuda")
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's limits and the sandbox")
 
@@ -88,7 +91,7 @@ def test_contexts_and_caches_count_against_a_gpus_budget(rigged):
         cap = rig.intrude(second, "import cupy; result = cupy.get_default_memory_pool().limit")
         assert 0 < cap <= 30 * MB
         held.clear()  # into its pool's cache, which it empties once it is idle
-        until(lambda: fits(second, 70))
+        until(lambda: rig.machine.ask(api.GetStatus()) and fits(second, 70))  # being watched is no work
 
 
 def test_what_the_driver_measures_is_charged_and_a_worker_that_lies_is_ended(rigged):
@@ -97,7 +100,7 @@ def test_what_the_driver_measures_is_charged_and_a_worker_that_lies_is_ended(rig
     with laptop.borrow() as liar, laptop.borrow() as honest:
         worker = worker_of(rig.machine, liar)
         rig.report({worker.pid: (1500 * MB, 0)})
-        until(lambda: not fits(honest, 50) or not fits(honest, 100))
+        until(lambda: not fits(honest, 100))
         rig.report({worker.pid: (4000 * MB, 0)})
         until(lambda: is_gone(worker))
         with pytest.raises(neargpu.LenderLost, match=r"took 3\.9 GB of the GPU's memory"):
@@ -105,8 +108,71 @@ def test_what_the_driver_measures_is_charged_and_a_worker_that_lies_is_ended(rig
         until(lambda: fits(honest, 100))
 
 
+class Cache:
+    """A pool that holds what it is told to, and keeps only what is live when it is emptied."""
+
+    def __init__(self, share):
+        self.held = self.limit = None
+        self.account = share.open("den")
+        self.budget = WorkerBudget(functools.partial(share.claim, self.account))
+        self.empty_cache()
+        self.budget.add_pool(self)
+
+    def reserved(self):
+        return self.held
+
+    def cap(self, size):
+        self.limit = size
+
+    def empty_cache(self):
+        self.held = self.budget.used
+
+    def be_measured(self, libraries=0):
+        self.account.note(CONTEXT_BYTES + libraries + self.held, 0, self.account.claims)
+
+
+def test_an_allocators_own_growth_is_not_charged_twice_and_late_libraries_are_charged():
+    pool = Cache(Budget(GPU, Terms(memory_limit=8192 * MB)))
+    pool.budget.make_room(2048 * MB)
+    pool.budget.used, pool.held = 2048 * MB, 6144 * MB
+    pool.be_measured(libraries=100 * MB)
+    pool.budget.tidy()
+    pool.budget.make_room(5000 * MB)
+    assert pool.limit == 8192 * MB - CONTEXT_BYTES - 100 * MB
+
+
+def test_a_limit_set_on_a_running_lease_ends_nothing_and_binds_once_it_has_let_go():
+    share = Budget(GPU, Terms())
+    pool = Cache(share)
+    pool.budget.make_room(1024 * MB)
+    pool.budget.used, pool.held = 1024 * MB, 10_000 * MB
+    pool.account.host = 5000 * MB
+    share.set_terms(Terms(memory_limit=4096 * MB, host_memory_limit=100 * MB))
+    assert not share.excess(pool.account)
+    pool.be_measured()
+    assert not share.excess(pool.account)
+    pool.budget.heed()
+    pool.budget.tidy()
+    pool.be_measured()
+    assert pool.limit == 4096 * MB - CONTEXT_BYTES
+    pool.be_measured(libraries=5000 * MB)
+    assert share.excess(pool.account)
+
+
+def test_memory_that_one_lease_has_just_freed_is_the_next_ones_at_once(pair):
+    den, laptop = pair
+    den.ask(api.Share("cpu", "4G"))
+    with laptop.borrow() as first:
+        held = first.xp.zeros(4000 * MB, "uint8")  # never touched, so it takes no real memory
+        first.synchronize()
+        with laptop.borrow() as second:
+            del held
+            first.synchronize()
+            assert second.xp.zeros(4000 * MB, "uint8")[-1] == 0
+
+
 def test_a_gpus_workers_share_one_allowance_of_main_memory():
-    budget = Budget(Device(id="cuda:0", name="", kind="cuda"), Terms(host_memory_limit=4096 * MB))
+    budget = Budget(GPU, Terms(host_memory_limit=4096 * MB))
     first, second = budget.open("den"), budget.open("den")
     first.host = WORKER_HOST_BYTES + 3072 * MB
     assert budget.host_allowance(second) == WORKER_HOST_BYTES + 1024 * MB and not budget.excess(first)
@@ -200,7 +266,7 @@ def test_under_mps_the_owner_is_told_and_the_limits_are_passed_on(machine, tmp_p
     (pipes / "nvidia-cuda-mps-control.pid").write_text(f"{daemon.pid}\n")
     assert "MPS is running" in den.start("--port", "0").attempt("share", "cuda:0").stderr
     laptop.attach_to(den, "cuda:0")
-    den.cli("share", "cuda:0", "--memory", "2", "GB", "--compute", "40", "%")
+    den.cli("share", "cuda:0", "--compute", "40", "%", "--memory", "2", "GB")
 
     def passed():
         with laptop.borrow():

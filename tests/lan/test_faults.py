@@ -7,6 +7,7 @@ import contextlib
 import signal
 import sys
 import textwrap
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -130,6 +131,10 @@ def test_a_worker_that_is_killed_crashes_or_freezes_ends_only_its_lease(hosts):
                     result.get()
             until(lambda worker=worker: is_gone(worker))
             assert other.xp.ones(2).sum() == 2
+        with laptop.borrow() as gpu, pytest.raises(neargpu.LenderLost, match="SIGSEGV"):
+            threading.Timer(0.1, worker_of(den, gpu).send_signal, [signal.SIGSEGV]).start()
+            for _ in range(10_000):  # frames are still arriving as it dies
+                gpu.xp.asarray(np.ones(2**20))
 
 
 def test_a_frozen_node_is_waited_for_and_a_killed_one_takes_even_a_frozen_worker_with_it(hosts):

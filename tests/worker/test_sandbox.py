@@ -102,7 +102,14 @@ def test_each_denial_from_inside_a_confined_worker(rig, machine, tmp_path, devic
         assert int(status["CapEff"], 16) & ~0b110 == 0
         assert {*worker_of(den).environ()} <= {
             *("PYTHONPATH", "PYTHONUSERBASE", "PYTHONDONTWRITEBYTECODE", "LD_LIBRARY_PATH", "CONDA_PREFIX"),
-            *("CUDA_VISIBLE_DEVICES", "CUDA_PATH", "CUDA_HOME", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"),
+            *(
+                "CUDA_VISIBLE_DEVICES",
+                "CUDA_PATH",
+                "CUDA_HOME",
+                "TORCH_DISABLE_NATIVE_JIT",
+                "OMP_NUM_THREADS",
+                "OPENBLAS_NUM_THREADS",
+            ),
         }
         assert gpu.xp.ones(2).sum() == 2
 
@@ -167,6 +174,7 @@ def test_a_layer_that_goes_missing_later_is_never_dropped_in_silence(pair):
     until(lambda: den.ask(api.GetStatus(settled=True)).shared[0].sandbox)
     with pytest.raises(neargpu.NotShared, match="has a new gap"), laptop.borrow():
         pass
+    until(lambda: (peer := laptop.peer(den.name)).online and not peer.devices)
     assert "Not on offer: Borrowed work is kept from the network" in den.cli("status")
     assert "sandbox-gap" in [finding.code for finding in den.ask(api.Diagnose())]
     assert "could read and change your files" in den.cli("share", "cpu", "--agree")

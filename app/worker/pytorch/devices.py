@@ -69,8 +69,8 @@ class Host:
     def reset_peak(self) -> None:
         self._handles.memory_peak = self._budget.used
 
-    def empty_cache(self) -> None:
-        """Freed memory has gone back already."""
+    def release(self) -> None:
+        """Empty the cache, and hand what it held back to the share. The CPU's has gone back already."""
 
     def default_generator(self) -> Any:
         return torch.default_generator
@@ -103,6 +103,9 @@ class Gpu(Host):
 
     def empty_cache(self) -> None:
         self._module.empty_cache()
+
+    def release(self) -> None:
+        self.empty_cache()
 
     def record(self) -> Any:
         event = self._module.Event(enable_timing=True)
@@ -144,6 +147,9 @@ class CachingGpu(Gpu):
 
     def reserved(self) -> int:
         return int(self._module.memory_reserved())
+
+    def release(self) -> None:
+        self._budget.tidy()
 
     def cap(self, size: int | None) -> None:
         self._module.set_per_process_memory_fraction(min(1.0, size / self._total) if size else 1.0)

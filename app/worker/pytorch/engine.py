@@ -154,7 +154,8 @@ class TorchEngine(Engine):
         ones = torch.ones(1, 1, 8, 8, device=self._place)
         product, convolved = ones @ ones, torch.nn.functional.conv2d(ones, ones[..., :3, :3])  # cuBLAS and cuDNN
         compiled = torch.special.i1(ones - 1) if self._place.type == "cuda" else ones - 1  # by NVRTC, on first use
-        return [each.sum().item() for each in (product, convolved, compiled)] == [8 * 64, 9 * 36, 0]
+        outer = torch.bmm(ones[0, :, :, :1], ones[0, :, :1])  # which PyTorch gives to Triton, if it may
+        return [each.sum().item() for each in (product, convolved, compiled, outer)] == [8 * 64, 9 * 36, 0, 64]
 
     def is_out_of_memory(self, error: Exception) -> bool:
         return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(text in str(error) for text in _NO_ROOM)

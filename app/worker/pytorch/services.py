@@ -36,7 +36,7 @@ def services(device: Host) -> dict[str, Callable[..., Any]]:
         "memory.room": lambda: Answer(device.room()),
         "memory.statistics": lambda: Answer(device.statistics()),
         "memory.reset_peak": device.reset_peak,
-        "memory.empty_cache": device.empty_cache,
+        "memory.empty_cache": device.release,
         "generator.new": lambda: torch.Generator(device.place),
         "generator.seed": seed,
         "generator.initial_seed": lambda chosen: Answer(generator(chosen).initial_seed()),
