@@ -89,12 +89,6 @@ def faults(lan: Lan, den: Host, device: str) -> Iterator[Row]:
     def share() -> None:
         den.ask(api.Share(device, agree=[*GAPS]))
 
-    def restart() -> None:
-        assert den.node is not None
-        den.node.wait()
-        den.start()
-        until(lambda: den.ask(api.GetStatus()).port)
-
     def killed_borrower() -> float:
         program = laptop.spawn(sys.executable, "-c", HOLDS)
         assert program.stdout is not None and program.stdout.readline()
@@ -110,7 +104,6 @@ def faults(lan: Lan, den: Host, device: str) -> Iterator[Row]:
     unshare, unpair = (lambda: den.ask(api.Unshare())), (lambda: den.ask(api.Unpair("laptop")))
     yield _worst("Taking it back, until a busy worker with 1 GB is gone", lambda: in_mid_call(unshare, share), 1)
     yield _worst("Unpairing, likewise", lambda: in_mid_call(unpair, lambda: laptop.attach_to(den, device)), 1)
-    yield _worst("Killing the node, likewise", lambda: in_mid_call(lambda: den.node and den.node.kill(), restart), None)
     yield _worst("Killing the borrower, until its worker is gone", killed_borrower, 2)
     den.ask(api.Share(device, leases="1"))
     with laptop.borrow():

@@ -45,7 +45,8 @@ class Index(ThreadingHTTPServer):
     def offer(self, cupy: str = CUPY) -> None:
         """The stand-in for PyTorch is a build without CUDA, so it never gives the GPU an engine."""
         torch = {"torch/__init__.py": "", "torch/version.py": "__version__ = '2.13.0'\n"}
-        for name, version, files in (("cupy_cuda13x", "14.0.0", {"cupy.py": cupy}), ("torch", "2.13.0", torch)):
+        arrays = {"cupy/__init__.py": cupy, "cupyx.py": (_GPU / "cupyx.py").read_text()}
+        for name, version, files in (("cupy_cuda13x", "14.0.0", arrays), ("torch", "2.13.0", torch)):
             self.wheels[f"{name}-{version}-py3-none-any.whl"] = _wheel(name, version, files)
 
     def __enter__(self) -> Self:

@@ -144,7 +144,8 @@ class Channel:
             raise self._gone("stopped sharing or shut down") from None
         except (OSError, Unreachable, IdentityChanged):  # another machine may have taken over its address
             if not last:
-                self._show("reconnecting")
+                if time.monotonic() - self._down_since > HEARTBEAT_S:  # a lender that is dying fails one attempt too
+                    self._show("reconnecting")
                 return False
             raise self._gone(f"has not answered for {time.monotonic() - self._down_since:.0f} s") from None
         except Error as error:
