@@ -38,6 +38,8 @@ SECTIONS = {
     "tiny generation": Section("6-layer GPT-2 at width 32, a token", 3, 11, 2.5),
     "tiny resnet": Section("ResNet-50 at widths 4 to 32, an image", 40, 11, 2.5),
     "tiny training": Section("6-layer GPT-2 at width 32, a training step", 10, 11, 5),
+    "compiled resnet": Section("cr", 40, 11, 1.1),
+    "compiled training": Section("ct", 10, 11, 1.1),
 }
 
 

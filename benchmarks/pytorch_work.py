@@ -6,6 +6,7 @@ results.
 
 import functools
 import json
+import os
 import sys
 import time
 from collections.abc import Callable
@@ -15,6 +16,7 @@ import torch
 import transformers
 
 DEVICE = sys.argv[1]
+BORROWED = "NEARGPU_ACTIVE" in os.environ
 PROMPT = [464, 5103, 287, 262, 1306, 2119, 318, 21696, 11, 523]
 TOKENS = 32
 
@@ -43,14 +45,15 @@ def generation(tiny: bool) -> Step:
     return step
 
 
-def training(tiny: bool, layers: int = 6, changing: bool = False) -> Step:
+def training(tiny: bool, layers: int = 6, changing: bool = False, compiled: bool = False) -> Step:
     model = gpt2(tiny, layers).train()
+    forward = torch.compile(model) if compiled and BORROWED else model
     optimizer, seeded = torch.optim.AdamW(model.parameters(), 1e-4, foreach=True), torch.Generator().manual_seed(0)
 
     def step() -> float:
         length = int(torch.randint(4, 200, (), generator=seeded)) if changing else 16 if tiny else 64
         batch = torch.randint(model.config.vocab_size, (2, length), generator=seeded).to(DEVICE)
-        loss = model(batch, labels=batch).loss
+        loss = forward(batch, labels=batch).loss
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
@@ -59,13 +62,14 @@ def training(tiny: bool, layers: int = 6, changing: bool = False) -> Step:
     return step
 
 
-def resnet() -> Step:
+def resnet(compiled: bool = False) -> Step:
     torch.manual_seed(0)
     config = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[16, 16, 32, 32], num_labels=10)
     model, seeded = (
         transformers.ResNetForImageClassification(config).eval().to(DEVICE),
         torch.Generator().manual_seed(0),
     )
+    model = torch.compile(model) if compiled and BORROWED else model
 
     @torch.no_grad()
     def step() -> float:
@@ -80,6 +84,8 @@ STEPS: dict[str, Callable[[], Step]] = {
     "tiny generation": lambda: generation(tiny=True),
     "tiny resnet": resnet,
     "tiny training": lambda: training(tiny=True),
+    "compiled resnet": lambda: resnet(compiled=True),
+    "compiled training": lambda: training(tiny=True, compiled=True),
     "soak": lambda: training(tiny=True, layers=1, changing=True),
 }
 

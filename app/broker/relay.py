@@ -216,6 +216,8 @@ class Relay:
         A reset after a silence may come from a system that dropped its sockets along with its Wi-Fi, and a borrower
         closes a new connection that it has given up waiting on.
         """
+        if self._link is not None:
+            self._link.release()
         self._link = None
         reset = isinstance(error, ConnectionError) and self.silent_s < 3 * HEARTBEAT_S
         if (error is None or reset) and (self._resume_after is None or self._gives_up_at is None):

@@ -56,6 +56,7 @@ class FrameStream(asyncio.BufferedProtocol):
     def release(self) -> None:
         """Stop calling the user. Whatever still arrives is dropped."""
         self.on_data, self.on_lost, self.on_congestion = self.discard, _ignore, _ignore
+        self.reader.retire()
 
 
 async def take_over(request: web.Request, headers: dict[str, str], use: Callable[[FrameStream], None]) -> None:

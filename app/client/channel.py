@@ -114,6 +114,10 @@ class Channel:
         self._connection.close()
         clear_tls_errors()
 
+    def retire(self) -> None:
+        self._reader.retire()
+        self.outbox.frames.clear()
+
     def fail(self, error: Error) -> Error:
         self.lost = error
         self.close(say_goodbye=False)

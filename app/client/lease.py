@@ -10,6 +10,7 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable
+from contextlib import AbstractContextManager
 from pathlib import Path
 from threading import get_ident
 from time import perf_counter, sleep
@@ -146,6 +147,11 @@ class Lease:
                     self._dozing = False
                     self._wake.set()
 
+    @property
+    def alone(self) -> AbstractContextManager[bool]:
+        """Keeps other threads out across several calls."""
+        return self._lock
+
     def new_handles(self, count: int) -> int:
         """Return the first of `count` handles in a row. None is ever used twice."""
         first = self._next_handle
@@ -174,15 +180,19 @@ class Lease:
         self.send(define)
         return define.slot
 
-    def send(self, command: Command) -> None:
+    def send(self, command: Command, now: bool = False) -> None:
         """Queue a command. It is on its way within milliseconds."""
         encoded = encode(command)
-        if self._batch_bytes + len(encoded) < _BATCH_BYTES:  # the usual case, spared a call
+        if self._batch_bytes + len(encoded) < _BATCH_BYTES and not now:  # the usual case, spared a call
             self._batch_bytes += len(encoded)
             self._batch.append(encoded)
         else:
             self._queue(encoded)
             self._flush()
+
+    def drop(self, handles: Iterable[int]) -> None:
+        """Free results that an interruption has left with no owner."""
+        self._queue(encode(Free([handle for handle in handles if handle not in self._watches])))
 
     def upload(self, command: Upload, chunks: Iterable[memoryview]) -> None:
         self._queue(encode(command))
@@ -352,4 +362,6 @@ class Lease:
     def _end(self, message: str, say_goodbye: bool) -> None:
         self._channel.close(say_goodbye)
         self._channel.lost = self._channel.lost or Error(message)
+        if say_goodbye:  # and so no other thread is reading
+            self._channel.retire()
         self.meter.stop()

@@ -59,6 +59,10 @@ class FrameReader:
     def clear(self) -> None:
         self._start = self._end
 
+    def retire(self) -> None:
+        """Let go of the buffer now, and not when the collector finds its owner. What is left will do for discarding."""
+        self._buffer, self._start, self._end = memoryview(bytearray(16384)), 0, 0
+
     def take(self) -> Frame | None:
         body = self._start + HEADER_BYTES
         if body > self._end:

@@ -262,7 +262,7 @@ class Session:
             kind, advice = OutOfMemory, ". Free some arrays, or use smaller ones."
         else:
             kind, advice = OperationFailed, ""
-        cause = str(error)[:1000] or type(error).__name__
+        cause = " ".join([str(error)[:1000] or type(error).__name__, *getattr(error, "__notes__", ())[-1:]])
         if not isinstance(error, Error):
             self._check_device(what[:160])
             if kind is OutOfMemory:

@@ -16,6 +16,7 @@ from neargpu.protocol.arguments import DTYPE
 from neargpu.protocol.codec import encode
 from neargpu.protocol.control import Trial
 from neargpu.protocol.devices import Device
+from neargpu.protocol.graphs import Graph, Step
 from neargpu.protocol.lease import Call, Command, Define, Fetch, Free, Spec, Synchronize, Upload
 from neargpu.protocol.tensors import CONSTANT, HELD, HOST, LIST, TENSOR
 from neargpu.protocol.torch_operations import OPERATORS
@@ -207,3 +208,22 @@ def test_both_engines_of_one_lease_draw_on_one_budget(start):
 
 def test_the_trial_passes_on_an_engine_that_computes(start):
     assert start("cpu").engine("torch").computes()
+
+
+@pytest.mark.parametrize(
+    ("operation", "inputs", "results", "says"),
+    [
+        ("from_file", [0], [1], "not an operation"),
+        ("graph.run", [0], [1], "not an operation"),
+        ("generator.new", [0], [1], "not an operation"),
+        ("clone", [1], [1], "not there yet"),
+        ("clone", [0], [0], "must be its own"),
+        ("clone", [0], [1, 1], "distinct"),
+    ],
+)
+def test_a_graph_can_do_nothing_that_calls_could_not(start, operation, inputs, results, says):
+    step = Define(0, "torch", operation, [tensor()], {}, [PAIR], [])
+    graph = encode(Graph(1, 0, [step], [Step(0, inputs, [0])], results, []))
+    session = start("cpu")
+    session.execute([Upload(1, "torch", PAIR, ONES), Define(0, "torch", "graph.run", [graph], {}, [PAIR], [])])
+    assert says in session.answer(1, Call(0, [1], [False], 2))[0].failure.message

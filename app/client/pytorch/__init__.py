@@ -4,7 +4,7 @@ import torch
 
 from ...protocol.errors import SetupError
 from ..activation import Borrowed
-from . import autocast, cuda, encoder, foreign, generators, guard, kernels, layers, parallel, streams, tensors
+from . import autocast, compiler, cuda, encoder, foreign, generators, guard, kernels, layers, parallel, streams, tensors
 from .devices import Devices
 from .storages import Storages
 from .transfers import Transfers
@@ -30,3 +30,4 @@ def install(borrowed: Borrowed) -> None:
     autocast.install()
     parallel.install()
     foreign.install()
+    compiler.install(devices)

@@ -50,6 +50,10 @@ class Allocator:
         self.held += nbytes
         return tensor
 
+    def beside(self, tensor: Any, dtype: Any, offset: int, shape: Any, strides: Any) -> Any:
+        """Make another tensor on a tensor's storage. It needs no lease."""
+        return _set_storage(self._blank(dtype), tensor.untyped_storage(), offset, shape, strides)
+
     def rehome(self, storage: Any, other: Any) -> None:
         """Give a storage, and so all of its views, the contents and size of another, which is left empty."""
         emptied = storage_at(0, self._device, 0)

@@ -107,24 +107,10 @@ def _fence_extensions() -> None:
             _fence_extension(module)
 
 
-def _eagerly_if_borrowed(compile_graph: Callable[..., Any]) -> Callable[..., Any]:
-    """Inductor would write Triton for these graphs, so they run as they were captured."""
-
-    def compile_or_not(graph: Any, *args: Any, **kwargs: Any) -> Any:
-        nodes = (node for part in graph.modules() if hasattr(part, "graph") for node in part.graph.nodes)
-        values = [node.meta.get("example_value", node.meta.get("val")) for node in nodes]
-        if any(tensor.is_cuda for tensor in tensors_in(values)):
-            return graph.forward
-        return compile_graph(graph, *args, **kwargs)
-
-    return compile_or_not
-
-
 def install() -> None:
     os.environ.setdefault("USE_HUB_KERNELS", "NO")  # or transformers fetches CUDA kernels
     _hide_local_gpus()
     _keep_pointers_in()
     _fence_extensions()
     internals.deny_triton()
-    internals.wrap_inductor(_eagerly_if_borrowed)
     after_import("triton.runtime.jit", _refuse_triton)

@@ -7,7 +7,7 @@ its C++ included, takes that name to mean them.
 import functools
 import sys
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from importlib import import_module
 from types import FunctionType
 from typing import Any
@@ -32,6 +32,7 @@ has_storage = _C._has_storage
 is_view = torch.Tensor._is_view
 suggested_format = torch._prims_common.suggest_memory_format
 bump_versions = _C._increment_version
+keeps_its_graph = _C._autograd._get_current_graph_task_keep_graph
 without_autocast = _C._DisableAutocast
 is_deterministic, only_warns = _C._get_deterministic_algorithms, _C._get_deterministic_algorithms_warn_only
 
@@ -224,6 +225,35 @@ def saved_tensors_keep_their_storage() -> bool:
     """Checkpointing computes saved tensors afresh. Other hooks, such as `save_on_cpu`, make copies."""
     hooks = _C._autograd._top_saved_tensors_default_hooks(True)
     return hooks is None or getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
+
+
+def is_plain_context() -> bool:
+    """Whether no dispatch mode, functorch transform, forward-mode derivative or saved-tensor hook is in force."""
+    return not (
+        _C._len_torch_dispatch_stack()
+        or _C._functorch.peek_interpreter_stack() is not None
+        or torch.autograd.forward_ad._current_level >= 0
+        or _C._autograd._top_saved_tensors_default_hooks(True) is not None
+    )
+
+
+def thread_state() -> list[Any]:
+    """Return every setting that can change which calls an operation forwards."""
+    modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled(), is_deterministic(), only_warns()
+    casts = [(torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in ("cuda", "cpu")]
+    return [*modes, *casts, torch.get_default_dtype(), *(read() for read in SETTINGS["all"])]
+
+
+def guard_on(tensors: Sequence[Any]) -> Callable[..., bool]:
+    """Return a check, in C++, that other tensors have these ones' types, devices, layouts and need of gradients."""
+    sizes, strides = [list(each.shape) for each in tensors], [list(each.stride()) for each in tensors]
+    guards = _C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides)
+    check: Callable[..., bool] = guards.check
+    return check
+
+
+def version_of(tensor: Any) -> int | None:
+    return None if tensor.is_inference() else int(tensor._version)
 
 
 def generator_id(generator: Any) -> int:

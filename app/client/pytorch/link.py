@@ -1,9 +1,10 @@
 """One borrowed device, as PyTorch's kernels see it: forwards calls, and makes the tensors that stand for results."""
 
+import contextlib
 import ctypes
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from operator import call
 from time import perf_counter
 from typing import Any, NamedTuple, TypeVar
@@ -31,6 +32,7 @@ from .layout import (
 )
 from .operators import Operator
 from .predict import Layouts, Unknown, predict
+from .recording import Recording
 
 T = TypeVar("T")
 
@@ -39,6 +41,7 @@ TOKEN = layout_of(torch.uint8, (1,))  # the last result of a taped call. The tap
 # How many calls may be on their way without a wait. It adapts, to keep the device's backlog near _BACKLOG_S.
 _FEWEST_AHEAD, _FIRST_AHEAD, _MOST_AHEAD = 32, 1024, 4096
 _BACKLOG_S = 0.5
+_GRAPHS_AHEAD = 16
 
 # Small calls let frees gather, which saves a command for each.
 _SMALL_BYTES, _FREES_TOGETHER = 1 << 16, 32
@@ -58,6 +61,7 @@ class _Plan(NamedTuple):
     needs: int  # bytes that it may take while it runs
     hidden: int  # bytes that its tape may go on holding
     waits: bool
+    define: Define
 
 
 class Link:
@@ -71,6 +75,9 @@ class Link:
         self._basic_settings: tuple[Any, ...] = ()
         self._settings: dict[str, list[Any]] = {}  # by family
         self._ahead = _FIRST_AHEAD
+        self._graphs_ahead = 0
+        self._recording: Recording | None = None
+        self.beside = self._memory.beside
         self.properties = self.ask("device.properties", Properties)
         lease.within(self._measure_room)
 
@@ -113,6 +120,49 @@ class Link:
         results: list[Any] = self.lease.within(self.run, operator, args, {}, leaves, tuple(layouts))
         return results
 
+    @contextlib.contextmanager
+    def recorded(self) -> Iterator[Recording]:
+        """Note the calls that this thread forwards. Other threads wait meanwhile."""
+        with self.lease.alone:
+            outer, recording, caching = self._recording, Recording(), torch.is_autocast_cache_enabled()
+            if outer is not None:
+                outer.spoilt = True
+            try:
+                self._recording, self._basic_settings = recording, ()  # so that it carries its own settings
+                torch.set_autocast_cache_enabled(False)  # a cast from an earlier call would not be in it
+                yield recording
+            finally:
+                self._recording = outer
+                torch.set_autocast_cache_enabled(caching)
+
+    def run_graph(
+        self, define: Define, layouts: Layouts, needs: int, hidden: int, inputs: list[int], numbers: list[Any]
+    ) -> list[Any]:
+        def run() -> Any:
+            lease, memory, key = self.lease, self._memory, (define.args[0], *define.written)
+            lease.collect()
+            if (plan := self._plans.get(key)) is None:
+                slot = lease.define(define, self._plans, key)
+                plan = self._plans[key] = _Plan(slot, layouts, None, needs, hidden, lease.sync, define)
+            if self._recording is not None:
+                self._recording.spoilt = True
+            self._basic_settings = ()  # it leaves the lender with its own
+            if plan.waits or memory.held + needs > memory.safe or self._graphs_ahead >= _GRAPHS_AHEAD:
+                return self._run_waiting(plan, inputs, numbers)
+            memory.safe -= hidden
+            self._graphs_ahead += 1
+            lease.meter.ops += 1
+            first = lease.new_handles(len(layouts))
+            try:  # it is sent first, so that the lender computes while its results are made here
+                lease.send(Call(plan.slot, inputs, numbers, first), now=True)
+                return memory.tensors(layouts, first)
+            except BaseException:
+                lease.drop(range(first, first + len(layouts)))
+                raise
+
+        results: list[Any] = self.lease.within(run)
+        return results
+
     def run(
         self,
         operator: Operator,
@@ -139,7 +189,7 @@ class Link:
             return self._run_new(operator, args, kwargs, key, inputs, numbers)
         lease = self.lease
         meter = lease.meter
-        slot, layouts, single, needs, hidden, waits = plan
+        slot, layouts, single, needs, hidden, waits, _ = plan
         memory = self._memory
         if needs > _SMALL_BYTES or len(lease.dead) > _FREES_TOGETHER or memory.held + needs > memory.safe:
             lease.collect()
@@ -155,8 +205,18 @@ class Link:
         first = lease.new_handles(len(layouts))
         # Made before the call is queued, so that an interruption cannot leave results that nothing frees.
         results = [memory.tensor(single, first)] if single else memory.tensors(layouts, first)
-        lease.send(Call(slot, inputs, numbers, first))
+        command = Call(slot, inputs, numbers, first)
+        lease.send(command)
+        if self._recording is not None:
+            self._note(plan, command)
         return results
+
+    def _note(self, plan: _Plan, call: Call) -> None:
+        if (recording := self._recording) is not None:
+            repeatable = plan.layouts is not None and not plan.waits and plan.define.operation != _GROW.name
+            recording.spoilt |= not repeatable
+            taped = bool(plan.layouts) and (plan.layouts or [None])[-1] is TOKEN
+            recording.call(plan.define, call, plan.needs, taped)
 
     def _run_new(
         self, operator: Operator, args: Any, kwargs: Any, key: tuple[Any, ...], inputs: list[int], numbers: list[Any]
@@ -198,7 +258,7 @@ class Link:
         scratch = _scratch(operator, args, needs) if args and operator.tuned else 0
         hidden = scratch if operator.tuned == "all" and layouts and layouts[-1] == TOKEN else 0
         plan = self._plans[key] = _Plan(
-            slot, layouts, single, needs + scratch, hidden, operator.waits or self.lease.sync
+            slot, layouts, single, needs + scratch, hidden, operator.waits or self.lease.sync, define
         )
         return plan
 
@@ -214,7 +274,9 @@ class Link:
         first = lease.new_handles(MAX_RESULTS if layouts is None else len(layouts))
         results = self._memory.tensors(layouts or [], first)
         started = perf_counter()
-        reply = self._wait(Call(plan.slot, inputs, numbers, first))
+        call = Call(plan.slot, inputs, numbers, first)
+        self._note(plan, call)
+        reply = self._wait(call)
         if far_ahead:
             fitting = self._ahead * min(2.0, _BACKLOG_S / (perf_counter() - started))
             self._ahead = int(min(max(fitting, _FEWEST_AHEAD), _MOST_AHEAD))
@@ -238,6 +300,9 @@ class Link:
         return layout_of(DTYPES_BY_NAME[spec.dtype], spec.shape, spec.strides) if spec.dtype else None
 
     def _wait(self, question: Question, into: memoryview | None = None) -> Reply:
+        self._graphs_ahead = 0
+        if self._recording is not None and type(question) is not Call:
+            self._recording.spoilt = True
         try:
             return self.lease.ask(question, into)
         except OutOfMemory as error:
@@ -258,6 +323,9 @@ class Link:
             define = Define(0, ENGINE, service.name, [writer.write(arg, "", False) for arg in args], {}, None, [])
             plan = self._define(define, None if waits else [], tuple(key))
         call.slot = plan.slot
+        if self._recording is not None and service is not _ROOM:
+            self._recording.spoilt |= service is not _SETTINGS
+            self._recording.call(plan.define, call)
         return call
 
     def _ask_service(self, service: Operator, answer: type[T], args: Any) -> T:
@@ -291,6 +359,8 @@ class Link:
         if layout.nbytes <= INLINE_BYTES:
             lease.meter.bytes_up += layout.nbytes
             lease.send(Upload(handle, ENGINE, spec, data.tobytes()))
+            if self._recording is not None:  # nothing that is recorded reads more of the host than single numbers
+                self._recording.upload(handle, spec, data.tobytes())
         else:
             chunks = (data[at : at + CHUNK_BYTES] for at in range(0, layout.nbytes, CHUNK_BYTES))
             lease.upload(Upload(handle, ENGINE, spec, None), chunks)

@@ -9,7 +9,7 @@ import torch
 from ...protocol.errors import ProtocolError, Unsupported
 from ...protocol.limits import MAX_HOST_VALUES, MAX_NESTING
 from ...protocol.tensors import COMPLEX, CONSTANT, HELD, HOST, LEAF, LIST, NUMBER, TENSOR
-from .stored import NAMED, Layout, dtype_named
+from .stored import NAMED, Layout, dtype_named, shared_layout
 
 Fill = Callable[[list[Any], list[Any]], Any]
 """Makes an argument from a call's inputs and numbers."""
@@ -31,22 +31,28 @@ class Binding:
     def _list(self, items: list[Any], depth: int) -> Fill:
         if depth > MAX_NESTING:
             raise ProtocolError("An argument is nested too deeply.")
-        constants, fills = [], []
+        constants, tensors, fills = [], [], []
         for position, item in enumerate(items):
             constant, fill = self._item(item, depth)
             constants.append(constant)
-            if fill is not None:
+            if isinstance(fill, Layout):
+                tensors.append((position, self._take_input(), self._take_numbers(1), fill))
+            elif fill is not None:
                 fills.append((position, fill))
 
         def fill_list(inputs: list[Any], numbers: list[Any]) -> list[Any]:
             values = constants.copy()
+            for position, at, number, layout in tensors:  # in line, since there may be hundreds
+                stored, offset = inputs[at], numbers[number]
+                same = stored.layout is layout and stored.offset == offset
+                values[position] = stored.view if same else stored.viewed(layout, offset)
             for position, fill in fills:
                 values[position] = fill(inputs, numbers)
             return values
 
         return fill_list
 
-    def _item(self, item: Any, depth: int) -> tuple[Any, Fill | None]:
+    def _item(self, item: Any, depth: int) -> tuple[Any, Fill | Layout | None]:
         match item:
             case _ if isinstance(item, _PLAIN):
                 return item, None
@@ -55,7 +61,10 @@ class Binding:
                 return (parts, None) if plain else (None, self._list(parts, depth + 1))
             case [int(tag), str(dtype), list(shape), list(strides), int(flags)] if tag == TENSOR:
                 self.leaves.append(bool(flags & LEAF))
-                return None, self._tensor(Layout(dtype_named(dtype), tuple(shape), tuple(strides), flags & ~LEAF))
+                layout, place = shared_layout(dtype_named(dtype), (*shape,), (*strides,), flags & ~LEAF), self._place
+                if 0 in shape:
+                    return None, lambda *_: torch.empty_strided(shape, strides, dtype=layout.dtype, device=place)
+                return None, layout
             case [int(tag), str(dtype), list(shape)] if tag == HOST:
                 self.leaves.append(False)
                 return None, self._host(dtype_named(dtype), shape)
@@ -72,20 +81,6 @@ class Binding:
                     raise Unsupported(f"A borrowed device does not know torch.{name[:40]}. Do this step on the CPU.")
                 return NAMED[name], None
         raise ProtocolError("An argument is not plain data.")
-
-    def _tensor(self, layout: Layout) -> Fill:
-        if 0 in layout.shape:
-            place = self._place
-            return lambda *_: torch.empty_strided(layout.shape, layout.strides, dtype=layout.dtype, device=place)
-        position, number = self._take_input(), self._take_numbers(1)
-
-        def fill(inputs: list[Any], numbers: list[Any]) -> Any:
-            stored = inputs[position]
-            if stored.offset == numbers[number] and stored.layout == layout:
-                return stored.view
-            return stored.viewed(layout, numbers[number])
-
-        return fill
 
     def _host(self, dtype: Any, shape: list[int]) -> Fill:
         count = math.prod(shape) * (2 if dtype.is_complex else 1)

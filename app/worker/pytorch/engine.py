@@ -8,20 +8,24 @@ from typing import Any
 import torch
 
 from ...protocol.devices import Device
-from ...protocol.errors import OperationFailed, Unsupported
+from ...protocol.errors import OperationFailed, ProtocolError, Unsupported
+from ...protocol.graphs import RUN, Constant, decode_graph
 from ...protocol.lease import Define, Spec
 from ...protocol.limits import CHUNK_BYTES, MAX_RESULTS
 from ...protocol.tensors import NOTHING, is_dense
+from ...protocol.torch_operations import allowed, refusal
 from ..engine import Answer, Engine, Prepared, Run
 from ..handles import Handles
 from . import tapes
 from .binding import Binding
 from .devices import open_device
+from .graphs import prepare_graph
 from .operators import Operator
 from .services import services
-from .stored import Layout, Stored, dtype_named, keep
+from .stored import Layout, Single, Stored, dtype_named, keep
 
 _TOKEN = Layout(torch.uint8, (1,), (1,))
+_IN_GRAPHS = ("storage.new", "tape.backward", "device.settings")  # besides ATen's operators
 _NO_ROOM = ("can't allocate memory", "not enough memory", "out of memory")  # the CPU, on Windows, Apple's GPUs
 _READ_BYTES = 16 * CHUNK_BYTES  # taken off a GPU at a time
 
@@ -37,6 +41,8 @@ class TorchEngine(Engine):
         self._lender = lender
 
     def prepare(self, define: Define) -> Prepared:
+        if define.operation == RUN:
+            return prepare_graph(decode_graph(*define.args), self._prepare_step, self._token)
         binding = Binding(define.args, define.kwargs, self._place)
         if service := self._services.get(define.operation):
             return Prepared(lambda inputs, numbers: service(*binding.args(inputs, numbers)), 0)
@@ -56,15 +62,24 @@ class TorchEngine(Engine):
             return Prepared(lambda inputs, numbers: (call(inputs, numbers), ())[1], 0, _overwriting(define))
         return Prepared(self._storing(call, layouts), needs)
 
+    def _prepare_step(self, template: Define | Constant) -> Run:
+        if isinstance(template, Constant):
+            if len(template.data) != self.size_of(template.spec):
+                raise ProtocolError("A constant's bytes do not fit its shape.")
+            stored = self.allocate(template.spec)
+            self.write(stored, 0, template.data)
+            layout, nbytes = stored.layout, stored.nbytes
+            return lambda *_: keep(stored.view.clone(), layout, nbytes, self._place)
+        if template.operation not in _IN_GRAPHS and not allowed(template.operation):
+            raise refusal(f"{template.operation[:80]} is not an operation that {self._lender} runs in a graph.")
+        return self.prepare(template).run
+
+    def _token(self) -> Stored:
+        return keep(torch.zeros(1, dtype=torch.uint8, device=self._place), _TOKEN, 1, self._place)
+
     def _storing(self, call: Run, layouts: list[Layout | None] | None) -> Run:
         if layouts is not None and len(layouts) == 1 and (layout := layouts[0]):
-            nbytes, place = layout.nbytes, self._place
-
-            def run_one(inputs: list[Any], numbers: list[Any]) -> Stored:
-                result = call(inputs, numbers)
-                return keep(result[0] if type(result) is list else result, layout, nbytes, place)
-
-            return run_one
+            return Single(call, layout, layout.nbytes, self._place).run
 
         def run(inputs: list[Any], numbers: list[Any]) -> Any:
             result = call(inputs, numbers)
@@ -95,7 +110,7 @@ class TorchEngine(Engine):
     def _backward(self, binding: Binding, layouts: list[Layout | None] | None) -> Run:
         def run(inputs: list[Any], numbers: list[Any]) -> Any:
             _, gradients = binding.args(inputs, numbers)
-            if inputs[0].tape is None:
+            if type(inputs[0].tape) is not tapes.Tape:
                 raise OperationFailed("Its forward pass is no longer there.")
             tape = tapes.backward(inputs[0].tape, gradients, binding.leaves)
             return self._keep_taped(tape, layouts) if binding.leaves[0] else self._keep_all(tape.outputs, layouts)
@@ -104,7 +119,7 @@ class TorchEngine(Engine):
 
     def _keep_taped(self, tape: tapes.Tape, layouts: list[Layout | None] | None) -> tuple[Stored | None, ...]:
         """The last result is the token that holds the tape."""
-        token = keep(torch.zeros(1, dtype=torch.uint8, device=self._place), _TOKEN, 1, self._place)
+        token = self._token()
         results = self._keep_all([output.data for output in tape.outputs], layouts and layouts[:-1])
         token.tape, token.charged = tape, 1 + tape.unseen_bytes()
         return *results, token

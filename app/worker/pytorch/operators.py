@@ -61,7 +61,9 @@ class Operator:
         if self._define.kwargs:
             kwargs = binding.kwargs
             return lambda inputs, numbers: function(*args(inputs, numbers), **kwargs(inputs, numbers), **forced)
-        return lambda inputs, numbers: function(*args(inputs, numbers), **forced)
+        if forced:
+            return lambda inputs, numbers: function(*args(inputs, numbers), **forced)
+        return lambda inputs, numbers: function(*args(inputs, numbers))
 
     def _with_numbers(self, kernel: Kernel) -> Callable[..., Any]:
         """PyTorch hands the borrower a number where it had wrapped one in a tensor. Few operators take that back."""

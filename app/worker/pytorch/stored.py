@@ -1,5 +1,6 @@
 """A storage behind a handle, and the tensors that are made of it."""
 
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -8,6 +9,7 @@ import torch
 from ...protocol.errors import ProtocolError, Unsupported
 from ...protocol.lease import Spec
 from ...protocol.tensors import CONJUGATE, CONSTANTS, DTYPES, NEGATIVE, is_dense
+from ..engine import Run
 from .internals import negative_view
 
 NAMED = {name: getattr(torch, name) for name in CONSTANTS if hasattr(torch, name)}
@@ -30,7 +32,7 @@ class Layout(NamedTuple):
     def predicted(cls, spec: Spec) -> "Layout":
         if len(spec.shape) != len(spec.strides) or not is_dense(spec.shape, spec.strides):
             raise ProtocolError("A result must fill its storage.")  # the gaps would hold old memory
-        return cls(dtype_named(spec.dtype), spec.shape, spec.strides)
+        return shared_layout(dtype_named(spec.dtype), spec.shape, spec.strides, 0)
 
     @classmethod
     def natural(cls, tensor: Any) -> "Layout":
@@ -49,6 +51,10 @@ class Layout(NamedTuple):
     @property
     def spec(self) -> Spec:
         return Spec(_DTYPE_NAMES[self.dtype], self.shape, self.strides)
+
+
+# Equal layouts are then nearly always one object, and `is` tells whether a remembered view will do.
+shared_layout = functools.lru_cache(8192)(Layout)
 
 
 class Stored:
@@ -109,3 +115,17 @@ def keep(result: Any, layout: Layout, nbytes: int, place: Any) -> Stored:
         result = result.as_strided(shape, strides)
     storage.has_handle = True
     return Stored(result, layout, nbytes)
+
+
+class Single(NamedTuple):
+    """A call that has one result."""
+
+    call: Run
+    layout: Layout
+    nbytes: int
+    place: Any
+
+    def run(self, inputs: list[Any], numbers: list[Any]) -> Stored:
+        call, layout, nbytes, place = self
+        result = call(inputs, numbers)
+        return keep(result[0] if type(result) is list else result, layout, nbytes, place)

@@ -1,0 +1,163 @@
+"""Under torch.compile a graph goes to the lender once. It must give what eager mode gives, bit for bit."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.testing import assert_close
+
+import neargpu
+
+pytestmark = pytest.mark.usefixtures("cuda")
+
+ROUNDS = 4  # one to try it out, one to record it, and two by id
+
+
+@pytest.fixture(autouse=True)
+def fresh():
+    torch.compiler.reset()
+
+
+def same(found, expected):
+    assert_close(found, expected, rtol=0, atol=0, equal_nan=True, check_stride=True)
+
+
+def calls(work):
+    before = neargpu.report().ops
+    work()
+    return neargpu.report().ops - before
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.norm, self.qkv = nn.Embedding(20, 8), nn.BatchNorm1d(5), nn.Linear(8, 24)
+        self.unused, self.head = nn.Linear(8, 8), nn.Linear(8, 20)
+        self.head.weight = self.embed.weight
+
+    def forward(self, tokens):
+        x = self.norm(self.embed(tokens) * torch.tensor(1.5, device=tokens.device))
+        query, key, value = self.qkv(x).unsqueeze(1).chunk(3, -1)
+        x = x + functional.dropout(functional.scaled_dot_product_attention(query, key, value, is_causal=True))[:, 0]
+        logits = self.head(x)
+        return functional.cross_entropy(logits.flatten(0, 1), tokens.flatten()), logits, logits.argmax(-1)
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_training_is_the_same_and_each_pass_is_one_call(autocast):
+    def train(model, forward):
+        torch.manual_seed(0)
+        optimizer, history = torch.optim.SGD(model.parameters(), 0.1), []
+        for _ in range(ROUNDS):
+            tokens = torch.randint(20, (3, 5)).cuda()
+            with torch.autocast("cuda", torch.bfloat16, enabled=autocast):
+                counts = [calls(lambda tokens=tokens: history.append(forward(tokens)))]
+            counts.append(calls(history[-1][0].backward))
+            optimizer.step()
+            optimizer.zero_grad()
+        return history, model.state_dict(), counts
+
+    plain = Block().cuda()
+    twin = copy.deepcopy(plain)
+    *expected, eager_counts = train(plain, plain)
+    *found, counts = train(twin, torch.compile(twin))
+    same(found, expected)
+    assert min(eager_counts) > 10 and counts[0] == 1 and counts[1] <= 4  # with the gradients of the loss and the logits
+
+
+def test_two_forward_passes_a_kept_graph_and_a_change_in_place_behave_as_in_eager_mode():
+    def scaled(x, weight):
+        return (x @ weight).tanh() * x
+
+    compiled, weight = torch.compile(scaled), torch.randn(4, 4, device="cuda", requires_grad=True)
+    for _ in range(ROUNDS):
+        xs, gradients = [torch.randn(4, 4, device="cuda") for _ in range(2)], []
+        for function in (scaled, compiled):
+            total = function(xs[0], weight).sum() + function(xs[1], weight).t()[1].sum()
+            gradients.append([torch.autograd.grad(total, weight, retain_graph=again) for again in (True, False)])
+            with pytest.raises(RuntimeError, match="second time"):
+                total.backward()
+        same(*gradients)
+    result = compiled(xs[0], weight)
+    xs[0].add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        result.sum().backward()
+
+
+def test_arguments_that_differ_only_in_offset_sharing_or_a_hosts_number_are_not_confused():
+    def update(total, part, scale):
+        total.add_(part * scale)
+        return total[1:], (part + total).t(), torch.empty(0, device="cuda")
+
+    def run(function):
+        store, results = torch.arange(36.0, device="cuda").view(4, 3, 3), []
+        for first, second, scale in [(0, 1, 2.0), (0, 0, 2.0), (2, 1, 2.0), (0, 1, 3.0)] * ROUNDS:
+            version = store._version
+            view, *rest = function(store[first], store[second], torch.tensor(scale))
+            assert store._version > version
+            view.mul_(0.5)
+            results += [store.clone(), *rest]
+        return results
+
+    same(run(torch.compile(update)), run(update))
+
+
+def test_changing_lengths_and_settings_stay_right():
+    def attend(x):
+        return functional.scaled_dot_product_attention(x, x, x).sum(-1) + torch.arange(x.shape[2], device=x.device)
+
+    compiled = torch.compile(attend, dynamic=True)
+    for length in [3, 4, 5] * ROUNDS:
+        x = torch.randn(2, 2, length, 8, device="cuda")
+        same(compiled(x), attend(x))
+        with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+            same(compiled(x), attend(x))
+    assert calls(lambda: compiled(x)) == 1
+
+
+@torch.library.custom_op("neargpu_test::counted", mutates_args=())
+def counted(x: torch.Tensor) -> torch.Tensor:
+    counted.times += 1
+    return x + counted.times
+
+
+counted.register_fake(torch.empty_like)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: counted(x * 2),
+        lambda x: x * torch.rand(()),
+        lambda x: x + torch.rand(3).cuda(),
+        lambda x: (x * 2).cpu().sin().cuda(),
+        lambda x: torch.linalg.inv(x.diag() + 1),
+        lambda x: (y := x * 2, y[1:]),
+    ],
+    ids=["custom operator", "random on the host", "upload", "download", "waits", "results that share memory"],
+)
+def test_what_cannot_be_repeated_goes_on_eagerly(function):
+    def run(function):
+        torch.manual_seed(0)
+        counted.times, results = 0, []
+        for _ in range(ROUNDS):
+            x = torch.rand(3, device="cuda")
+            results.append(function(x.requires_grad_(isinstance(function(x), tuple))))
+        return results
+
+    same(run(torch.compile(function)), run(function))
+
+
+def test_a_failure_inside_a_graph_names_its_operation_and_its_memory_is_freed(on_cpu_lender):
+    model = nn.Sequential(nn.Embedding(4, 4096), nn.Tanh(), nn.Linear(4096, 1)).cuda()
+    compiled, held = torch.compile(model), []
+    for _ in range(ROUNDS + 2):
+        compiled(torch.ones(64, dtype=torch.int64, device="cuda")).sum().backward()
+        held.append(torch.cuda.memory_allocated())
+    kept = compiled(torch.ones(64, dtype=torch.int64, device="cuda"))
+    assert len(set(held[2:])) == 1 and torch.cuda.memory_allocated() >= held[-1] + 64 * 4096 * 4 and kept.grad_fn
+    if on_cpu_lender:
+        with pytest.raises(IndexError, match=r"index out of range.*\(in embedding\)"):
+            compiled(torch.full((64,), 9, device="cuda")).cpu()
