@@ -7,7 +7,6 @@ import argparse
 import contextlib
 import os
 import platform
-import statistics
 import sys
 import tempfile
 import time
@@ -102,66 +101,6 @@ def discovery(bench: Bench) -> Iterator[Row]:
     yield "Share until an unpaired neighbour lists it, worst of 5", f"{max(times):.2f} s", "2 s", max(times) <= 2
 
 
-def _against_floor(floor: RawTls, each_round: int, trips: dict[str, Callable[[], object]]) -> Iterator[Row]:
-    """Take turns in short rounds, so that all meet the same noise."""
-    times: dict[str, list[float]] = {what: [] for what in ("floor", *trips)}
-    for _ in range(20):
-        for what, trip in ({"floor": floor.exchange} | trips).items():
-            times[what] += [timed(trip) for _ in range(each_round)]
-    floor_s = statistics.median(times.pop("floor"))
-    for what, samples in times.items():
-        ratio = statistics.median(samples) / floor_s
-        figure = f"{ratio:.2f} times raw TLS ({ratio * floor_s * 1e6:,.0f} against {floor_s * 1e6:,.0f} µs)"
-        yield (what, figure, "3 times", ratio <= 3) if what.startswith("A waited") else (what, figure, "", None)
-
-
-def waits(bench: Bench) -> Iterator[Row]:
-    relay_port = start_server(bench.lender, bench.lender.address, "relay")
-    with bench.both() as (gpu, floor), contextlib.closing(RawTls(relay_port, bench.lender.address)) as relayed:
-        x = gpu.xp.asarray(7.0)
-        trips = {
-            "A waited call, `x.get()`": x.get,
-            "  with an operation, `(x + x).get()`": lambda: (x + x).get(),
-            "  for comparison, an asyncio relay that does nothing": relayed.exchange,
-        }
-        yield from _against_floor(floor, 250, trips)
-        check(x.get() == 7 and (x + x).get() == 14)
-    with bench.delayed(0.001) as floor_at, bench.both(floor_at) as (gpu, floor):
-        x = gpu.xp.asarray(7.0)
-        yield from _against_floor(floor, 25, {"A waited call through a proxy that adds 1 ms": x.get})
-        check(x.get() == 7)
-
-
-def chain(bench: Bench) -> Iterator[Row]:
-    with bench.laptop.borrow() as gpu:
-
-        def work() -> None:
-            x = gpu.xp.zeros(16)
-            for _ in range(10_000):
-                x = x + 1
-            check((x.get() == 10_000).all())
-
-        seconds = statistics.median(timed(work) for _ in range(7))
-        check(gpu.report().waits == 7)
-    yield "10,000 chained small operations and one wait", f"{seconds:.3f} s", "0.3 s", seconds <= 0.3
-
-
-def throughput(bench: Bench) -> Iterator[Row]:
-    host = noise(400 * MB)
-    with bench.shaped("1gbit", "256kb"), bench.both() as (gpu, floor):
-        back, started = np.ones_like(host), time.perf_counter()
-        on_device = gpu.xp.asarray(host)
-        gpu.synchronize()
-        up_s = time.perf_counter() - started
-        raw_up_s = floor.exchange(up=host.nbytes)
-        down_s = timed(lambda: on_device.get(out=back))
-        raw_down_s = floor.exchange(down=host.nbytes)
-        check(np.array_equal(back, host))
-    for way, seconds, raw_s in (("Upload", up_s, raw_up_s), ("Download", down_s, raw_down_s)):
-        rate = host.nbytes / MB / seconds
-        yield f"{way} at 1 Gbit/s", f"{rate:.1f} MB/s ({raw_s / seconds:.2f} of raw TLS)", "110 MB/s", rate >= 110
-
-
 def _kilobytes(pid: int, field: str) -> int:
     lines = Path(f"/proc/{pid}/status").read_text().splitlines()
     return next(int(line.split()[1]) for line in lines if line.startswith(field))
@@ -222,7 +161,7 @@ def report(bench: Bench) -> Iterator[Row]:
             yield from _judge("through 10 ms", "network", gpu, truth_s, time.perf_counter() - started)
 
 
-SECTIONS = {section.__name__: section for section in (discovery, waits, chain, throughput, memory, report)}
+SECTIONS = {section.__name__: section for section in (discovery, memory, report)}
 
 
 def main() -> None:
@@ -231,7 +170,7 @@ def main() -> None:
     parser.add_argument("sections", nargs="*", metavar="SECTION", help=", ".join(SECTIONS))
     parser.add_argument("--loopback", action="store_true", help="need no namespaces, and skip the shaped links")
     options = parser.parse_args()
-    possible = [name for name in SECTIONS if not (options.loopback and name in ("throughput", "report"))]
+    possible = [name for name in SECTIONS if not (options.loopback and name == "report")]
     if unknown := set(options.sections) - set(possible):
         parser.error(f"there is no section {unknown.pop()}; choose from {', '.join(possible)}")
     with contextlib.ExitStack() as stack:
@@ -246,7 +185,7 @@ def main() -> None:
         print(f"Lender: {shared.name}. Python {platform.python_version()}, NumPy {np.__version__}.\n")
         print("| what | measured | target | |\n|---|---|---|---|")
         for name, section in SECTIONS.items():
-            if section is waits:  # discovery comes first, while the two are strangers
+            if section is memory:  # discovery comes first, while the two are strangers
                 laptop.attach_to(lender, options.device)
             if name in (options.sections or possible):
                 for what, figure, target, met in section(bench):

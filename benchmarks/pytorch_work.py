@@ -1,7 +1,7 @@
-"""The steps that benchmarks/pytorch.py times. It runs this file twice: natively, and under `neargpu run`.
+"""The PyTorch steps that benchmarks/speed.py times: natively, under `neargpu run`, and on rgpu's device.
 
-Each line of input names a step and a count. Each line of output is JSON: seconds, waits and calls per step, and the
-results.
+Each line of input names a step and a count. Each line of output is JSON: the seconds, waits and calls of one step, the
+bytes sent so far, and the results.
 """
 
 import functools
@@ -16,6 +16,8 @@ import torch
 import transformers
 
 DEVICE = sys.argv[1]
+if DEVICE == "rgpu":
+    import rgpu  # noqa: F401
 BORROWED = "NEARGPU_ACTIVE" in os.environ
 PROMPT = [464, 5103, 287, 262, 1306, 2119, 318, 21696, 11, 523]
 TOKENS = 32
@@ -62,9 +64,10 @@ def training(tiny: bool, layers: int = 6, changing: bool = False, compiled: bool
     return step
 
 
-def resnet(compiled: bool = False) -> Step:
+def resnet(tiny: bool, compiled: bool = False) -> Step:
     torch.manual_seed(0)
-    config = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[16, 16, 32, 32], num_labels=10)
+    widths = {"embedding_size": 4, "hidden_sizes": [16, 16, 32, 32]} if tiny else {}
+    config, batch = transformers.ResNetConfig(num_labels=10, **widths), (1, 3, 32, 32) if tiny else (8, 3, 224, 224)
     model, seeded = (
         transformers.ResNetForImageClassification(config).eval().to(DEVICE),
         torch.Generator().manual_seed(0),
@@ -73,7 +76,20 @@ def resnet(compiled: bool = False) -> Step:
 
     @torch.no_grad()
     def step() -> float:
-        return float(model(torch.randn(1, 3, 32, 32, generator=seeded).to(DEVICE)).logits.abs().sum().item())
+        return float(model(torch.randn(batch, generator=seeded).to(DEVICE)).logits.abs().sum().item())
+
+    return step
+
+
+def chain(live: int, size: int) -> Step:
+    """A thousand small operations, beside tensors that only stay alive."""
+    held = [torch.ones(size, device=DEVICE) for _ in range(live)]
+
+    def step() -> float:
+        x = held[0]
+        for at in range(1000):
+            x = x + held[at * (live // 1000)]
+        return float(x[0])
 
     return step
 
@@ -82,17 +98,21 @@ STEPS: dict[str, Callable[[], Step]] = {
     "generation": lambda: generation(tiny=False),
     "training": lambda: training(tiny=False),
     "tiny generation": lambda: generation(tiny=True),
-    "tiny resnet": resnet,
+    "resnet": lambda: resnet(tiny=False),
+    "tiny resnet": lambda: resnet(tiny=True),
     "tiny training": lambda: training(tiny=True),
-    "compiled resnet": lambda: resnet(compiled=True),
+    "compiled resnet": lambda: resnet(tiny=True, compiled=True),
     "compiled training": lambda: training(tiny=True, compiled=True),
-    "soak": lambda: training(tiny=True, layers=1, changing=True),
+    "changing": lambda: training(tiny=True, layers=1, changing=True),
+    "few tensors": lambda: chain(live=10_000, size=16),
+    "many tensors": lambda: chain(live=100_000, size=16),
+    "large tensors": lambda: chain(live=10_000, size=160),
 }
 
 
-def counts() -> tuple[int, int]:
+def counts() -> tuple[int, int, int]:
     neargpu = sys.modules.get("neargpu")
-    return (neargpu.report().waits, neargpu.report().ops) if neargpu else (0, 0)
+    return ((now := neargpu.report()).waits, now.ops, now.bytes_up) if neargpu else (0, 0, 0)
 
 
 def main() -> None:
@@ -105,8 +125,9 @@ def main() -> None:
         before, started = counts(), time.perf_counter()
         results = [step() for _ in range(count)]
         seconds, units = time.perf_counter() - started, count * (TOKENS if "generation" in name else 1)
-        waits, calls = ((after - earlier) / units for after, earlier in zip(counts(), before, strict=True))
-        print(json.dumps({"seconds": seconds / units, "waits": waits, "calls": calls, "results": results}), flush=True)
+        waits, calls, _ = ((after - earlier) / units for after, earlier in zip(counts(), before, strict=True))
+        figures = {"seconds": seconds / units, "units": units, "waits": waits, "calls": calls, "sent": counts()[2]}
+        print(json.dumps(figures | {"results": results}), flush=True)
 
 
 if __name__ == "__main__":

@@ -147,7 +147,7 @@ def soak(lan: Lan, den: Host, device: str, leases: int) -> Iterator[Row]:
         for program in programs:
             check(program.stdout.readline() == "done\n")
         until(lambda: not den.ask(api.GetStatus()).leases)
-        time.sleep(3)  # closed connections linger, so that their last words are read
+        time.sleep(4)  # closed connections linger, so that their last words are read, and a spare worker starts
         return {
             "Lender's node, MB": node.memory_info().rss / 1e6,
             "… its descriptors": node.num_fds(),
@@ -159,9 +159,9 @@ def soak(lan: Lan, den: Host, device: str, leases: int) -> Iterator[Row]:
 
     rounds = [after(leases // BORROWERS // 5) for _ in range(6)]  # the first warms up
     check(len(den.ask(api.GetLoans())) - before == 6 * (leases // BORROWERS // 5) * BORROWERS)
-    for what, first in rounds[0].items():
+    for what in rounds[0]:
         figures = [each[what] for each in rounds]
-        flat = figures[-1] <= first * (1.05 if "MB" in what else 1)
+        flat = figures[-1] <= max(figures[:3]) * (1.05 if "MB" in what else 1)  # pools of threads fill up first
         yield what.strip(), ", ".join(f"{figure:.{'MB' in what:d}f}" for figure in figures), "flat", flat
 
 

@@ -30,22 +30,22 @@ class Admission:
         self._home = home
         self.name = name
         self._fingerprint = fingerprint
-        self._borrowers = Pairings.load(home).borrowers
+        self.borrowers = Pairings.load(home).borrowers
         self._failures: deque[float] = deque(maxlen=PAIRING_ATTEMPTS)
 
     def borrower(self, token: bytes | None) -> Borrower | None:
         wanted = secret_hash(token or b"")
-        return next((known for known in self._borrowers if hmac.compare_digest(known.token_hash, wanted)), None)
+        return next((known for known in self.borrowers if hmac.compare_digest(known.token_hash, wanted)), None)
 
     @property
     def borrower_ids(self) -> set[str]:
-        return {known.id for known in self._borrowers}
+        return {known.id for known in self.borrowers}
 
     def forget(self, borrower: Borrower) -> None:
         """It is shut out at once, even if that cannot be stored."""
-        self._borrowers = [known for known in self._borrowers if known.id != borrower.id]
+        self.borrowers = [known for known in self.borrowers if known.id != borrower.id]
         with Pairings.edit(self._home) as pairings:
-            pairings.borrowers = self._borrowers
+            pairings.borrowers = self.borrowers
 
     def invite(self, addresses: list[Address], minutes: int) -> Invitation:
         if not 0 < minutes <= _LONGEST_INVITATION_MINUTES:
@@ -114,8 +114,8 @@ class Admission:
         with Pairings.edit(self._home) as pairings:
             if side.invitation is not None:
                 self._invitation(pairings, side.invitation).used = True
-            pairings.borrowers = [*self._borrowers, borrower]
-        self._borrowers = pairings.borrowers
+            pairings.borrowers = [*self.borrowers, borrower]
+        self.borrowers = pairings.borrowers
         record.peer_id = borrower.id
         exchange.move("paired")
         log.info("Paired with %s (%s), which may now borrow.", record.peer, record.address)

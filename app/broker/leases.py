@@ -18,11 +18,13 @@ from ..protocol.figures import counted
 from ..protocol.lease import Resume
 from ..protocol.limits import MAX_ENDED_LEASES, MAX_LEASES
 from ..protocol.terms import Terms
+from ..protocol.workers import Start
 from ..store.loans import record_loan
 from ..store.pairings import Borrower
 from ..store.scratch import overflows, remove_scratch
 from .budget import Account, Budget
 from .relay import Relay
+from .spares import Spares
 from .workers import Orders, Worker
 
 _LAST_WORDS_S = 0.5
@@ -54,6 +56,7 @@ class Leases:
     def __init__(self, lender: str, home: Path) -> None:
         self.lender = lender
         self.on_open: Callable[[Lease], Coroutine[None, None, None]] | None = None  # before its first call
+        self.spares = Spares()
         self._home = home
         self._open: dict[str, Lease] = {}
         self._ended: dict[str, tuple[bytes, Error]] = {}
@@ -84,10 +87,12 @@ class Leases:
                     await relay.memory_told.wait()
         return [_shown(lease) for lease in self._open.values()]
 
-    async def open(self, orders: Orders, terms: Terms, borrower: Borrower, grace_s: float) -> tuple[Lease, Relay]:
-        lease = self._start(orders, terms, borrower)
+    async def open(
+        self, orders: Orders, start: Start, terms: Terms, borrower: Borrower, grace_s: float
+    ) -> tuple[Lease, Relay]:
+        lease = self._start(orders, start, terms, borrower)
         try:
-            stream = await lease.worker.ready()
+            stream = await lease.worker.ready(start, functools.partial(lease.budget.claim, lease.account))
             lease.relay = Relay(stream, self.lender, grace_s, functools.partial(self.end_one, lease))
             stream.on_lost = lambda _: self._chore(self._report_crash(lease))
             if lease.ended is not None:
@@ -103,11 +108,11 @@ class Leases:
         if lease.ended is not None:
             raise lease.ended
         lease.relay.start()
-        log.info("%s is borrowing %s (lease %s).", borrower.name, orders.device.name, lease.id)
+        log.info("%s is borrowing %s (lease %s).", borrower.name, start.device.name, lease.id)
         return lease, lease.relay
 
-    def _start(self, orders: Orders, terms: Terms, borrower: Borrower) -> Lease:
-        device, later = orders.device, "Try again when one has finished."
+    def _start(self, orders: Orders, start: Start, terms: Terms, borrower: Borrower) -> Lease:
+        device, later = start.device, "Try again when one has finished."
         if (count := sum(lease.device.uuid == device.uuid for lease in self._open.values())) >= terms.leases:
             allowed = f"its owner allows {terms.leases} at a time"
             raise Busy(
@@ -118,7 +123,7 @@ class Leases:
         budget = self.set_terms(device, terms)
         account = budget.open(self.lender)
         try:
-            worker = Worker(orders, functools.partial(budget.claim, account))
+            worker = self.spares.take(device.uuid or "", orders, start.engines)
         except OSError as error:
             budget.accounts.discard(account)
             raise SetupError(f"{self.lender} cannot start a worker: {error.strerror}. Tell its owner.") from None
@@ -154,6 +159,7 @@ class Leases:
         """Wait until the workers of the leases that have ended are gone."""
         if self._chores:
             await asyncio.wait(self._chores, timeout=_DYING_S)
+        await self.spares.gone()
 
     def end_one(self, lease: Lease, reason: Error) -> None:
         if self._open.pop(lease.id, None) is None:
@@ -183,6 +189,7 @@ class Leases:
         # Emptied well before the limit, so that an honest cache never ends a lease.
         full = await asyncio.to_thread(overflows, self._home, name, 0.5)
         if full and all(other.borrower.id != name for other in self._open.values()):
+            self.spares.keep_only({*map(str, self._budgets)}, without=name)
             await asyncio.to_thread(remove_scratch, self._home, name)
 
     async def _report_crash(self, lease: Lease) -> None:

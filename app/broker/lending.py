@@ -14,18 +14,20 @@ from ..discovery.interfaces import Network
 from ..discovery.mdns import Mdns
 from ..protocol.addresses import Address, peer_id
 from ..protocol.control import Share
-from ..protocol.devices import Device, find_device
+from ..protocol.devices import ARRAYS, TORCH, Device, find_device
 from ..protocol.errors import BadInput, Busy, Error, NeedsConsent, NotPaired, NotShared, SetupError, StoreError
 from ..protocol.lease import Open
 from ..protocol.limits import MAX_ADDRESSES
 from ..protocol.probes import Offer
 from ..protocol.terms import Sandbox, Terms
 from ..protocol.text import quoted
+from ..protocol.workers import Start
 from ..store.identity import Identity
 from ..store.pairings import Borrower
 from ..store.scratch import keep_only, make_scratch, remove_scratch
 from ..store.settings import Settings
 from .admission import Admission
+from .caches import Caches
 from .interpreter import Interpreter
 from .leases import Lease, Leases
 from .listener import Listener, bind
@@ -67,7 +69,9 @@ class Lending:
         self._network = network
         self._mdns = mdns
         self._shares = Shares(home)
-        self._watch = Watch(home, self.leases, self._shares, self.workshop.inventory)
+        self.caches = Caches(home, settings, self.admission)
+        self._watch = Watch(home, self.leases, self._shares, self.workshop.inventory, self.caches)
+        self._last_borrowed: dict[str, tuple[Borrower, list[str]]] = {}  # by UUID: by whom, with which engines
         self._withdrawn_at: dict[str | None, float] = {}  # by UUID; None for all devices
         self._listener: Listener | None = None
         self._changing = asyncio.Lock()
@@ -84,6 +88,7 @@ class Lending:
     async def run(self) -> None:
         try:
             await asyncio.to_thread(keep_only, self._home, self.admission.borrower_ids)
+            await self.caches.trim()
             await self.workshop.probe()
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self._watch.run())
@@ -114,7 +119,27 @@ class Lending:
                 for device in await self.shared():
                     if device.engines:
                         self.workshop.trials.start(interpreter, device)
+            self._keep_spares()
             await asyncio.sleep(_RETRY_S)
+
+    def _keep_spares(self) -> None:
+        borrowers, interpreter = self.admission.borrowers, self.workshop.interpreter
+        wanted = {}
+        for device in map(self._as_lent, self.workshop.inventory.latest if borrowers and interpreter else ()):
+            usual = borrowers[-1], [TORCH if TORCH in device.engines and device.kind != "cpu" else ARRAYS]
+            borrower, engines = self._last_borrowed.get(uuid := device.uuid or "", usual)
+            if interpreter and device.terms and device.sandbox and device.sandbox.agreed:
+                with contextlib.suppress(SetupError):
+                    known = borrower if borrower.id in self.admission.borrower_ids else borrowers[-1]
+                    wanted[uuid] = self._orders(interpreter, device, device.sandbox, known), engines
+        self.leases.spares.keep(wanted)
+
+    def _orders(self, interpreter: Interpreter, device: Device, sandbox: Sandbox, borrower: Borrower) -> Orders:
+        try:
+            scratch = make_scratch(self._home, borrower.id)
+        except StoreError:
+            raise SetupError(f"{self.name} cannot write to its disk, which may be full. Tell its owner.") from None
+        return Orders.of(interpreter, self._home, device, sandbox.gaps, scratch, self._settings.cache_size)
 
     async def _unshare_abandoned(self) -> None:
         for uuid in self._shares.abandoned():
@@ -247,6 +272,7 @@ class Lending:
         raise BadInput(f"{self.name} has no device {wanted!r}. It has: {', '.join(each.id for each in devices)}.")
 
     async def _take_back(self, uuid: str | None, what: str) -> None:
+        self.leases.spares.keep_only(set() if uuid is None else set(self._shares.terms) - {uuid})
         self.leases.end(
             lambda lease: uuid in (None, lease.device.uuid),
             lambda lease: (
@@ -279,6 +305,7 @@ class Lending:
         return Offer(_on_offer(await self.shared()), paired, self.addresses if paired else [])
 
     async def unpair(self, borrower: Borrower) -> None:
+        self.leases.spares.keep_only(set(self._shares.terms), without=borrower.id)
         self.leases.end(
             lambda lease: lease.borrower.id == borrower.id,
             lambda _: f"This machine and {self.name} are no longer paired. Pair again with `neargpu pair`.",
@@ -293,7 +320,10 @@ class Lending:
     async def lease(self, borrower: Borrower | None, request: Open) -> tuple[Lease, Relay]:
         if request.resume is not None:
             return self.leases.resume(borrower, request.resume)
-        shared = await self.shared() if borrower else []
+        # Not read afresh where that will do: a reading can take longer than all the rest of opening a lease.
+        shared = [device for device in map(self._as_lent, self.workshop.inventory.latest) if device.terms]
+        if borrower and (len(shared) < len(self._shares.terms) or not self.workshop.inventory.current):
+            shared = await self.shared()
         borrower, device, _ = self._permitted(borrower, shared, request.device)
         interpreter, sandbox = await self._sandbox(device, device.sandbox.gaps if device.sandbox else None)
         # Looked at again, since the owner may have acted meanwhile.
@@ -302,12 +332,11 @@ class Lending:
             raise NotShared(f"The sandbox on {self.name} has a new gap. Its owner must agree to it, by sharing again.")
         if device.uuid in self._watch.paused:
             raise Busy(f"{self.name} is busy: its owner is using its {device.name}. Try again later.")
-        try:
-            scratch = make_scratch(self._home, borrower.id)
-        except StoreError:
-            raise SetupError(f"{self.name} cannot write to its disk, which may be full. Tell its owner.") from None
-        orders = Orders(interpreter, self._home, self.name, device, request.engines, sandbox.gaps, scratch)
-        return await self.leases.open(orders, terms, borrower, request.grace_s)
+        orders = self._orders(interpreter, device, sandbox, borrower)
+        if engines := [engine for engine in device.engines if engine in request.engines]:
+            self._last_borrowed[device.uuid or ""] = borrower, engines
+        start = Start(self.name, device.offered(paired=True), request.engines, self._settings.cache_size)
+        return await self.leases.open(orders, start, terms, borrower, request.grace_s)
 
     def _permitted(
         self, borrower: Borrower | None, shared: list[Device], wanted: str | None

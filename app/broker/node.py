@@ -79,6 +79,8 @@ class Node:
             api.Unshare: lambda asked: lending.unshare(asked.device),
             api.EndLease: lambda asked: self._end_lease(asked.lease),
             api.GetLoans: lambda asked: self._loans(asked.count),
+            api.GetCache: lambda _: lending.caches.listed(),
+            api.ClearCache: lambda asked: lending.caches.clear(asked.peer),
             api.Invite: lambda asked: self._invite(asked.minutes),
             api.AnswerRequest: lambda asked: lending.admission.answer(asked.request, asked.code),
             api.AddAddress: lambda asked: borrowing.add_address(asked.address),

@@ -10,7 +10,7 @@ from ..protocol.control import ChangePreferences, Preferences
 from ..protocol.errors import BadInput
 from ..protocol.limits import DEFAULT_PORT
 from ..protocol.text import folded, plain_text, typed
-from ..store.settings import Settings
+from ..store.settings import Settings, parse_cache_size
 from .lending import Lending
 
 
@@ -29,6 +29,7 @@ def shown(settings: Settings) -> Preferences:
         worker_python=settings.worker_python,
         available=_available(),
         confined_to=confinement(),
+        cache_size=settings.cache_size,
     )
 
 
@@ -58,6 +59,8 @@ async def change(home: Path, settings: Settings, lending: Lending, asked: Change
         changes["port"] = _port(asked.port)
     if asked.interfaces is not None:
         changes["interfaces"] = await asyncio.to_thread(_interfaces, asked.interfaces, settings.interfaces)
+    if asked.cache_size is not None:
+        changes["cache_size"] = parse_cache_size(asked.cache_size)
     tried = None
     if asked.worker_python is not None and (asked.worker_python.strip() or None) != settings.worker_python:
         tried = await lending.workshop.try_out(asked.worker_python.strip() or None)
@@ -71,4 +74,6 @@ async def change(home: Path, settings: Settings, lending: Lending, asked: Change
             lending.workshop.use(*tried)
 
     await lending.reconfigure(msgspec.structs.replace(settings, **changes), store)
+    if asked.cache_size is not None:
+        await lending.caches.trim()
     return shown(settings)

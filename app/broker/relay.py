@@ -12,7 +12,15 @@ from ..protocol.codec import encode
 from ..protocol.control import LeaseState
 from ..protocol.errors import Error, Failure, LenderLost, ProtocolError
 from ..protocol.frames import ACK, CHUNK, END, HEADER_BYTES, PAUSED, PING, REPLY, REQUEST, Outbox, pack
-from ..protocol.limits import ACK_EVERY_BYTES, HANG_UP_S, HEARTBEAT_S, MAX_PAYLOAD, SILENCE_S, WINDOW_BYTES
+from ..protocol.limits import (
+    ACK_EVERY_BYTES,
+    HANG_UP_S,
+    HEARTBEAT_S,
+    MAX_PAYLOAD,
+    READ_AHEAD_BYTES,
+    SILENCE_S,
+    WINDOW_BYTES,
+)
 from ..system import DEAD_PEER_S, notice_dead_peer
 from .streams import FrameStream, drop
 from .workers import last_word
@@ -42,6 +50,7 @@ class Relay:
         self._spoke_at = self._heard_at = self._loop.time()
         self._stalled_since: int | None = None
         self._stalled_ns = 0
+        self._read_ahead = 0
         self._worker_paused = False
         self._link_congested = False
         self._expiry: asyncio.TimerHandle | None = None
@@ -146,13 +155,23 @@ class Relay:
             return
         if kind == REPLY or number != self.received + 1:
             raise ProtocolError(f"Frame {number} of kind {kind} came out of turn.")
+        if (kind == CHUNK or self._read_ahead) and self._stalled_since is None:
+            self._make_room(len(payload) if kind == CHUNK else 0)
         transport.write(pack(kind, 0, 0, perf_counter_ns() if kind == REQUEST else 0, payload))
         self.received = number
         self._unacknowledged_bytes += HEADER_BYTES + len(payload)
         if self._stalled_since is None:
             self._acknowledged = number
-        elif transport.get_write_buffer_size() > _MOST_BUFFERED:
+        elif transport.get_write_buffer_size() > _MOST_BUFFERED + self._read_ahead:
             raise ProtocolError("The borrower sent more than its window.")
+
+    def _make_room(self, size: int) -> None:
+        """Take in the next batch while the worker computes on this one. Calls gain nothing by queueing here."""
+        transport = self._worker.transport
+        waiting = transport.get_write_buffer_size()
+        if (ahead := min(self._read_ahead + size, READ_AHEAD_BYTES) if waiting else 0) != self._read_ahead:
+            self._read_ahead = ahead
+            transport.set_write_buffer_limits(_WORKER_BUFFER + ahead, _WORKER_BUFFER // 4 + ahead)
 
     def _from_worker(self) -> None:
         outbox, reader = self._outbox, self._worker.reader

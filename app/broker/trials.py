@@ -10,7 +10,7 @@ from ..protocol.devices import ARRAYS, Device
 from ..protocol.errors import Error, SetupError
 from ..protocol.terms import CALLS, FILES, MPS, Sandbox
 from ..protocol.text import plain_text
-from ..protocol.workers import UNLIMITED, Grant
+from ..protocol.workers import UNLIMITED, Grant, Start
 from ..store.scratch import make_scratch, remove_scratch
 from .interpreter import Interpreter
 from .workers import Orders, Worker
@@ -24,11 +24,12 @@ async def _attempt(interpreter: Interpreter, home: Path, device: Device, gaps: l
     # The CPU has no driver to surprise us, and PyTorch would add seconds to a click on Share.
     engines = [ARRAYS] if device.kind == "cpu" else device.engines
     name = f"trial-{secrets.token_hex(4)}"  # empty, so that no kernel comes from a cache
-    orders = Orders(interpreter, home, "this machine", device, engines, gaps, make_scratch(home, name), trial=True)
+    orders = Orders.of(interpreter, home, device, gaps, make_scratch(home, name))
+    start = Start("this machine", device.offered(paired=True), engines, 0, trial=True)
     try:
-        worker = Worker(orders, lambda claim: Grant(claim.wants, UNLIMITED, UNLIMITED))
+        worker = Worker(orders, engines)
         try:
-            (await worker.ready()).transport.abort()
+            (await worker.ready(start, lambda claim: Grant(claim.wants, UNLIMITED, UNLIMITED))).transport.abort()
         finally:
             worker.kill()
             await worker.gone()

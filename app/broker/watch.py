@@ -18,6 +18,7 @@ from ..protocol.limits import HANG_UP_S, MAX_GRACE_S, MAX_SCRATCH_BYTES, MAX_WOR
 from ..protocol.sizes import format_size
 from ..store.scratch import overflows
 from ..system.restraints import HostMemory, cap_host_memory, host_memory
+from .caches import Caches
 from .leases import Lease, Leases
 from .shares import Shares
 from .workers import Worker
@@ -50,12 +51,13 @@ def _cap(pid: int, seen: HostMemory, allowance: int) -> None:
 
 
 class Watch:
-    def __init__(self, home: Path, leases: Leases, shares: Shares, inventory: Inventory) -> None:
+    def __init__(self, home: Path, leases: Leases, shares: Shares, inventory: Inventory, caches: Caches) -> None:
         self.paused: dict[str, float] = {}  # by UUID: when the owner was last seen using it
         self._home = home
         self._leases = leases
         self._shares = shares
         self._inventory = inventory
+        self._caches = caches
         self._strikes: Counter[Lease] = Counter()
         self._frozen_since: dict[Lease, float] = {}
         self._wanted = asyncio.Event()
@@ -128,7 +130,9 @@ class Watch:
                     self._end(lease, "the program was stopped for an hour", "Borrow again.")
 
     async def _inspect_scratch(self) -> None:
-        for name in {lease.borrower.id for lease in self._leases.running}:
+        names = {lease.borrower.id for lease in self._leases.running}
+        await self._caches.trim(names)
+        for name in names:
             if await asyncio.to_thread(overflows, self._home, name):
                 for lease in self._leases.running:
                     if lease.borrower.id == name:

@@ -23,10 +23,10 @@ from ..protocol.devices import Device
 from ..protocol.errors import Error, SetupError, Unsupported, VersionMismatch
 from ..protocol.frames import END
 from ..protocol.lease import decode_failure
-from ..protocol.limits import CONNECT_S, WORKER_START_S
+from ..protocol.limits import CONNECT_S, MAX_SCRATCH_BYTES, WORKER_START_S
 from ..protocol.terms import MPS, Terms
 from ..protocol.text import plain_text
-from ..protocol.workers import CLAIM, GRANT, MEMORY, WORK, Assignment, Claim, Confinement, Grant
+from ..protocol.workers import CLAIM, GRANT, MEMORY, WORK, Assignment, Claim, Confinement, Grant, Start
 from ..system import expanded, hold_child, signal_name, start_apart
 from .interpreter import Interpreter
 from .streams import FrameStream
@@ -40,14 +40,24 @@ _SANDBOX_LIBRARIES = ("py_landlock", "pyseccomp")
 
 @dataclass(frozen=True)
 class Orders:
-    interpreter: Interpreter
-    home: Path
-    lender: str
-    device: Device
-    engines: list[str]
-    gaps: list[str]
-    scratch: Path
-    trial: bool = False
+    """All that is settled when a worker's process starts."""
+
+    python: list[str]
+    variables: dict[str, str]
+    kind: str
+    confinement: Confinement
+    scratch_id: int  # a worker cannot write in a folder that has been made anew
+
+    @classmethod
+    def of(
+        cls, interpreter: Interpreter, home: Path, device: Device, gaps: list[str], scratch: Path, cache_size: int = 0
+    ) -> "Orders":
+        pipes = mps_pipes() if MPS in gaps else None
+        variables = worker_variables(interpreter.variables, device)
+        variables |= mps_variables(pipes, device.terms or Terms()) if pipes else {}
+        private, largest = [str(home), str(expanded("~"))], max(MAX_SCRATCH_BYTES, cache_size)
+        confinement = Confinement(gaps, str(scratch), private, _sandbox_libraries(), largest, pipes)
+        return cls(interpreter.command, variables, device.kind, confinement, scratch.stat().st_ino)
 
 
 def last_word(payload: memoryview) -> Error:
@@ -67,20 +77,17 @@ class Worker:
 
     living: ClassVar[set["Worker"]] = set()  # trials too, and those that are still dying
 
-    def __init__(self, orders: Orders, claim: Callable[[Claim], Grant]) -> None:
-        device, pipes = orders.device, mps_pipes() if MPS in orders.gaps else None
-        variables = worker_variables(orders.interpreter.variables, device)
-        variables |= mps_variables(pipes, device.terms or Terms()) if pipes else {}
-        self._lender = orders.lender
-        self._claim = claim
+    def __init__(self, orders: Orders, engines: list[str]) -> None:
+        self.orders, self.engines = orders, engines
         self._claims: asyncio.Task[None] | None = None
+        self._connections: list[socket.socket] = []  # until a lease takes them
         self._secret = secrets.token_bytes(32)
         self._output = b""
         with contextlib.ExitStack() as undo:
             self._listener = undo.enter_context(socket.create_server(("127.0.0.1", 0)))
             self._listener.setblocking(False)
-            root = Path(orders.home.anchor)
-            self._child = start_apart(orders.interpreter.command, variables, subprocess.PIPE, subprocess.PIPE, root)
+            root = Path(Path(orders.confinement.scratch).anchor)
+            self._child = start_apart(orders.python, orders.variables, subprocess.PIPE, subprocess.PIPE, root)
             undo.callback(self._child.kill)
             self._let_go = hold_child(self._child.pid)
             undo.pop_all()
@@ -88,16 +95,8 @@ class Worker:
         self.living.add(self)
         self._reading = threading.Thread(target=self._read_output, name="neargpu-worker-output", daemon=True)
         self._reading.start()
-        private = [str(orders.home), str(expanded("~"))]
-        assignment = Assignment(
-            self._listener.getsockname()[1],
-            self._secret,
-            orders.lender,
-            device.offered(paired=True),
-            orders.engines,
-            Confinement(orders.gaps, str(orders.scratch), private, _sandbox_libraries(), pipes),
-            orders.trial,
-        )
+        self._connecting = asyncio.create_task(self._connect())
+        assignment = Assignment(self._listener.getsockname()[1], self._secret, orders.kind, orders.confinement, engines)
         if self._child.stdin is not None:
             with contextlib.suppress(OSError):  # it has died already, as `ready` will find
                 self._child.stdin.write(msgspec.json.encode(assignment) + b"\n")
@@ -111,24 +110,34 @@ class Worker:
                     self._output = (self._output + data)[-_OUTPUT_BYTES:]
                     time.sleep(_POLL_S)
 
-    async def ready(self) -> FrameStream:
-        """Wait until the engines have started. The stream is paused."""
-        greeting = asyncio.ensure_future(self._greeting())
+    @property
+    def alive(self) -> bool:
+        return self._child.poll() is None
+
+    async def ready(self, start: Start, claim: Callable[[Claim], Grant]) -> FrameStream:
+        """Turn it to a lease, and wait until its engines have started. The stream is paused."""
+        greeting = asyncio.ensure_future(self._greeting(start, claim))
         death = asyncio.ensure_future(self._exit_code())
         try:
             await asyncio.wait([greeting, death], timeout=WORKER_START_S, return_when=asyncio.FIRST_COMPLETED)
-            if greeting.done():
+            if greeting.done() and not greeting.cancelled():
                 return greeting.result()
-            what = await self.cause_of_death() if death.done() else "did not start in time"
-            raise SetupError(f"The worker on {self._lender} {what}. Its owner should check `neargpu gpus`.")
+            what = await self.cause_of_death() if death.done() or greeting.done() else "did not start in time"
+            raise SetupError(f"The worker on {start.lender} {what}. Its owner should check `neargpu gpus`.")
         finally:
             greeting.cancel()
             death.cancel()
             await asyncio.gather(greeting, death, return_exceptions=True)
-            self._listener.close()
 
-    async def _greeting(self) -> FrameStream:
-        loop = asyncio.get_running_loop()
+    async def _connect(self) -> None:
+        with self._listener:
+            for purpose in (WORK, MEMORY):
+                self._connections.append(await self._accept(purpose))
+        with contextlib.suppress(psutil.Error):  # a Windows environment's python.exe only launches the real one
+            children = self.process.children() if psutil.WINDOWS else ()
+            self.process = next((each for each in children if each.name().startswith("python")), self.process)
+
+    async def _greeting(self, start: Start, claim: Callable[[Claim], Grant]) -> FrameStream:
         streams: list[FrameStream] = []
         arrived = asyncio.Event()
 
@@ -137,13 +146,12 @@ class Worker:
                 streams.append(FrameStream(transport))
                 streams[0].on_data = arrived.set
 
-        await loop.create_connection(Adopt, sock=await self._accept(WORK))
+        await self._connecting
+        (work, memory), self._connections = self._connections, []
+        self._claims = asyncio.create_task(self._answer_claims(memory, msgspec.json.encode(start), claim))
+        await asyncio.get_running_loop().create_connection(Adopt, sock=work)
         stream = streams[0]
         try:
-            self._claims = asyncio.create_task(self._answer_claims(await self._accept(MEMORY)))
-            with contextlib.suppress(psutil.Error):  # a Windows environment's python.exe only launches the real one
-                children = self.process.children() if psutil.WINDOWS else ()
-                self.process = next((each for each in children if each.name().startswith("python")), self.process)
             while (frame := stream.reader.take()) is None:
                 arrived.clear()
                 await arrived.wait()
@@ -168,13 +176,15 @@ class Worker:
                         undo.pop_all()
                         return connection
 
-    async def _answer_claims(self, connection: socket.socket) -> None:
+    @staticmethod
+    async def _answer_claims(connection: socket.socket, start: bytes, answer: Callable[[Claim], Grant]) -> None:
         reader, writer = await asyncio.open_connection(sock=connection, limit=CLAIM.size)
         try:
             with contextlib.suppress(OSError, asyncio.IncompleteReadError):
+                writer.write(len(start).to_bytes(4, "big") + start)
                 while True:
                     claim = Claim(*CLAIM.unpack(await reader.readexactly(CLAIM.size)))
-                    writer.write(GRANT.pack(*self._claim(claim)))
+                    writer.write(GRANT.pack(*answer(claim)))
                     await writer.drain()
                     await asyncio.sleep(0)  # a flood of claims does not hold up the node
         finally:
@@ -207,11 +217,15 @@ class Worker:
         self._let_go = lambda: None
         if self._claims is not None:
             self._claims.cancel()
+        self._connecting.cancel()
 
     async def gone(self) -> None:
         """Wait until it has been killed, and its memory is free."""
         await self._exit_code()
         self.living.discard(self)
+        await asyncio.gather(self._connecting, return_exceptions=True)
+        for connection in (self._listener, *self._connections):
+            connection.close()
         if self._child.stdin is not None:
             with contextlib.suppress(OSError):
                 self._child.stdin.close()

@@ -1,4 +1,4 @@
-"""The owner's commands: share, unshare, end and log."""
+"""The owner's commands: share, unshare, end, cache and log."""
 
 import re
 import sys
@@ -11,6 +11,7 @@ from ..protocol import control as api
 from ..protocol.devices import Device, find_device
 from ..protocol.errors import BadInput, NeedsConsent
 from ..protocol.figures import LOAN_COLUMNS, loan_row
+from ..protocol.sizes import format_size
 from ..protocol.terms import GAPS
 from . import output
 from .common import AsJson, DeviceName, Port, node
@@ -90,6 +91,33 @@ def end(lease: Annotated[str, typer.Argument(help="Its id, from `neargpu status`
     """End one lease on this machine, and keep sharing."""
     node()(api.EndLease(lease))
     print("Ended.")
+
+
+@commands.command()
+def cache(
+    peer: Annotated[str | None, typer.Argument(metavar="[PEER]", help="With --clear: only this borrower's.")] = None,
+    size: Annotated[str | None, typer.Option("--size", metavar="SIZE", help="For each borrower: 16G, or off.")] = None,
+    clear: Annotated[bool, typer.Option("--clear", help="Empty it.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Show, size or clear the upload cache, which keeps borrowers' weights on this machine's disk."""
+    if size is not None and peer is not None and _UNIT.fullmatch(peer):
+        size, peer = size + peer, None
+    if peer is not None and not clear:
+        raise BadInput("A PEER goes with --clear. The size is the same for every borrower.")
+    control = node()
+    limit = control(api.GetPreferences() if size is None else api.ChangePreferences(cache_size=size)).cache_size
+    freed = sum(each.size for each in control(api.ClearCache(peer))) if clear else None
+    uses = control(api.GetCache())
+    if as_json:
+        output.print_json({"cache_size": limit, "borrowers": uses})
+        return
+    if freed is not None:
+        print(f"Cleared {format_size(freed)}.")
+    print(f"Each borrower may keep up to {format_size(limit)}." if limit else "The upload cache is off.")
+    if uses:
+        rows = ([each.peer, each.peer_id, format_size(each.size), f"{each.arrays:,}"] for each in uses)
+        output.print_table(["BORROWER", "ID", "SIZE", "ARRAYS"], rows)
 
 
 @commands.command()

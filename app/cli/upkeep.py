@@ -1,5 +1,6 @@
-"""The commands that measure, diagnose and set up: bench, export, doctor, install and settings."""
+"""The commands that measure, diagnose and set up: bench, predict, export, doctor, install and settings."""
 
+import json
 import sys
 import textwrap
 import time
@@ -13,8 +14,9 @@ from ..client.control import Control
 from ..client.target import resolve_target
 from ..protocol import control as api
 from ..protocol.devices import find_device
-from ..protocol.errors import SetupError
-from ..protocol.figures import trial_rows, trial_verdict
+from ..protocol.errors import BadInput, SetupError
+from ..protocol.figures import forecast, trial_rows, trial_verdict
+from ..protocol.report import Report
 from ..protocol.text import folded
 from .common import AsJson, DeviceName, node
 from .output import note, print_json, print_table
@@ -24,6 +26,7 @@ commands = typer.Typer()
 Target = Annotated[str | None, typer.Argument(metavar="[TARGET]", help="The first attached device by default.")]
 
 _POLL_S = 0.2
+_BYTES_PER_MBIT = 0.95e6 / 8  # less the packets' headers
 
 
 @commands.command()
@@ -31,11 +34,14 @@ def bench(
     target: Target = None,
     as_json: AsJson = False,
     progress: Annotated[bool, typer.Option("--progress", help="Print a line of JSON at each step.")] = False,
+    report: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="From `run --report`: predict that program's time on this link.")
+    ] = None,
 ) -> None:
     """Test-drive a borrowed device: latency, link speed each way, and a matmul here against there."""
     from ..client.trial import test_drive
 
-    shown = 0
+    shown, recorded = 0, None if report is None else _read_report(report)
     for trial in test_drive(target):
         if progress:
             print(msgspec.json.encode(trial).decode(), flush=True)
@@ -44,10 +50,41 @@ def bench(
             for title, words in known[shown:]:
                 print(f"{title:<20}{words}", flush=True)
             shown = len(known)
+    link = (trial.round_trip_ms or 0) / 1000, trial.up_bytes_per_s or 1, trial.down_bytes_per_s
+    predicted_s = recorded.predict(*link) if recorded else None
     if as_json and not progress:
-        print_json(trial)
+        print_json(msgspec.structs.asdict(trial) | {"predicted_s": predicted_s})
     elif not progress:
         print(trial_verdict(trial))
+        if recorded and predicted_s is not None:
+            print(f"That program took {recorded.wall_s:,.1f} s. {forecast(recorded, predicted_s, 'this link')}")
+
+
+def _read_report(path: Path) -> Report:
+    """Take a report, or an export that holds one."""
+    try:
+        record = json.loads(path.read_bytes())
+        return msgspec.convert(record.get("report") or record, Report)
+    except OSError as error:
+        raise BadInput(f"Cannot read {path}: {error.strerror}.") from None
+    except (ValueError, AttributeError, RecursionError, msgspec.MsgspecError) as error:
+        raise BadInput(f"{path} is not an overhead report ({error}). Make one with `neargpu run --report`.") from None
+
+
+@commands.command()
+def predict(
+    report: Annotated[Path, typer.Argument(help="From `neargpu run --report`.")],
+    ms: Annotated[float, typer.Option(min=0, max=1e6, help="The other link's round trip, in milliseconds.")],
+    mbit: Annotated[float, typer.Option(min=0.001, max=1e9, help="Its speed, in Mbit/s.")],
+    as_json: AsJson = False,
+) -> None:
+    """Predict how long a recorded run would take over another link."""
+    recorded = _read_report(report)
+    seconds = recorded.predict(ms / 1000, mbit * _BYTES_PER_MBIT)
+    if as_json:
+        print_json({"wall_s": recorded.wall_s, "predicted_s": seconds})
+    else:
+        print(f"It took {recorded.wall_s:,.1f} s. {forecast(recorded, seconds, f'{mbit:g} Mbit/s and {ms:g} ms')}")
 
 
 @commands.command()

@@ -50,6 +50,7 @@ from ..store.pairings import Lender, Pairings
 from .channel import Channel
 from .dial import dial, upgrade
 from .meter import Meter
+from .progress import Progress
 
 _BATCH_BYTES = 1024  # a few dozen calls: few system calls, and the device starts early
 _MAX_COMMAND_BYTES = MAX_PAYLOAD // 2
@@ -79,6 +80,7 @@ class Lease:
         self.meter = meter
         self.sync = sync  # every call waits, so that an error is raised at its own line
         self.on_free: Callable[[Any], None] = lambda note: None
+        self.progress = Progress(lender.name)
         self._home = home
         self._grace_s = request.grace_s
         connection, self._address = dial(lender)
@@ -194,16 +196,19 @@ class Lease:
         """Free results that an interruption has left with no owner."""
         self._queue(encode(Free([handle for handle in handles if handle not in self._watches])))
 
-    def upload(self, command: Upload, chunks: Iterable[memoryview]) -> None:
+    def upload(self, command: Upload, chunks: Iterable[memoryview], size: int) -> None:
         self._queue(encode(command))
         self._flush()
         channel = self._channel
         started, stalled = perf_counter(), channel.stalled_s
+        self.meter.note_upload(size)
+        self.progress.begin(size)
         try:
             for chunk in chunks:
                 channel.send()
                 channel.add(CHUNK, chunk)
                 self.meter.bytes_up += len(chunk)
+                self.progress.advance(len(chunk))
             channel.send()
         finally:
             self.meter.book_sending(perf_counter() - started, channel.stalled_s - stalled)
@@ -227,6 +232,8 @@ class Lease:
                 if kind == REPLY and (reply := decode_reply(payload)).id == self._requests:
                     break
             replied = perf_counter()
+            if into is not None:
+                self.progress.end()
             if into is not None and reply.failure is None:
                 self._download(reply, into)
         except ProtocolError as error:
@@ -327,6 +334,7 @@ class Lease:
                         self._queue_frees()
                     self._frame_batch()
                 self._channel.tend()
+                self.progress.tend()
             if self._batch:
                 sleep(_QUIET_S)
 
@@ -364,4 +372,5 @@ class Lease:
         self._channel.lost = self._channel.lost or Error(message)
         if say_goodbye:  # and so no other thread is reading
             self._channel.retire()
+        self.progress.end()
         self.meter.stop()

@@ -39,9 +39,13 @@ class Meter:
         self.device_label = ""
         self.ops = 0
         self.ops_at_reply = 0
+        self.moves = 0  # those of the calls that only bring data or convert it
         self.waits = 0
         self.bytes_up = 0
         self.bytes_down = 0
+        self.bytes_cached = 0
+        self.bytes_behind = 0  # sent while the device had work to do
+        self._work_at_reply = 0
         self.inside_s = 0.0  # in NearGPU, blocked or not
         self.blocked = Parts()
         self.entered: float | None = None  # when the call that is under way began
@@ -77,6 +81,14 @@ class Meter:
     def stop(self) -> None:
         self._ended = self._ended or perf_counter()
 
+    @property
+    def round_trip_s(self) -> float:
+        return statistics.median(self._round_trips)
+
+    def note_upload(self, size: int) -> None:
+        if self.ops - self.moves > self._work_at_reply:
+            self.bytes_behind += size
+
     def book_sending(self, seconds: float, stalled_s: float) -> None:
         """Book time spent pushing bytes out. `stalled_s` of it passed because the worker was not taking them."""
         stalled_s = min(max(stalled_s, 0.0), seconds)
@@ -99,14 +111,14 @@ class Meter:
         link_s = network_s = seconds - held_s
         if self.bytes_up - self._bytes_at_reply + len(reply.data or b"") > INLINE_BYTES // 4:
             # The request may have queued behind array bytes. Only a usual round trip is the network's part.
-            network_s = min(link_s, statistics.median(self._round_trips))
+            network_s = min(link_s, self.round_trip_s)
         else:
             self._round_trips.append(link_s)
         self._bytes_at_reply = self.bytes_up
         blocked.network += network_s
         blocked.transfer += link_s - network_s + download_s
         self.waits += 1
-        self.ops_at_reply = self.ops
+        self.ops_at_reply, self._work_at_reply = self.ops, self.ops - self.moves
         self._book_site(seconds + download_s)
 
     def _book_site(self, seconds: float) -> None:
@@ -140,6 +152,7 @@ def combine(meters: Sequence[Meter], wall_s: float, inside_s: float | None = Non
             site = sites.setdefault(f"{file}:{line}", WaitSite(f"{_shortened(file)}:{line}", 0, 0.0))
             site.waits += int(waits)
             site.seconds += waited_s
+    trips = [statistics.median(copy) for meter in meters if (copy := meter._round_trips.copy())]
     booked_s = float(sum(seconds.values()))
     inside_s = min(booked_s, wall_s, booked_s if inside_s is None else inside_s)
     parts = Parts(**{part: value * inside_s / booked_s for part, value in seconds.items() if value > 0})
@@ -154,6 +167,9 @@ def combine(meters: Sequence[Meter], wall_s: float, inside_s: float | None = Non
         waits=sum(meter.waits for meter in meters),
         bytes_up=sum(meter.bytes_up for meter in meters),
         bytes_down=sum(meter.bytes_down for meter in meters),
+        bytes_cached=sum(meter.bytes_cached for meter in meters),
+        bytes_behind=sum(meter.bytes_behind for meter in meters),
+        round_trip_s=statistics.fmean(trips) if trips else None,
         wait_sites=sorted(sites.values(), key=lambda site: -site.seconds)[:_SITES_SHOWN],
     )
 

@@ -47,7 +47,7 @@ class _Matrices:
         lease, data = self._lease, matrix.data.cast("B")
         handle = lease.within(lease.new_handles, 1)
         chunks = (data[at : at + CHUNK_BYTES] for at in range(0, len(data), CHUNK_BYTES))
-        lease.within(lease.upload, Upload(handle, self._engine, self._spec(len(matrix)), None), chunks)
+        lease.within(lease.upload, Upload(handle, self._engine, self._spec(len(matrix)), None), chunks, len(data))
         return handle
 
     def download(self, handle: int, into: Matrix) -> None:
@@ -110,6 +110,7 @@ def _measure(gpu: Gpu, trial: Trial) -> Iterator[None]:
     deadline = perf_counter() + _WAITS_S
     timely = itertools.takewhile(lambda count: count < 5 or perf_counter() < deadline, range(_WAITS))
     waits = sorted(1000 * _timed(there.wait) for _ in timely)
+    trial.round_trip_ms = 1000 * gpu._lease.meter.round_trip_s
     trial.wait_median_ms, trial.wait_p99_ms = statistics.median(waits), waits[int(0.99 * len(waits))]
     yield
 

@@ -14,6 +14,7 @@ from .mps import mps_pipes
 from .nvidia import NvidiaGpus
 
 _FRESH_S = 0.9
+_RECENT_S = 10.0  # an attached neighbour's probes keep it so
 _OWNER_PERCENT = 25  # more than a desktop takes when nobody is playing or computing
 
 
@@ -29,6 +30,15 @@ class Inventory:
 
     def set_engines(self, engines: Engines) -> None:
         self._engines = engines
+
+    @property
+    def latest(self) -> list[Device]:
+        return self._devices
+
+    @property
+    def current(self) -> bool:
+        """Whether the latest reading has today's engines, and is recent but for its load."""
+        return self._read_with is self._engines and time.monotonic() - self._read_at < _RECENT_S
 
     async def devices(self) -> list[Device]:
         async with self._reading:

@@ -6,7 +6,7 @@ import msgspec
 
 from .devices import Device
 from .errors import Failure
-from .limits import INVITATION_MINUTES
+from .limits import DEFAULT_CACHE_BYTES, INVITATION_MINUTES
 from .report import Report
 
 CONTROL_VERSION = 1
@@ -147,6 +147,7 @@ class Trial(msgspec.Struct, kw_only=True):
     peer_id: str
     device: str
     label: str  # NAME on PEER
+    round_trip_ms: float | None = None  # the link's own part of a wait
     wait_median_ms: float | None = None
     wait_p99_ms: float | None = None
     up_bytes_per_s: float | None = None
@@ -174,6 +175,16 @@ class Preferences(msgspec.Struct, kw_only=True):
     worker_python: str | None
     available: dict[str, list[str]]  # each interface's addresses
     confined_to: str | None  # NEARGPU_INTERFACE, which overrides `interfaces`
+    cache_size: int = DEFAULT_CACHE_BYTES  # for each borrower; 0 if there is no upload cache
+
+
+class CacheUse(msgspec.Struct):
+    """One borrower's part of the upload cache."""
+
+    peer: str
+    peer_id: str
+    size: int
+    arrays: int
 
 
 class Finding(msgspec.Struct):
@@ -243,6 +254,17 @@ class ChangePreferences(Action[Preferences]):
     port: str | None = None
     interfaces: list[str] | None = None
     worker_python: str | None = None
+    cache_size: str | None = None
+
+
+class GetCache(Action[list[CacheUse]]):
+    pass
+
+
+class ClearCache(Action[list[CacheUse]]):
+    """Answered with what it held."""
+
+    peer: str | None = None
 
 
 class Diagnose(Action[list[Finding]]):

@@ -12,6 +12,7 @@ UNKNOWN = "–"
 LOAN_COLUMNS = ("began", "peer", "id", "device", "lasted", "end")
 
 _SMALL_OVERHEAD = 0.25
+GIGABIT_CABLE = 0.0004, 117e6  # a typical round trip through a switch, and what TCP carries of 1 Gbit/s
 
 
 def milliseconds(value: float | None) -> str:
@@ -91,6 +92,18 @@ def trial_verdict(trial: Trial) -> str | None:
     )
 
 
+def forecast(report: Report, seconds: float, link: str) -> str:
+    change = seconds / (report.wall_s or 1) - 1
+    than = "about the same" if abs(change) < 0.02 else f"{abs(change):.0%} {'more' if change > 0 else 'less'}"
+    return f"Over {link} it would take about {seconds:,.{1 if seconds < 100 else 0}f} s, {than}."
+
+
+def _by_cable(report: Report) -> str:
+    """Say what the usual remedy would bring, if that is worth a cable."""
+    seconds = report.predict(*GIGABIT_CABLE)
+    return f" {forecast(report, seconds, 'a gigabit cable')}" if seconds < 0.9 * report.wall_s else ""
+
+
 def advice(report: Report) -> str:
     """Say what holds a program up, and what would help."""
     if report.wall_s <= 0 or not (report.ops or report.waits or report.bytes_up):
@@ -108,11 +121,13 @@ def advice(report: Report) -> str:
     cost = f"{costs[worst]:.0%} of the time"
     if worst == "transfer":
         moved = f"{format_size(report.bytes_up)} up, {format_size(report.bytes_down)} down"
-        return f"Moving data takes {cost} ({moved}). Keep data on the device, or use a faster link."
+        remedy = f"Keep data on the device, or use a faster link.{_by_cable(report)}"
+        return f"Moving data takes {cost} ({moved}). {remedy}"
     if worst == "network":
         sites = sorted(report.wait_sites, key=lambda site: -site.waits)
         where = f", starting with {sites[0].site}" if sites else ""
-        return f"Round trips take {cost} ({counted(report.waits, 'wait')}). Read results less often{where}."
+        remedy = f"Read results less often{where}.{_by_cable(report)}"
+        return f"Round trips take {cost} ({counted(report.waits, 'wait')}). {remedy}"
     if worst == "startup":
         return f"Opening the lease takes {cost}. That is paid once, so it matters less in a longer run."
     return f"Handling {counted(report.ops, 'call')} takes {cost}. Fewer and larger operations would help."

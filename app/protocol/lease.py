@@ -108,6 +108,7 @@ class Upload(msgspec.Struct, tag=3, array_like=True):
     engine: str
     spec: Spec
     data: bytes | None
+    keep: Annotated[bytes, msgspec.Meta(min_length=8, max_length=8)] | None = None  # in the cache, under this hint
 
 
 class Caller(msgspec.Struct, tag=4, array_like=True):
@@ -132,8 +133,21 @@ class Abandon(msgspec.Struct, tag=7, array_like=True):
     request: int
 
 
+class Hints(msgspec.Struct, tag=9, array_like=True):
+    """Answered with the hints of all that the upload cache holds, joined; or with None if there is no cache."""
+
+
+class Recall(msgspec.Struct, tag=10, array_like=True):
+    """Make an array from the upload cache. Answered with whether it was there."""
+
+    handle: int
+    engine: str
+    spec: Spec
+    name: Annotated[bytes, msgspec.Meta(min_length=40, max_length=40)]
+
+
 Command = Define | Call | Free | Upload | Caller | Abandon
-Question = Call | Fetch | Synchronize
+Question = Call | Fetch | Synchronize | Hints | Recall
 
 
 class Request(msgspec.Struct, array_like=True, gc=False):

@@ -7,6 +7,7 @@ CHUNK_BYTES = 256 * 1024  # array bytes per frame: enough to fill a fast link, l
 MAX_PAYLOAD = 1024 * 1024  # any frame; a call that joins 50,000 arrays fits
 WINDOW_BYTES = 8 * 1024 * 1024  # sent but unacknowledged, and so kept for replay: a gigabit for 60 ms
 ACK_EVERY_BYTES = WINDOW_BYTES // 8  # keeps the window open with few extra frames
+READ_AHEAD_BYTES = 64 * 1024 * 1024  # of uploads, held for a worker that is computing: a batch of 100 images
 INLINE_BYTES = 4096  # a smaller array travels inside its message
 
 # What one lease holds
@@ -27,6 +28,12 @@ MAX_WORKER_THREADS = 4096  # several pools of one for each core
 MAX_WORKER_DESCRIPTORS = 4096  # CUDA takes dozens for each GPU
 MAX_SCRATCH_BYTES = 2 * 2**30  # one pairing's compiled kernels; the driver's own cache stops at 1 GB
 MAX_SCRATCH_FILES = 50_000
+
+# The upload cache
+DEFAULT_CACHE_BYTES = 16 * 2**30  # for each borrower, unless the owner sets another size: a 7B model in half precision
+CACHED_FROM_BYTES = 64 * 1024  # a smaller array crosses the link in less than the round trip that would ask for it
+MAX_CACHED = 32_768  # arrays for each borrower; their hints fit in one frame
+DISK_RESERVE_BYTES = 5 * 2**30  # it stops growing when less than this is free
 
 # What one node holds
 DEFAULT_LEASES = 4  # on one share at a time, unless its owner sets another number

@@ -247,6 +247,12 @@ def resolve(xp: Any, name: str) -> Callable[..., Any]:
     return function
 
 
+def owner_of(xp: Any, name: str) -> type | None:
+    """Return the class that an allowlisted name is a method of, if it is one."""
+    owner: type | None = xp.ndarray if _PATHS.get(name, "").startswith("ndarray.") else None
+    return xp.random.RandomState if name.startswith("random.") and name != "random.state" else owner
+
+
 _PATHS = {
     "setitem": "ndarray.__setitem__",
     "astype": "ndarray.astype",

@@ -8,6 +8,8 @@ from .sizes import format_size
 
 REPORT_VERSION = 1
 
+_OPENING_TRIPS = 4  # TCP, TLS, the request and the first heartbeat
+
 
 class Parts(msgspec.Struct):
     """The borrower's wall clock, in parts that add up to it."""
@@ -58,11 +60,28 @@ class Report(msgspec.Struct, kw_only=True):
     waits: int
     bytes_up: int
     bytes_down: int
-    bytes_cached: int = 0
+    bytes_cached: int = 0  # not sent, since the lender had them
+    bytes_behind: int = 0  # of bytes_up: sent while the device had work to do
+    round_trip_s: float | None = None  # a recent one
     wait_sites: list[WaitSite]
 
     def __getitem__(self, key: str) -> Any:
         return self.to_dict()[key]
+
+    def predict(self, round_trip_s: float, up_bytes_per_s: float, down_bytes_per_s: float | None = None) -> float:
+        """Return the seconds that the same run would take over another link.
+
+        The program, its calls and the device cost what they did. Each wait costs a round trip, and each byte its
+        share of the link. An upload that goes while the device has work to do hides behind that work.
+        """
+        parts, up_s = self.seconds, self.bytes_up / up_bytes_per_s
+        transfer_s = up_s + self.bytes_down / (down_bytes_per_s or up_bytes_per_s)
+        behind = self.bytes_behind / ((self.bytes_up + self.bytes_down) or 1)
+        hideable_s = min(parts.device + parts.lender + behind * parts.transfer, self.device_busy_s)
+        hidden_before_s, hidden_s = (min(behind * seconds, hideable_s) for seconds in (parts.transfer, transfer_s))
+        opening_s = len(self.devices) * _OPENING_TRIPS * (round_trip_s - (self.round_trip_s or 0.0))
+        unchanged_s = self.wall_s - parts.network - parts.transfer + hidden_before_s
+        return unchanged_s + max(opening_s, -parts.startup) + self.waits * round_trip_s + transfer_s - hidden_s
 
     def to_dict(self) -> dict[str, Any]:
         record: dict[str, Any] = msgspec.to_builtins(self)
@@ -80,8 +99,9 @@ class Report(msgspec.Struct, kw_only=True):
             f"  {part:<9}{seconds:9.3f} s {seconds / (self.wall_s or 1):5.0%}  {MEANINGS[part]}"
             for part, seconds in self.seconds.items()
         ]
+        cached = f" ({format_size(self.bytes_cached)} more from its cache)" if self.bytes_cached else ""
         lines.append(
-            f"  {self.ops:,} calls, {self.waits:,} waits, {format_size(self.bytes_up)} up, "
+            f"  {self.ops:,} calls, {self.waits:,} waits, {format_size(self.bytes_up)} up{cached}, "
             f"{format_size(self.bytes_down)} down; the device was busy for {self.device_busy_s:.3f} s"
         )
         lines += [f"  waited {site.seconds:.3f} s at {site.site} ({site.waits:,}x)" for site in self.wait_sites[:3]]

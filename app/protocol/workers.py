@@ -9,12 +9,15 @@ from .devices import Device
 
 WORK, MEMORY = b"w", b"m"  # a worker's two connections. Each starts with the secret, and then one of these
 
+UPLOADS = "uploads"  # the upload cache, within the scratch folder
+
 
 class Confinement(msgspec.Struct):
     gaps: list[str]  # the only layers that may be left out
     scratch: str  # the one folder that the worker may write in
     private: list[str]  # no folder that holds one of these is readable
     libraries: list[str]  # where the node has the sandbox's libraries, which the worker's environment may lack
+    largest_file: int
     mps_pipes: str | None = None
 
 
@@ -23,10 +26,18 @@ class Assignment(msgspec.Struct):
 
     port: int  # on loopback
     secret: bytes
+    kind: str  # of its device
+    confinement: Confinement
+    libraries_of: list[str]  # engines whose libraries it loads while it waits. That touches no device
+
+
+class Start(msgspec.Struct):
+    """What turns a worker to a lease. A spare one may wait days for it, on its second connection."""
+
     lender: str
     device: Device
     engines: list[str]  # to start at once
-    confinement: Confinement
+    cache_size: int
     trial: bool = False  # make each of those engines compute, too
 
 

@@ -1,12 +1,14 @@
-"""Each pairing's scratch folder, where its workers keep compiled kernels. Nothing in it is trusted."""
+"""Each pairing's scratch folder, where its workers keep compiled kernels and uploads. Nothing in it is trusted."""
 
 import contextlib
+import itertools
 import os
 import shutil
 from collections.abc import Collection
 from pathlib import Path
 
-from ..protocol.limits import MAX_SCRATCH_BYTES, MAX_SCRATCH_FILES
+from ..protocol.limits import MAX_CACHED, MAX_SCRATCH_BYTES, MAX_SCRATCH_FILES
+from ..protocol.workers import UPLOADS
 from .files import writing
 
 _FOLDER = "scratch"
@@ -19,13 +21,40 @@ def make_scratch(home: Path, name: str) -> Path:
     return folder
 
 
+def _uploads(home: Path, name: str) -> list[tuple[float, int, str]]:
+    """List the upload cache's files with their times and sizes, the least recently used first."""
+    found = []
+    with contextlib.suppress(OSError), os.scandir(home / _FOLDER / name / UPLOADS) as entries:
+        for entry in itertools.islice(entries, 2 * MAX_CACHED):
+            with contextlib.suppress(OSError):
+                if entry.is_file(follow_symlinks=False):
+                    found.append((entry.stat().st_mtime, entry.stat().st_size, entry.path))
+    return sorted(found)
+
+
+def trim_uploads(home: Path, name: str, limit: int | None) -> tuple[int, int]:
+    """Cut the upload cache down to `limit`, if there is one. Return its bytes and its files from before."""
+    files = _uploads(home, name)
+    total = left = sum(size for _, size, _ in files)
+    for at, (_, size, path) in enumerate(files):
+        if limit is None or (limit and left <= limit and len(files) - at <= MAX_CACHED):
+            break
+        with contextlib.suppress(OSError):
+            Path(path).unlink()
+            left -= size
+    return total, len(files)
+
+
 def overflows(home: Path, name: str, share: float = 1.0) -> bool:
-    """Whether it holds more than that share of its limits."""
+    """Whether it holds more than that share of its limits, besides the files that `trim_uploads` sees to."""
     pending, size, count = [str(home / _FOLDER / name)], 0, 0
+    uploads = str(home / _FOLDER / name / UPLOADS)
     while pending:
         try:
-            with os.scandir(pending.pop()) as entries:
-                for entry in entries:
+            with os.scandir(folder := pending.pop()) as entries:
+                for at, entry in enumerate(entries):
+                    if folder == uploads and at < 2 * MAX_CACHED and entry.is_file(follow_symlinks=False):
+                        continue
                     with contextlib.suppress(FileNotFoundError):
                         size, count = size + entry.stat(follow_symlinks=False).st_size, count + 1
                     if size > share * MAX_SCRATCH_BYTES or count > share * MAX_SCRATCH_FILES:

@@ -7,8 +7,10 @@ from typing import Annotated, Any, ClassVar
 
 import msgspec
 
-from ..protocol.limits import DEFAULT_PORT
-from ..protocol.text import plain_text
+from ..protocol.errors import BadInput
+from ..protocol.limits import DEFAULT_CACHE_BYTES, DEFAULT_PORT
+from ..protocol.sizes import parse_size
+from ..protocol.text import folded, plain_text
 from .files import StoredFile
 
 # A string is matched first, so that what looks like a comment inside one is left alone.
@@ -27,6 +29,7 @@ class Settings(StoredFile, forbid_unknown_fields=True):
     port: Annotated[int, msgspec.Meta(ge=0, le=65535)] = DEFAULT_PORT  # 0 takes any free port
     interfaces: list[str] = msgspec.field(default_factory=list)  # by name; all of them if empty
     worker_python: str | None = None  # the interpreter or environment with the engines; NearGPU's own if unset
+    cache_size: Annotated[int, msgspec.Meta(ge=0)] = DEFAULT_CACHE_BYTES  # of each borrower's upload cache; 0 is none
 
     @property
     def shown_name(self) -> str:
@@ -39,6 +42,14 @@ class Settings(StoredFile, forbid_unknown_fields=True):
             return _loosely(text)
         except json.JSONDecodeError:  # only now, since a name may hold such characters
             return _loosely(text.translate(_WORD_PROCESSED))
+
+
+def parse_cache_size(text: str) -> int:
+    if folded(text) in ("off", "none") or re.fullmatch(r"0+([.,]0*)? ?([kmgt]i?)?b?", folded(text)):
+        return 0
+    if "%" in text:
+        raise BadInput(f"{text!r} is not a size for the upload cache. Write it like 16G, or off.")
+    return parse_size(text, None) if folded(text) not in ("", "default") else DEFAULT_CACHE_BYTES
 
 
 def _loosely(text: str) -> Any:
@@ -62,4 +73,6 @@ def _tidy(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         record[key] = (value.strip() or None) if isinstance(value, str) else value
     if isinstance(names := record.get("interfaces"), str | list):
         record["interfaces"] = [name.strip() if isinstance(name, str) else name for name in _listed(names)]
+    if type(size := record.get("cache_size")) in (str, int, bool):  # a bare 16 is too small to be meant as bytes
+        record["cache_size"] = parse_cache_size({True: "", False: "off"}[size] if type(size) is bool else str(size))
     return {key: value for key, value in record.items() if value is not None}

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
-from ..protocol.limits import MAX_SCRATCH_BYTES, MAX_WORKER_DESCRIPTORS
+from ..protocol.limits import MAX_WORKER_DESCRIPTORS
 from . import on_end_of_input
 
 
@@ -27,11 +27,11 @@ if sys.platform == "linux":
         if ctypes.CDLL(None, use_errno=True).prctl(_PARENT_DEATH_SIGNAL, ctypes.c_ulong(signal.SIGKILL)):
             raise OSError(ctypes.get_errno(), "cannot tie the worker to its node")
 
-    def give_up_privileges() -> None:
+    def give_up_privileges(largest_file: int) -> None:
         """Leave no core dump of a borrower's data, be the first to go when memory runs out, and stop being root."""
         limits = {
             resource.RLIMIT_CORE: 0,
-            resource.RLIMIT_FSIZE: MAX_SCRATCH_BYTES,
+            resource.RLIMIT_FSIZE: largest_file,
             resource.RLIMIT_NOFILE: MAX_WORKER_DESCRIPTORS,
         }
         for which, most in limits.items():
@@ -64,7 +64,7 @@ else:
         if sys.platform != "win32":  # where the parent's Job Object sees to it
             on_end_of_input(lambda: os._exit(1))
 
-    def give_up_privileges() -> None:
+    def give_up_privileges(largest_file: int) -> None:
         pass
 
     def host_memory(pid: int) -> HostMemory | None:

@@ -2,24 +2,27 @@
 
 import contextlib
 import functools
+import gc
 import os
 import socket
 import sys
 import warnings
+from pathlib import Path
 
 import msgspec
 
 from ..protocol.codec import encode
 from ..protocol.errors import Error, Failure
 from ..protocol.frames import ACK, END, pack
-from ..protocol.workers import CLAIM, GRANT, MEMORY, WORK, Assignment, Claim, Grant
+from ..protocol.workers import CLAIM, GRANT, MEMORY, UPLOADS, WORK, Assignment, Claim, Grant, Start
 from ..system.restraints import die_with_parent
 from .budget import Budget
 from .loop import serve
 from .probe import probe
 from .sandbox import confine
 from .session import DeviceFault, Session
-from .start import start_engine, try_engine
+from .start import load_libraries, start_engine, try_engine
+from .uploads import UploadCache
 
 
 def _connect(assignment: Assignment, purpose: bytes) -> socket.socket:
@@ -38,15 +41,26 @@ def _claim(connection: socket.socket, claim: Claim) -> Grant:
     return Grant(*GRANT.unpack(answer))
 
 
+def _await_start(memory: socket.socket) -> Start:
+    length = int.from_bytes(memory.recv(4, socket.MSG_WAITALL), "big")
+    if not length:
+        os._exit(0)
+    return msgspec.json.decode(memory.recv(length, socket.MSG_WAITALL), type=Start)
+
+
 def _work(assignment: Assignment, connection: socket.socket, memory: socket.socket) -> None:
-    lender, device = assignment.lender, assignment.device
-    confine(assignment.confinement, gpu=device.kind != "cpu")
-    session = Session(
-        functools.partial(start_engine, lender, device), lender, Budget(functools.partial(_claim, memory))
-    )
-    for name in assignment.engines:
+    gc.disable()
+    confine(assignment.confinement, gpu=assignment.kind != "cpu")
+    load_libraries(assignment.kind, assignment.libraries_of)
+    gc.freeze()  # or each full collection would stall a call, to look through the libraries again
+    gc.enable()
+    start = _await_start(memory)
+    cache = UploadCache(Path(assignment.confinement.scratch) / UPLOADS, start.cache_size)
+    budget = Budget(functools.partial(_claim, memory))
+    session = Session(functools.partial(start_engine, start.lender, start.device), start.lender, budget, cache)
+    for name in start.engines:
         engine = session.engine(name)
-        if assignment.trial:
+        if start.trial:
             try_engine(name, engine)
     connection.sendall(pack(ACK))
     serve(connection, session)

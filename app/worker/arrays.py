@@ -11,7 +11,7 @@ from ..protocol.arrays import blocks, bytes_of, size_of, wire_dtype
 from ..protocol.errors import Unsupported
 from ..protocol.lease import Define, Spec
 from ..protocol.limits import MAX_RESULTS
-from ..protocol.operations import OPERATIONS, Operation, resolve, unknown_operation
+from ..protocol.operations import OPERATIONS, Operation, owner_of, resolve, unknown_operation
 from .adapters import ADAPTERS, apart_from
 from .backends import Backend
 from .engine import Engine, Prepared, Run
@@ -29,6 +29,17 @@ def _check_signature(operation: Operation, define: Define) -> None:
         raise Unsupported("Its dtype must be numeric or bool.")
 
 
+def _method(function: Callable[..., Any], owner: type) -> Callable[..., Any]:
+    """A method compiled by Cython takes any object for its own, and would read that memory as such."""
+
+    def checked(instance: Any, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(instance, owner):
+            raise Unsupported(f"Its first argument must be a {owner.__name__}.")
+        return function(instance, *args, **kwargs)
+
+    return checked
+
+
 class ArrayEngine(Engine):
     def __init__(self, backend: Backend, lender: str) -> None:
         self._backend = backend
@@ -42,6 +53,8 @@ class ArrayEngine(Engine):
             raise unknown_operation(define.operation, self._lender, f"Update NearGPU on {self._lender}.")
         _check_signature(operation, define)
         function = resolve(self._xp, operation.name)
+        if owner := owner_of(self._xp, operation.name):
+            function = _method(function, owner)
         if adapter := ADAPTERS.get(operation.name):
             function = functools.partial(adapter, self._backend, function)
         call = self._bind(function, define)

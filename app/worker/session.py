@@ -1,6 +1,7 @@
 """Carries out a lease's commands in order. A failure poisons what it touches and is kept for the next wait."""
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -9,11 +10,26 @@ from typing import Any, NamedTuple
 
 from ..protocol.codec import encode
 from ..protocol.errors import Error, Failure, OperationFailed, OutOfMemory, ProtocolError, familiar_type
-from ..protocol.lease import Abandon, Call, Caller, Command, Define, Fetch, Free, Question, Reply, Synchronize, Upload
+from ..protocol.lease import (
+    Abandon,
+    Call,
+    Caller,
+    Command,
+    Define,
+    Fetch,
+    Free,
+    Hints,
+    Question,
+    Recall,
+    Reply,
+    Synchronize,
+    Upload,
+)
 from ..protocol.limits import INLINE_BYTES, MAX_TEMPLATE_BYTES, MAX_UNREPORTED_FAILURES
 from .budget import Budget
 from .engine import Answer, Engine, Prepared
 from .handles import Handles, Poisoned
+from .uploads import Keeping, UploadCache
 
 
 class DeviceFault(BaseException):
@@ -35,12 +51,16 @@ class _Arriving:
     engine: Engine
     array: Any
     size: int
+    keeping: Keeping | None
     offset: int = 0
 
 
 class Session:
-    def __init__(self, start: Callable[[str, Handles], Engine], lender: str, budget: Budget) -> None:
+    def __init__(
+        self, start: Callable[[str, Handles], Engine], lender: str, budget: Budget, cache: UploadCache | None = None
+    ) -> None:
         self.budget = budget
+        self._cache = cache
         self.device_s = 0.0  # spent in the engines
         self._start = start
         self._engines: dict[str, Engine] = {}
@@ -61,7 +81,8 @@ class Session:
         }
 
     def execute(self, commands: list[Command]) -> None:
-        self._arriving = None  # the borrower was interrupted, and never learnt that handle
+        if self._arriving is not None:  # the borrower was interrupted, and never learnt that handle
+            self._drop_arriving()
         if commands:
             if self.budget.pools:
                 self.keep_house(self.budget.settle)  # so that their caps follow what other leases have taken meanwhile
@@ -88,12 +109,21 @@ class Session:
         try:
             arriving.engine.write(arriving.array, arriving.offset, data)
             arriving.offset += len(data)
+            if arriving.keeping is not None:
+                arriving.keeping.add(data)
             if arriving.offset == arriving.size:
                 self._arriving = None
+                if arriving.keeping is not None:
+                    arriving.keeping.finish()
                 self._handles.put(arriving.handle, arriving.array, *arriving.engine.storage(arriving.array))
         except Exception as error:
-            self._arriving = None
+            self._drop_arriving()
             self._handles.put_poison(arriving.handle, self._note("An upload", error))
+
+    def _drop_arriving(self) -> None:
+        arriving, self._arriving = self._arriving, None
+        if arriving is not None and arriving.keeping is not None:
+            arriving.keeping.abandon()
 
     def answer(self, request: int, question: Question) -> tuple[Reply, Iterator[memoryview] | None]:
         """Return the reply, and the chunks that follow it."""
@@ -102,6 +132,12 @@ class Session:
             self._raise_unreported(isinstance(question, Synchronize) and question.every_thread)
             if isinstance(question, Call):
                 self._answer_call(question, reply)
+            elif isinstance(question, Recall | Hints):  # which need not wait for the device
+                reply.value = self._cache and (
+                    self._recall(question) if type(question) is Recall else self._cache.hints()
+                )
+                reply.device_total_s, self._answered = self.device_s, (reply, question, self._thread)
+                return reply, None
             reply.busy_total_s = self._synchronize()
             if isinstance(question, Fetch):
                 chunks = self._fetch(question, reply)
@@ -112,6 +148,17 @@ class Session:
         reply.device_total_s = self.device_s
         self._answered = reply, question, self._thread
         return reply, chunks
+
+    def _recall(self, recall: Recall) -> bool:
+        engine = self.engine(recall.engine)
+        self._handles.check_room(size := engine.size_of(recall.spec))
+        array = engine.allocate(recall.spec)
+        found = self._cache is not None and self._cache.recall(
+            recall.name, size, functools.partial(engine.write, array)
+        )
+        if found:
+            self._handles.put(recall.handle, array, *engine.storage(array))
+        return found
 
     def _raise_unreported(self, every_thread: bool) -> None:
         thread = next(iter(self._unreported), self._thread) if every_thread else self._thread
@@ -218,15 +265,17 @@ class Session:
             self._handles.free(handle)
 
     def _upload(self, upload: Upload) -> None:
+        self._drop_arriving()
         try:
             engine = self.engine(upload.engine)
             size = engine.size_of(upload.spec)
             if upload.data is not None and len(upload.data) != size:
                 raise OperationFailed("Its bytes do not fit its shape.")
             self._handles.check_room(size)
-            self._arriving = _Arriving(upload.handle, engine, engine.allocate(upload.spec), size)
+            array = engine.allocate(upload.spec)
+            keeping = self._cache.keep(upload.keep, size) if self._cache and upload.keep else None
+            self._arriving = _Arriving(upload.handle, engine, array, size, keeping)
         except Exception as error:
-            self._arriving = None
             self._handles.put_poison(upload.handle, self._note("An upload", error))
         if upload.data is not None:
             self.receive_chunk(upload.data)

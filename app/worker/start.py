@@ -1,5 +1,8 @@
 """Starts an engine on a device. Each imports its library only then, since that takes time and memory."""
 
+import contextlib
+from importlib import import_module
+
 from ..protocol.devices import ARRAYS, TORCH, Device
 from ..protocol.errors import Error, SetupError, Unsupported, VersionMismatch
 from .engine import Engine
@@ -26,6 +29,15 @@ def _torch(lender: str, device: Device, handles: Handles) -> Engine:
 
 
 _STARTERS = {ARRAYS: _arrays, TORCH: _torch}
+
+
+def load_libraries(kind: str, engines: list[str]) -> None:
+    """What fails here fails again when its engine starts, and is reported then."""
+    modules = {ARRAYS: [".arrays", *["cupy", "cupyx"] * (kind == "cuda")], TORCH: [".pytorch.engine"]}
+    for name in engines:
+        with contextlib.suppress(Exception):
+            for module in modules[name] if name != TORCH or not torch_problem() else ():
+                import_module(module, __package__)
 
 
 def start_engine(lender: str, device: Device, name: str, handles: Handles) -> Engine:

@@ -158,12 +158,13 @@ def test_a_frozen_borrower_keeps_its_lease_and_a_killed_one_does_not(hosts):
     den, laptop = hosts
     holds = "a = gpu.xp.ones(3); gpu.synchronize(); print(flush=True); input(); print(a.sum().item())"
     frozen, killed_frozen, killed = program(laptop, holds, grace=1), program(laptop, holds), program(laptop, holds)
+    workers = [psutil.Process(lease.pid) for lease in den.ask(api.GetStatus()).leases]
     killed.kill()
     for each in (frozen, killed_frozen):
         each.send_signal(signal.SIGSTOP)
     until(lambda: states(den) == ["silent"] * 2)
     killed_frozen.kill()
-    until(lambda: len(psutil.Process(den.node.pid).children()) == 1)
+    until(lambda: sum(map(is_gone, workers)) == 2)
     frozen.send_signal(signal.SIGCONT)
     assert frozen.communicate("\n") == ("3.0\n", "")
 

@@ -35,6 +35,17 @@ def test_settings_as_editors_save_them(tmp_path, content):
     assert Settings.load(tmp_path) == Settings(name="Büro // 2", port=9000)
 
 
+def test_the_cache_size_may_be_written_as_people_write_sizes(tmp_path):
+    sizes = {'"2,5 gb"': 5 * 2**29, "1073741824": 2**30, '"OFF"': 0, "0": 0, '"0 GB"': 0, "false": 0, '""': 16 * 2**30}
+    for text, size in sizes.items():
+        (tmp_path / "settings.json").write_text(f'{{"cache_size": {text}}}')
+        assert Settings.load(tmp_path).cache_size == size
+    for text in ("16", '"50%"', "-1", '"lots"'):
+        (tmp_path / "settings.json").write_text(f'{{"cache_size": {text}}}')
+        with pytest.raises(StoreError, match=r"settings\.json is damaged.*Write it like"):
+            Settings.load(tmp_path)
+
+
 @pytest.mark.parametrize("written", ['["eth0", "Wi-Fi 2"]', '[" eth0", "Wi-Fi 2",]', '"eth0, Wi-Fi 2"'])
 def test_interfaces_may_be_a_list_or_a_line(tmp_path, written):
     (tmp_path / "settings.json").write_text(f'{{"Interfaces": {written}}}')

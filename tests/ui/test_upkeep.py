@@ -90,3 +90,23 @@ def test_settings_refuse_bad_values_apply_good_ones_invite_and_unpair(drive, pai
 
     drive(scenario, den)
     assert [pairing.name for pairing in den.ask(api.GetStatus()).pairings] == [guest.name]
+
+
+def test_the_owner_sees_sizes_and_clears_the_upload_cache(drive, pair):
+    den, laptop = pair
+    folder = den.home / "scratch" / den.ask(api.GetStatus()).pairings[0].id / "uploads"
+    folder.mkdir(parents=True)
+    (folder / "entry").write_bytes(bytes(3 * 2**20))
+
+    async def scenario(owner):
+        await owner.click(owner.window.settings, "Settings")
+        dialog = await owner.dialog()
+        assert dialog.cache_size.text() == "16 GB" and f"3 MB for {laptop.name}" in dialog.cached.text()
+        await owner.click(dialog.clear, "Clear it")
+        await until(lambda: "holds nothing" in dialog.cached.text())
+        dialog.cache_size.setText("2 gb")
+        await owner.click(dialog.confirm, "Save")
+        await until(lambda: dialog.closed)
+
+    drive(scenario, den)
+    assert den.ask(api.GetPreferences()).cache_size == 2 * 2**30 and not any(folder.iterdir())

@@ -212,7 +212,7 @@ def test_a_gpu_that_does_not_compute_is_not_shared(rig):
         ("link.close(); time.sleep(600)", "stopped answering"),
         ("print('\\x1b[2J' * 20000 + '\\nout of cheese', flush=True); os.abort()", "SIGABRT: out of cheese"),
         ("held = mmap.mmap(-1, 3 << 29); held[::4096] = bytes(3 << 17); time.sleep(600)", "GB of main memory"),
-        ("open(os.environ['HOME'] + '/a', 'w').truncate(2**31); time.sleep(600)", "its files passed 2 GB"),
+        ("open(os.environ['HOME'] + '/a', 'w').truncate(2**31 + 1); time.sleep(600)", "its files passed 2 GB"),
     ],
     ids=["nonsense", "out of turn", "false error", "deaf", "noisy crash", "unclaimed memory", "disk"],
 )

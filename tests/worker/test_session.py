@@ -44,6 +44,9 @@ def fetch(session, handle):
         ("copy", [[LIST, "a", None]], {}, "cannot hold dtype"),
         ("copy", [{"a": 1}], {}, "not plain data"),
         ("copy", [[TUPLE, *[[TUPLE] * 1]]], {}, "shape"),
+        ("random.random_sample", [[ARRAY]], {}, "must be a RandomState"),
+        ("random.permutation", [7, 2], {}, "must be a RandomState"),
+        ("astype", ["text", [DTYPE, "int8"]], {}, "must be a ndarray"),
         ("zeros", [3], {}, r"shape (3,)"),
     ],
 )

@@ -119,8 +119,9 @@ class Dispatcher:
             lease.send(Upload(array._handle, ENGINE, array._type.spec, host.astype(dtype, copy=False).tobytes()))
         else:
             chunks = (bytes_of(np.ascontiguousarray(block, dtype)) for block in blocks(host))
-            lease.upload(Upload(array._handle, ENGINE, array._type.spec, None), chunks)
+            lease.upload(Upload(array._handle, ENGINE, array._type.spec, None), chunks, host.nbytes)
         lease.meter.ops += 1
+        lease.meter.moves += 1
         return array
 
     def fetch(self, array: Array, out: np.ndarray[Any, Any] | None = None) -> np.ndarray[Any, Any]:

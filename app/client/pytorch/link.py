@@ -12,11 +12,12 @@ from typing import Any, NamedTuple, TypeVar
 import msgspec
 import torch
 
-from ...protocol.errors import OperationFailed, OutOfMemory, ProtocolError, blended, familiar_type
+from ...protocol.errors import Error, OperationFailed, OutOfMemory, ProtocolError, blended, familiar_type
 from ...protocol.lease import Call, Define, Fetch, Question, Reply, Spec, Synchronize, Upload
-from ...protocol.limits import CHUNK_BYTES, INLINE_BYTES, MAX_RESULTS
+from ...protocol.limits import INLINE_BYTES, MAX_RESULTS
 from ...protocol.tensors import ENGINE, NOTHING, Memory, Properties
 from ..lease import Lease
+from ..uploads import Cached
 from .allocator import Allocator
 from .arguments import Held, Writer, scan
 from .internals import SETTINGS, is_deterministic, only_warns
@@ -42,6 +43,8 @@ TOKEN = layout_of(torch.uint8, (1,))  # the last result of a taped call. The tap
 _FEWEST_AHEAD, _FIRST_AHEAD, _MOST_AHEAD = 32, 1024, 4096
 _BACKLOG_S = 0.5
 _GRAPHS_AHEAD = 16
+
+_BATCH_PARTS = 8  # a batch has fewer large tensors than this
 
 # Small calls let frees gather, which saves a command for each.
 _SMALL_BYTES, _FREES_TOGETHER = 1 << 16, 32
@@ -75,6 +78,8 @@ class Link:
         self._basic_settings: tuple[Any, ...] = ()
         self._settings: dict[str, list[Any]] = {}  # by family
         self._ahead = _FIRST_AHEAD
+        self._cached = Cached(lease, ENGINE)
+        self._run_of_uploads = 0, 0, 0
         self._graphs_ahead = 0
         self._recording: Recording | None = None
         self.beside = self._memory.beside
@@ -83,6 +88,12 @@ class Link:
 
     def call(self, operator: Operator, *args: Any, **kwargs: Any) -> list[Any]:
         results: list[Any] = self.lease.within(self.run, operator, args, kwargs)
+        return results
+
+    def move(self, operator: Operator, *args: Any, **kwargs: Any) -> list[Any]:
+        """Call what only copies or converts."""
+        results = self.call(operator, *args, **kwargs)
+        self.lease.meter.moves += 1
         return results
 
     def tell(self, service: str, *args: Any) -> None:
@@ -97,9 +108,9 @@ class Link:
     def synchronize(self) -> None:
         self.lease.within(self._wait, Synchronize())
 
-    def upload(self, host: Any) -> Any:
-        """Copy a dense CPU tensor."""
-        return self.lease.within(self._upload, host)
+    def upload(self, host: Any, weights: bool) -> Any:
+        """Copy a dense CPU tensor. It is known to be `weights`, or may be."""
+        return self.lease.within(self._upload, host, weights)
 
     def download(self, tensor: Any, host: Any) -> None:
         """Copy a dense tensor into a CPU tensor of the same layout."""
@@ -305,12 +316,15 @@ class Link:
             self._recording.spoilt = True
         try:
             return self.lease.ask(question, into)
-        except OutOfMemory as error:
+        except (OutOfMemory, OperationFailed) as error:
+            raise self._as_pytorch_would(error) from None
+
+    def _as_pytorch_would(self, error: Error) -> Error:
+        if isinstance(error, OutOfMemory):
             self._memory.safe = 0
             # Libraries know the case by these first words.
-            raise blended(OutOfMemory, "OutOfMemoryError", f"CUDA out of memory. {error}") from None
-        except OperationFailed as error:
-            raise blended(OperationFailed, familiar_type(error) or "RuntimeError", str(error)) from None
+            return blended(OutOfMemory, "OutOfMemoryError", f"CUDA out of memory. {error}")
+        return blended(OperationFailed, familiar_type(error) or "RuntimeError", str(error))
 
     def _service_call(self, service: Operator, args: Any, output: int, waits: bool) -> Call:
         self.lease.collect()
@@ -349,24 +363,37 @@ class Link:
         self.lease.send(self._service_call(_SETTINGS, values, 0, False))
         self._basic_settings, self._settings = basic, settings
 
-    def _upload(self, host: Any) -> Any:
+    def _upload(self, host: Any, weights: bool) -> Any:
         lease, layout = self.lease, layout_of(host.dtype, host.shape, host.stride())
         spec, data = layout.spec, _bytes_of(host, layout.nbytes)
         lease.collect()
         handle = lease.new_handles(1)
         tensor = self._memory.tensor(layout, handle)
         lease.meter.ops += 1
+        lease.meter.moves += 1
         if layout.nbytes <= INLINE_BYTES:
             lease.meter.bytes_up += layout.nbytes
             lease.send(Upload(handle, ENGINE, spec, data.tobytes()))
             if self._recording is not None:  # nothing that is recorded reads more of the host than single numbers
                 self._recording.upload(handle, spec, data.tobytes())
         else:
-            chunks = (data[at : at + CHUNK_BYTES] for at in range(0, layout.nbytes, CHUNK_BYTES))
-            lease.upload(Upload(handle, ENGINE, spec, None), chunks)
+            if self._recording is not None:
+                self._recording.spoilt = True
+            try:
+                self._cached.upload(handle, spec, data, self._is_loading() or weights)
+            except (OutOfMemory, OperationFailed) as error:
+                raise self._as_pytorch_would(error) from None
         if self._memory.held > self._memory.safe:
             self._measure_room()  # which also raises if there was none
         return tensor
+
+    def _is_loading(self) -> bool:
+        """A checkpoint comes as a long run of uploads that all stay. Batches come between computations, and go."""
+        meter, held = self.lease.meter, self._memory.held
+        work, (work_before, held_before, count) = meter.ops - meter.moves, self._run_of_uploads
+        count = count + 1 if work == work_before and held > held_before else 0
+        self._run_of_uploads = work, held, count
+        return count >= _BATCH_PARTS or (count > 0 and not work)
 
 
 _service: Callable[[str], Operator] = functools.cache(Operator)

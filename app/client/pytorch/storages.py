@@ -49,6 +49,7 @@ class Storages:
         if len(shape) != len(strides) or min([*shape, *strides], default=0) < 0:
             raise blended(OperationFailed, "RuntimeError", f"No tensor has shape {shape} and strides {strides}.")
         link, dtype = self._devices.link(device and device.index), dtype or torch.get_default_dtype()
+        link.lease.meter.moves += 1
         if is_dense(shape, strides):
             return link.call_as(_NEW, (), [layout_of(dtype, shape, strides)])[0]
         (flat,) = link.call_as(_NEW, (), [layout_of(dtype, (span(shape, strides),))])

@@ -35,10 +35,17 @@ class _Fetched(threading.local):
         self.by_id: dict[int, tuple[Any, Any]] = {}
 
 
+class _Moving(threading.local):
+    def __init__(self) -> None:
+        self.module: Any = None  # whose tensors may be on their way to a device
+        self.bars, self.shown = contextlib.ExitStack(), False
+
+
 class Transfers:
     def __init__(self, devices: Devices) -> None:
         self._devices = devices
         self._fetched = _Fetched()
+        self._moving = _Moving()
 
     def install(self) -> None:
         """Offloading moves a model back and forth, and would wait once for each of its tensors."""
@@ -59,6 +66,25 @@ class Transfers:
 
         torch.nn.Module.to = wrap(torch.nn.Module.to, always=False)
         torch.nn.Module.cpu = wrap(torch.nn.Module.cpu, always=True)
+        for name in ("to", "cuda", "load_state_dict"):
+            setattr(torch.nn.Module, name, self._as_one_upload(getattr(torch.nn.Module, name)))
+
+    def _as_one_upload(self, move: Callable[..., Any]) -> Callable[..., Any]:
+        """Whatever this uploads is weights, and shares one progress bar."""
+
+        @functools.wraps(move)
+        def move_module(module: Any, *args: Any, **kwargs: Any) -> Any:
+            moving = self._moving
+            if moving.module is not None:
+                return move(module, *args, **kwargs)
+            try:
+                moving.module = module
+                with moving.bars:
+                    return move(module, *args, **kwargs)
+            finally:
+                moving.module, moving.shown = None, False
+
+        return move_module
 
     def _fetch_together(self, tensors: list[Any]) -> None:
         groups: dict[Any, list[Any]] = {}
@@ -89,9 +115,14 @@ class Transfers:
         self._devices.link(raw.get_device()).download(raw, host)
         return host
 
-    def _upload(self, tensor: Any, index: int | None) -> Any:
+    def _upload(self, tensor: Any, index: int | None, weights: bool) -> Any:
         host = self._download(tensor) if tensor.is_cuda else tensor.cpu()
-        return self._devices.link(index).upload(host if _is_raw(host) else host.clone())
+        link, moving = self._devices.link(index), self._moving
+        if moving.module is not None and not moving.shown:
+            tensors, moving.shown = [*moving.module.parameters(), *moving.module.buffers()], True
+            sized = (each for each in tensors if each.layout is torch.strided and not torch.nn.parameter.is_lazy(each))
+            moving.bars.enter_context(link.lease.progress.expecting(sum(each.nbytes for each in sized)))
+        return link.upload(host if _is_raw(host) else host.clone(), weights or moving.module is not None)
 
     def _to(
         self, source: Any, *, dtype: Any = None, device: Any = None, memory_format: Any = None, **options: Any
@@ -105,11 +136,14 @@ class Transfers:
             device = self._devices.link(device.index).device
         if device == source.device:
             link = self._devices.link(device.index)
-            return link.call(_CONVERT, source, dtype=dtype, memory_format=memory_format)[0]
+            return link.move(_CONVERT, source, dtype=dtype, memory_format=memory_format)[0]
+        weights = isinstance(source, torch.nn.Parameter)
         # Whichever dtype is narrower crosses the link.
         if dtype.itemsize < source.dtype.itemsize:
             source = source.to(dtype)
-        moved = self._upload(source, device.index) if device.type == "cuda" else self._download(source).to(device)
+        moved = (
+            self._upload(source, device.index, weights) if device.type == "cuda" else self._download(source).to(device)
+        )
         wanted = like(source, dtype, memory_format)
         if moved.dtype == dtype and moved.stride() == wanted.strides:
             return moved
@@ -125,6 +159,6 @@ class Transfers:
                 return target
             return target.copy_(self._download(source))
         if source.device != target.device:
-            source = self._upload(source, target.get_device())
-        self._devices.link(target.get_device()).call(_COPY, target, source)
+            source = self._upload(source, target.get_device(), isinstance(target, torch.nn.Parameter))
+        self._devices.link(target.get_device()).move(_COPY, target, source)
         return target

@@ -8,7 +8,8 @@ from PySide6.QtWidgets import QBoxLayout, QCheckBox, QComboBox, QWidget
 
 from ...protocol import control as api
 from ...protocol.errors import BadInput
-from ...protocol.limits import INVITATION_MINUTES, MAX_NAME
+from ...protocol.limits import DEFAULT_CACHE_BYTES, INVITATION_MINUTES, MAX_NAME
+from ...protocol.sizes import format_size
 from ..layouts import Stack, column, row, scrolling
 from ..model import Model
 from ..widgets import Button, Name, Text, field, show_if
@@ -32,14 +33,25 @@ class SettingsDialog(Dialog):
     @classmethod
     async def open_on(cls, parent: QWidget, model: Model, set_theme: Callable[[str], None]) -> Self:
         now, status = await model.ask(api.GetPreferences()), await model.ask(api.GetStatus())
-        return cls(parent, model, now, status, set_theme)
+        return cls(parent, model, now, status, await model.ask(api.GetCache()), set_theme)
 
     def __init__(
-        self, parent: QWidget, model: Model, now: api.Preferences, status: api.Status, set_theme: Callable[[str], None]
+        self,
+        parent: QWidget,
+        model: Model,
+        now: api.Preferences,
+        status: api.Status,
+        cached: list[api.CacheUse],
+        set_theme: Callable[[str], None],
     ) -> None:
         super().__init__(parent, model, "Settings", "Save", "Cancel", width=600)
         self.name, self.port = field("Name", now.name, "The host name"), field("Port", str(now.port))
         self.worker = field("Python environment for lending", now.worker_python or "", "NearGPU's own")
+        size = format_size(now.cache_size) if now.cache_size else "off"
+        self.cache_size = field("Upload cache for each borrower", size, format_size(DEFAULT_CACHE_BYTES))
+        self.cached = Text(style="muted", wrap=True)
+        self.clear = Button("Clear it", lambda: self.clear.work(model, self._guarded(self._clear())), "link")
+        self._show_cache(cached)
         self.theme = QComboBox()
         self.theme.setAccessibleName("Theme")
         self.theme.addItems(list(_THEMES))
@@ -76,12 +88,25 @@ class SettingsDialog(Dialog):
             column(Text("Networks", "caption"), self.everywhere, *self.interfaces.values()),
             *(Text(note, "muted", wrap=True) for note in notes),
             titled("Python environment for lending", self.worker),
+            column(
+                titled("Upload cache for each borrower", self.cache_size), row(self.cached, self.clear, stretch=[0])
+            ),
             column(row(Text("Paired machines", "caption"), None, self.invite), self.paired, self._nobody, spacing=8),
             None,
             spacing=16,
         )
         self._show(scrolling(form), height=540)
         self.name.setFocus()
+
+    def _show_cache(self, cached: list[api.CacheUse]) -> None:
+        held = ", ".join(f"{format_size(each.size)} for {each.peer}" for each in cached if each.size)
+        self.cached.setText(f"It keeps borrowers' weights on this disk, and holds {held or 'nothing'} now.")
+
+    async def _clear(self) -> None:
+        await self._model.ask(api.ClearCache())
+        cached = await self._model.ask(api.GetCache())
+        if not self.closed:
+            self._show_cache(cached)
 
     def _pairing_row(self, pairing_id: str) -> PairingRow:
         return PairingRow(self._pairings[pairing_id], lambda button: self._try(button, api.Unpair(pairing_id)))
@@ -108,7 +133,7 @@ class SettingsDialog(Dialog):
 
     def _values(self) -> dict[str, Any]:
         chosen = [name for name, box in self.interfaces.items() if box.isChecked() and not self.everywhere.isChecked()]
-        typed = {"name": self.name, "port": self.port, "worker_python": self.worker}
+        typed = {"name": self.name, "port": self.port, "worker_python": self.worker, "cache_size": self.cache_size}
         return {key: edit.text() for key, edit in typed.items()} | {"interfaces": chosen}
 
     async def _confirmed(self) -> None:

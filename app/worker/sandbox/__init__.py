@@ -37,7 +37,7 @@ def confine(confinement: Confinement, gpu: bool) -> None:
     layers = [layer for gap, layer in _LAYERS.items() if gap not in confinement.gaps]
     title = "The sandbox"
     try:
-        give_up_privileges()
+        give_up_privileges(confinement.largest_file)
         # Loaded first, since they run ldconfig to find their own libraries.
         libraries = {}
         for title, name, _ in layers:

@@ -1,0 +1,43 @@
+"""The owner's view of the upload cache, and its size as the node holds it, whatever the workers do."""
+
+import asyncio
+from pathlib import Path
+
+from ..protocol.addresses import ambiguous, matching
+from ..protocol.control import CacheUse
+from ..protocol.errors import UnknownPeer
+from ..store.pairings import Borrower
+from ..store.scratch import trim_uploads
+from ..store.settings import Settings
+from .admission import Admission
+
+
+class Caches:
+    def __init__(self, home: Path, settings: Settings, admission: Admission) -> None:
+        self._home = home
+        self._settings = settings
+        self._admission = admission
+
+    async def listed(self) -> list[CacheUse]:
+        return await self._cut(self._admission.borrowers, None)
+
+    async def trim(self, ids: set[str] | None = None) -> None:
+        await self._cut(
+            [each for each in self._admission.borrowers if ids is None or each.id in ids], self._settings.cache_size
+        )
+
+    async def clear(self, peer: str | None) -> list[CacheUse]:
+        borrowers = self._admission.borrowers
+        chosen = borrowers if peer is None else matching(borrowers, peer)
+        if peer is not None and not chosen:
+            names = ", ".join(each.name for each in borrowers) or "nobody"
+            raise UnknownPeer(f"{peer!r} does not borrow from this machine. Those that do: {names}.")
+        if peer is not None and len(chosen) > 1:
+            raise ambiguous(peer, (f"{each.name} ({each.id})" for each in chosen))
+        return await self._cut(chosen, 0)
+
+    async def _cut(self, borrowers: list[Borrower], limit: int | None) -> list[CacheUse]:
+        return [
+            CacheUse(each.name, each.id, *await asyncio.to_thread(trim_uploads, self._home, each.id, limit))
+            for each in borrowers
+        ]
