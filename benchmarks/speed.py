@@ -120,7 +120,7 @@ def _array_rows(stage: Stage, programs: dict[str, Program]) -> Iterator[list[str
     times = rounds("wait", 20 if far else 200, 15, (), {})
     ratio = judged(_ratio(times["NearGPU"], times["raw TLS"]), most=2.2 if loopback else None)
     yield ["A waited call, µs", *cells(times, 1e6), f"{ratio} times raw TLS"]
-    times = rounds("chain", 10_000, 3, ("raw TLS", "relayed TLS"), {"RPyC": 300} if far else {})
+    times = rounds("chain", 10_000, 3, ("raw TLS", "relayed TLS"), {"RPyC": 300 if far else 10_000, "torch RPC": 2000})
     gains = [_ratio(times[way], times["NearGPU"]) for way in ("RPyC", "torch RPC") if way in times]
     verdict = f"{judged(min(gains), least=10 if loopback else None)} times the faster peer" if gains else ""
     yield ["10,000 chained operations, µs each", *cells(times, 1e6), verdict]

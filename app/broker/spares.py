@@ -25,7 +25,7 @@ class Spares:
         return Worker(orders, engines)
 
     def keep(self, wanted: dict[str, tuple[Orders, list[str]]]) -> None:
-        """Have just these, each with the libraries of those engines. One that has died stays so until the next lease."""
+        """Have just these, with those engines' libraries. One that has died stays so until the next lease."""
         for uuid, spare in list(self._workers.items()):
             if wanted.get(uuid) != (spare.orders, spare.engines):
                 del self._workers[uuid]
