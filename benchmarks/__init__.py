@@ -1,1 +1,1 @@
-"""Measurements of NearGPU beside their floors. Run `python -m benchmarks.link`."""
+"""Measurements of NearGPU beside their floors. docs/performance.md has the commands."""

@@ -29,10 +29,13 @@ def gpt2(tiny: bool, layers: int = 6) -> Any:
     torch.manual_seed(0)
     # Without dropout, so that the two runs can be compared.
     options = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
-    if not tiny:
-        return transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2", **options).to(DEVICE)
-    config = transformers.GPT2Config(n_layer=layers, n_embd=32, n_head=4, vocab_size=512, **options)
-    return transformers.GPT2LMHeadModel(config).to(DEVICE)
+    if tiny:
+        config = transformers.GPT2Config(n_layer=layers, n_embd=32, n_head=4, vocab_size=512, **options)
+        model = transformers.GPT2LMHeadModel(config)
+    else:
+        model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2", **options)
+    model.to(DEVICE).tie_weights()  # a move to rgpu's device unties them
+    return model
 
 
 def generation(tiny: bool) -> Step:

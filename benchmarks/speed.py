@@ -149,7 +149,7 @@ def main() -> None:
     if unknown := set(options.sections) - set(sections):
         parser.error(f"there is no section {unknown.pop()}")
     chosen = options.sections or sections
-    os.environ |= {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}
+    os.environ |= {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "NO"}
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         stages = [stack.enter_context(staged(link, folder / link, options.device)) for link in options.links]

@@ -86,6 +86,19 @@ def test_two_forward_passes_a_kept_graph_and_a_change_in_place_behave_as_in_eage
         result.sum().backward()
 
 
+def test_gradients_that_share_memory_accumulate_apart():
+    def run(function):
+        first, second = (torch.ones(3, device="cuda", requires_grad=True) for _ in range(2))
+        given = torch.arange(3.0, device="cuda")
+        for _ in range(ROUNDS):
+            first.grad = second.grad = None
+            function(first, second).backward(given)
+            (first * 5).sum().backward()
+        return first.grad, second.grad, given
+
+    same(run(torch.compile(lambda a, b: a + b)), run(torch.add))
+
+
 def test_arguments_that_differ_only_in_offset_sharing_or_a_hosts_number_are_not_confused():
     def update(total, part, scale):
         total.add_(part * scale)

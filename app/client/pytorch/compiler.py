@@ -19,7 +19,7 @@ import torch
 from . import internals
 from .arguments import tensors_in
 from .devices import Devices
-from .graphs import Replay, Seen, handle_of
+from .graphs import Replay, Seen, as_tensor, as_view, handle_of
 from .layout import LOWEST_POINTER, OFFSET_BITS, OFFSET_MASK, Layout, like
 from .link import Link
 from .recording import Recording, Unrepeatable
@@ -116,13 +116,13 @@ class _Compiled:
         plan = next((each for each in self._plans.copy() if each.signature == signature and each.fits(*tensors)), None)
         if plan is None:
             return self._try_out(_Plan(signature, internals.guard_on(tensors), self._devices.link(self._index)), args)
-        if plan.link is None:
+        if (link := plan.link) is None:
             return self._run(*args)
         if plan.gradients:
-            return _Differentiable.apply(self._run, plan, *args)
+            return _Differentiable.apply(self._run, plan, link, *args)
         if plan.forward is None:
-            return self._record(plan, plan.link, args)
-        returned = plan.forward(plan.link, args)[0]
+            return self._record(plan, link, args)
+        returned = plan.forward(link, args, as_view)[0]
         _move_versions(plan, args)
         return returned
 
@@ -221,16 +221,14 @@ def _as_recorded(gradient: Any, layout: Layout) -> Any:
 
 class _Differentiable(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, run: Callable[..., Any], plan: _Plan, *args: Any) -> Any:
-        link = ctx.link = plan.link
-        assert link is not None
-        ctx.plan, ctx.count, ctx.eager = plan, len(args), None
+    def forward(ctx: Any, run: Callable[..., Any], plan: _Plan, link: Link, *args: Any) -> Any:
+        ctx.plan, ctx.link, ctx.count, ctx.eager = plan, link, len(args), None
         ctx.set_materialize_grads(False)
         if plan.backward is None or plan.forward is None:
             ctx.eager = _Pass(run, link, plan, args)
             returned, ctx.eager.returned = ctx.eager.returned, []
         else:
-            returned, token = plan.forward(link, args)
+            returned, token = plan.forward(link, args, as_tensor)
             _move_versions(plan, args)
             ctx.save_for_backward(token, *map([*args, *returned].__getitem__, plan.kept))
         plain = (each for at, each in enumerate(returned) if isinstance(each, Tensor) and at not in plan.gradients)
@@ -251,11 +249,13 @@ class _Differentiable(torch.autograd.Function):
             found = ctx.eager.backward(link, plan, gradients, again)
         else:
             token, *kept = ctx.saved_tensors
-            found = plan.backward(link, [*gradients, *kept], token, not again)[0]
+            found = plan.backward(link, [*gradients, *kept], as_tensor, token, not again)[0]
+            for at in plan.backward.sharing:  # autograd would take each for a `.grad` of its own, and add to it
+                found[at] = found[at].clone()
         by_argument = [None] * ctx.count
         for at, gradient in zip(plan.leaves, found, strict=True):
             by_argument[at] = gradient
-        return None, None, *by_argument
+        return None, None, None, *by_argument
 
 
 def install(devices: Devices) -> None:

@@ -1,6 +1,7 @@
 """A recorded graph as the borrower calls it: which tensors go in, and how its results become tensors again."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -69,6 +70,10 @@ class Replay:
         self._needs = self._saved_bytes + recording.scratch + sum(each.nbytes for each in self._layouts if each)
         # For each returned value: whether it lies in a result or an argument, in which, and whether it is all of that.
         self._returned: list[tuple[Any, bool, int, bool]] = []
+        counts = Counter([*wanted, *given])
+        self.sharing = [
+            at for at, each in enumerate(returned) if isinstance(each, Seen) and each.handle and counts[each.handle] > 1
+        ]
         numbers, taken = {handle: at for at, handle in enumerate(results)}, set[int]()
         for each in returned:
             if isinstance(each, Seen) and each.handle in numbers:
@@ -78,14 +83,16 @@ class Replay:
             else:
                 self._returned.append((each, False, positions.get(getattr(each, "handle", None), 0), False))
 
-    def __call__(self, link: Link, args: Sequence[Any], token: Any = None, last_time: bool = False) -> tuple[Any, Any]:
+    def __call__(
+        self, link: Link, args: Sequence[Any], rebuild: "Rebuild", token: Any = None, last_time: bool = False
+    ) -> tuple[Any, Any]:
         """Return what the recording returned, and the token of what it saved."""
         inputs = [handles[args[at].data_ptr() >> OFFSET_BITS] for at in self._inputs]
         if token is not None:
             inputs.append(handles[token.data_ptr() >> OFFSET_BITS])
         results = link.run_graph(self._define, self._layouts, self._needs, self._saved_bytes, inputs, [last_time])
         returned = [
-            results[at] if whole else _rebuilt(link, seen, results if is_result else args, at)
+            results[at] if whole else rebuild(link, seen, results if is_result else args, at)
             for seen, is_result, at, whole in self._returned
         ]
         return returned, results[-1] if self._saves else None
@@ -95,7 +102,19 @@ def _layout(spec: Any) -> Layout:
     return layout_of(DTYPES_BY_NAME[spec.dtype], spec.shape, spec.strides)
 
 
-def _rebuilt(link: Link, seen: Any, tensors: Sequence[Any], at: int) -> Any:
+Rebuild = Callable[[Link, Any, Sequence[Any], int], Any]
+"""Makes a returned value that is not just the whole of a result: from what was seen, and the tensor that it lies in."""
+
+
+def as_view(link: Link, seen: Any, tensors: Sequence[Any], at: int) -> Any:
+    """For a graph without gradients. Autograd then knows what a later change in place touches."""
+    base = tensors[at] if isinstance(seen, Seen) and seen.handle is not None else None
+    if base is None or base.dtype != seen.dtype or base.is_conj() or base.is_neg():
+        return as_tensor(link, seen, tensors, at)
+    return (base.detach() if base.requires_grad else base).as_strided(seen.shape, seen.strides, seen.offset)
+
+
+def as_tensor(link: Link, seen: Any, tensors: Sequence[Any], at: int) -> Any:
     if not isinstance(seen, Seen):
         return seen
     if seen.handle is None:
