@@ -137,9 +137,9 @@ class Lending:
     def _orders(self, interpreter: Interpreter, device: Device, sandbox: Sandbox, borrower: Borrower) -> Orders:
         try:
             scratch = make_scratch(self._home, borrower.id)
-        except StoreError:
+            return Orders.of(interpreter, self._home, device, sandbox.gaps, scratch, self._settings.cache_size)
+        except (StoreError, OSError):
             raise SetupError(f"{self.name} cannot write to its disk, which may be full. Tell its owner.") from None
-        return Orders.of(interpreter, self._home, device, sandbox.gaps, scratch, self._settings.cache_size)
 
     async def _unshare_abandoned(self) -> None:
         for uuid in self._shares.abandoned():

@@ -6,6 +6,8 @@ A worker is confined to one pairing's folder before it loads anything, so the sp
 import asyncio
 import contextlib
 
+import psutil
+
 from .workers import Orders, Worker
 
 
@@ -33,7 +35,7 @@ class Spares:
                 self._dying.add(dying := asyncio.create_task(spare.gone()))
                 dying.add_done_callback(self._dying.discard)
         for uuid in wanted.keys() - self._workers.keys():
-            with contextlib.suppress(OSError):
+            with contextlib.suppress(OSError, RuntimeError, psutil.Error):  # the machine is short of something
                 self._workers[uuid] = Worker(*wanted[uuid])
 
     def keep_only(self, uuids: set[str], without: str | None = None) -> None:

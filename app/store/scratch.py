@@ -23,8 +23,11 @@ def make_scratch(home: Path, name: str) -> Path:
 
 def _uploads(home: Path, name: str) -> list[tuple[float, int, str]]:
     """List the upload cache's files with their times and sizes, the least recently used first."""
-    found = []
-    with contextlib.suppress(OSError), os.scandir(home / _FOLDER / name / UPLOADS) as entries:
+    found: list[tuple[float, int, str]] = []
+    folder = Path(os.path.realpath(home / _FOLDER / name)) / UPLOADS
+    if Path(os.path.realpath(folder)) != folder:  # a link, to files that are not ours to delete
+        return found
+    with contextlib.suppress(OSError), os.scandir(folder) as entries:
         for entry in itertools.islice(entries, 2 * MAX_CACHED):
             with contextlib.suppress(OSError):
                 if entry.is_file(follow_symlinks=False):

@@ -66,6 +66,11 @@ class Handles:
         storage.handles += 1
         self._entries[handle] = (value, storage)
 
+    def shrink(self, key: Hashable, size: int) -> None:
+        if storage := self._storages.get(key):
+            self.budget.used -= storage.size - size
+            storage.size = size
+
     def put_poison(self, handle: int, failure: Failure) -> None:
         self.free(handle)
         if len(self._entries) < MAX_HANDLES:  # past the limit the handle stays unknown, which is an error too

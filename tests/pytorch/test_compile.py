@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import neargpu
 
@@ -64,7 +65,7 @@ def test_training_is_the_same_and_each_pass_is_one_call(autocast):
     *expected, eager_counts = train(plain, plain)
     *found, counts = train(twin, torch.compile(twin))
     same(found, expected)
-    assert min(eager_counts) > 10 and counts[0] == 1 and counts[1] <= 4  # with the gradients of the loss and the logits
+    assert min(eager_counts) > 10 and counts[0] == 1 and counts[1] <= 3  # with the making of the loss's own gradient
 
 
 def test_two_forward_passes_a_kept_graph_and_a_change_in_place_behave_as_in_eager_mode():
@@ -97,6 +98,88 @@ def test_gradients_that_share_memory_accumulate_apart():
         return first.grad, second.grad, given
 
     same(run(torch.compile(lambda a, b: a + b)), run(torch.add))
+
+
+def checkpointed(compiled, a, b):
+    def body(a):
+        return checkpoint(lambda a: functional.dropout(a, 0.5) * a, a, use_reentrant=False)
+
+    compiled(body)(a).sum().backward()
+
+
+def penalised(compiled, a, b):
+    y = compiled(lambda a, b: (a * b).tanh().sum())(a, b)
+    (y + torch.autograd.grad(y, b, create_graph=True)[0].square().sum()).backward()
+
+
+def with_unused_results(compiled, a, b):
+    compiled(lambda a, b: ((a * a).sum(), (a * 0).square().sum().sqrt(), (b * 2).sum()))(a, b)[0].backward()
+
+
+def with_two_losses(compiled, a, b):
+    for loss in compiled(lambda a, b: (a.sin().sum(), b.cos().sum()))(a, b):
+        loss.backward()
+
+
+def with_a_detached_argument(compiled, a, b):
+    fake = a.exp()
+    compiled(lambda fake, b: (fake.detach() * b).sum())(fake, b).backward()
+    fake.sum().backward()
+
+
+def changed_after_a_layer(compiled, a, b):
+    compiled(lambda a, b: functional.rms_norm(a, [8], b[0]))(a, b).relu_().sum().backward()
+
+
+def with_a_changing_mask(compiled, a, b):
+    compiled(lambda a, mask: a[mask] * 2, fullgraph=True)(a, torch.rand(8, 8).cuda() > 0.5).sum().backward()
+
+
+def with_gradients_turned_on_inside(compiled, a, b):
+    def body(a):
+        with torch.enable_grad():
+            return a.sin().sum()
+
+    with torch.no_grad():
+        y = compiled(body)(a)
+    y.backward()
+
+
+def with_data_replaced(compiled, a, b):
+    def body(a, b):
+        b.data = a.detach() * 3
+        return a * 2
+
+    compiled(body)(a, b).sum().backward()
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        *(checkpointed, penalised, with_unused_results, with_two_losses, with_a_detached_argument),
+        *(changed_after_a_layer, with_a_changing_mask, with_gradients_turned_on_inside, with_data_replaced),
+    ],
+)
+def test_gradients_are_those_of_eager_mode(step):
+    def run(compiled):
+        torch.manual_seed(0)
+        found = []
+        for _ in range(ROUNDS):
+            a, b = (torch.randn(8, 8).cuda().requires_grad_() for _ in range(2))
+            step(compiled, a, b)
+            found += [a.grad, b.grad, b.detach()]
+        return found
+
+    same(run(torch.compile), run(lambda function, **_: function))
+
+
+def test_a_second_derivative_that_comes_late_is_refused_and_never_dropped():
+    compiled, x = torch.compile(lambda x: x.tanh().sum()), torch.ones(2, device="cuda", requires_grad=True)
+    for _ in range(ROUNDS):
+        compiled(x).backward()
+    with pytest.raises(NotImplementedError, match="no second derivative"):
+        torch.autograd.grad(compiled(x), x, create_graph=True)
+    assert torch.autograd.grad(compiled(x), x, create_graph=True)[0].requires_grad
 
 
 def test_arguments_that_differ_only_in_offset_sharing_or_a_hosts_number_are_not_confused():

@@ -6,12 +6,10 @@ is one message. The lender runs the very operations of eager mode, its fused att
 same. Whatever cannot be repeated goes on running eagerly.
 """
 
-import contextlib
 import itertools
 import operator
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -19,10 +17,10 @@ import torch
 from . import internals
 from .arguments import tensors_in
 from .devices import Devices
-from .graphs import Replay, Seen, as_tensor, as_view, handle_of
-from .layout import LOWEST_POINTER, OFFSET_BITS, OFFSET_MASK, Layout, like
+from .graphs import Replay, Seen, as_view, handle_of, handles_of
+from .layout import LOWEST_POINTER, OFFSET_BITS, OFFSET_MASK, like
 from .link import Link
-from .recording import Recording, Unrepeatable
+from .passes import Plan, differentiably
 
 Tensor = torch.Tensor
 
@@ -31,21 +29,6 @@ _PLAIN = (int, bool, type(None))
 _PURE_MODULES = ("torch", "_operator", "operator", "builtins", "math")
 _SIDE_EFFECTS = ("hook", "print", "retain_grad", "requires_grad_", "backward", "accumulate_grad", "stream", "event")
 _TENSORS = {Tensor, torch.nn.Parameter}
-
-
-@dataclass
-class _Plan:
-    """What is known of one signature."""
-
-    signature: "_Signature"
-    fits: Callable[..., bool]
-    link: Link | None  # None if it must run eagerly
-    leaves: list[int] = field(default_factory=list)  # the arguments that get gradients
-    changed: list[int] = field(default_factory=list)  # those whose version it moves on
-    gradients: dict[int, Layout] = field(default_factory=dict)  # for the results that have them, by position
-    forward: Replay | None = None
-    backward: Replay | None = None
-    kept: list[int] = field(default_factory=list)  # among arguments and results: what the backward pass reads
 
 
 def _nodes(graph: Any) -> Iterator[Any]:
@@ -99,14 +82,42 @@ def _versions(args: Sequence[Any]) -> list[int | None]:
     return [internals.version_of(arg) if isinstance(arg, Tensor) else None for arg in args]
 
 
-def _handles(values: Sequence[Any]) -> list[int | None]:
-    return [handle_of(value) if isinstance(value, Tensor) else None for value in values]
+def _reached(outputs: list[Any], args: Sequence[Any]) -> list[int] | None:
+    """Return the arguments that these results have gradients for, or None if they lead to any other leaf."""
+    wanting = [at for at, arg in enumerate(args) if isinstance(arg, Tensor) and arg.requires_grad]
+    edges = {at: torch.autograd.graph.get_gradient_edge(args[at])[:2] for at in wanting}
+    borders, seen = set(edges.values()), set[tuple[Any, int]]()
+    pending = [(output.grad_fn, output.output_nr) for output in outputs]
+    while pending:
+        if (edge := pending.pop()) not in seen:
+            seen.add(edge)
+            if edge not in borders:
+                if edge[0] is None or not edge[0].next_functions:
+                    return None
+                pending += [each for each in edge[0].next_functions if each[0] is not None]
+    return [at for at, edge in edges.items() if edge in seen]
+
+
+def _checkpoint(body: Any, *args: Any, **options: Any) -> Any:
+    from torch.utils.checkpoint import checkpoint
+
+    return checkpoint(body, *args, use_reentrant=False, preserve_rng_state=options.get("preserve_rng_state", True))
+
+
+def _restore_checkpoints(graph: Any) -> None:
+    """The compiler leaves only a tag for Inductor. Run as it is, that would draw new random numbers to recompute."""
+    for part in [part for part in graph.modules() if hasattr(part, "graph")]:
+        tags = [node for node in part.graph.nodes if "activation_checkpoint" in getattr(node.target, "__name__", "")]
+        for node in tags:
+            node.target = _checkpoint
+        if tags:
+            part.recompile()
 
 
 class _Compiled:
     def __init__(self, run: Callable[..., Any], devices: Devices, index: int) -> None:
         self._run, self._devices, self._index = run, devices, index
-        self._plans: deque[_Plan] = deque(maxlen=_SIGNATURES)  # the newest first
+        self._plans: deque[Plan] = deque(maxlen=_SIGNATURES)  # the newest first
 
     def __call__(self, *args: Any) -> Any:
         parts = _take_apart(args) if internals.is_plain_context() else None
@@ -115,147 +126,49 @@ class _Compiled:
         tensors, signature = parts
         plan = next((each for each in self._plans.copy() if each.signature == signature and each.fits(*tensors)), None)
         if plan is None:
-            return self._try_out(_Plan(signature, internals.guard_on(tensors), self._devices.link(self._index)), args)
+            return self._try_out(Plan(signature, internals.guard_on(tensors), self._devices.link(self._index)), args)
         if (link := plan.link) is None:
             return self._run(*args)
         if plan.gradients:
-            return _Differentiable.apply(self._run, plan, link, *args)
+            return differentiably(self._run, plan, link, args)
         if plan.forward is None:
             return self._record(plan, link, args)
         returned = plan.forward(link, args, as_view)[0]
-        _move_versions(plan, args)
+        plan.move_versions(args)
         return returned
 
-    def _try_out(self, plan: _Plan, args: Sequence[Any]) -> Any:
-        versions, random = _versions(args), torch.get_rng_state()
+    def _try_out(self, plan: Plan, args: Sequence[Any]) -> Any:
+        versions, held, random = _versions(args), handles_of(args), torch.get_rng_state()
         returned = self._run(*args)
         tensors_now, signature_now = _take_apart(args) or ((), None)
         plan.changed = [at for at, (old, new) in enumerate(zip(versions, _versions(args), strict=True)) if old != new]
-        tensors = {at: value for at, value in enumerate(returned) if isinstance(value, Tensor)}
-        plan.gradients = {at: like(tensor) for at, tensor in tensors.items() if tensor.requires_grad}
-        plan.leaves = [at for at, arg in enumerate(args) if isinstance(arg, Tensor) and arg.requires_grad]
-        storages = [handle for handle in _handles([*args, *returned]) if handle is not None]
+        outputs = {at: each for at, each in enumerate(returned) if isinstance(each, Tensor) and each.requires_grad}
+        plan.gradients = {at: like(output) for at, output in outputs.items()}
+        storages = [handle for handle in handles_of([*args, *returned]) if handle is not None]
+        leaves = _reached([*outputs.values()], args) if outputs and torch.is_grad_enabled() else None
         repeatable = (
-            signature_now == plan.signature
+            (signature_now, handles_of(args)) == (plan.signature, held)
             and plan.fits(*tensors_now)
             and random.equal(torch.get_rng_state())
             and all(args[at].is_cuda for at in plan.changed)
             and all(isinstance(value, (Tensor, float, *_PLAIN)) for value in returned)
+            and (leaves or not outputs)
             # Autograd would not know that two of them share memory, or that the graph had changed one.
-            and all(storages.count(handle_of(tensors[at]) or 0) <= 1 for at in plan.gradients)
-            and not (set(plan.changed) & set(plan.leaves) and (plan.gradients or torch.is_grad_enabled()))
-            and all(tensors[at].grad_fn is not None for at in plan.gradients)
+            and all(storages.count(handle_of(output) or 0) <= 1 for output in outputs.values())
+            and not (torch.is_grad_enabled() and any(args[at].requires_grad for at in plan.changed))
         )
-        plan.link = plan.link if repeatable else None
+        plan.link, plan.leaves = plan.link if repeatable else None, leaves or []
+        for output in outputs.values() if repeatable else ():
+            output.register_hook(plan.notice_second_derivative)
         self._plans.appendleft(plan)
         return returned
 
-    def _record(self, plan: _Plan, link: Link, args: Sequence[Any]) -> Any:
+    def _record(self, plan: Plan, link: Link, args: Sequence[Any]) -> Any:
         with link.recorded() as recording:
             returned = self._run(*args)
-        with _or_eagerly(plan):
-            plan.forward = Replay(recording, _handles(args), [*map(Seen.of, returned)])
+        with plan.or_eagerly():
+            plan.forward = Replay(recording, handles_of(args), [*map(Seen.of, returned)])
         return returned
-
-
-@contextlib.contextmanager
-def _or_eagerly(plan: _Plan) -> Iterator[None]:
-    try:
-        yield
-    except Unrepeatable:
-        plan.link = None
-
-
-def _move_versions(plan: _Plan, args: Sequence[Any]) -> None:
-    if plan.changed:
-        internals.bump_versions([args[at] for at in plan.changed])
-
-
-class _Pass:
-    """A forward pass that ran eagerly, on tensors of its own, and waits for its backward pass to be recorded too."""
-
-    def __init__(self, run: Callable[..., Any], link: Link, plan: _Plan, args: Sequence[Any]) -> None:
-        own = {id(args[at]): args[at].detach().requires_grad_() for at in plan.leaves}
-        self._leaves = [own.pop(id(args[at]), None) for at in plan.leaves]  # one tensor may stand in two places
-        own = {id(args[at]): leaf for at, leaf in zip(plan.leaves, self._leaves, strict=True) if leaf is not None}
-        with torch.enable_grad(), link.recorded() as self._recording:
-            returned = run(*(own.get(id(arg), arg) for arg in args))
-        self.returned = [value.detach() if isinstance(value, Tensor) else value for value in returned]
-        self._outputs = [returned[at] for at in plan.gradients]
-        self._given, self._arguments = _handles([*args, *returned]), len(args)
-        self._seen: list[Any] | None = None
-        with _or_eagerly(plan):
-            self._seen = [*map(Seen.of, returned)]
-
-    def backward(self, link: Link, plan: _Plan, gradients: list[Any], again: bool) -> list[Any]:
-        gradients = [gradient.clone() for gradient in gradients]  # each in a storage of its own, as any may be later
-        leaves = [leaf for leaf in self._leaves if leaf is not None]
-        with link.recorded() as recording:
-            found = iter(torch.autograd.grad(self._outputs, leaves, gradients, again, allow_unused=True))
-        returned = [None if leaf is None else next(found) for leaf in self._leaves]
-        if self._seen is not None and plan.backward is None:
-            with _or_eagerly(plan):
-                self._finish(plan, recording, _handles(gradients), returned)
-        return returned
-
-    def _finish(self, plan: _Plan, backward: Recording, gradients: list[int | None], returned: list[Any]) -> None:
-        forward, given = self._recording, self._given
-        needed = backward.read | forward.taped
-        if backward.written & (forward.made.keys() | set(given)):
-            raise Unrepeatable
-        saved = [handle for handle in forward.made if handle in needed and handle not in given]
-        kept = [at for at, handle in enumerate(given) if handle in needed]
-        replays = (
-            Replay(forward, given[: self._arguments], self._seen or [], saved=saved),
-            Replay(backward, [*gradients, *(given[at] for at in kept)], [*map(Seen.of, returned)], restored=saved),
-        )
-        plan.kept, (plan.forward, plan.backward) = kept, replays
-
-
-def _as_recorded(gradient: Any, layout: Layout) -> Any:
-    laid_out = gradient.stride() == layout.strides and gradient.dtype == layout.dtype and not gradient.storage_offset()
-    if laid_out and not (gradient.is_conj() or gradient.is_neg()):
-        return gradient
-    return torch.empty_strided(layout.shape, layout.strides, dtype=layout.dtype, device=gradient.device).copy_(gradient)
-
-
-class _Differentiable(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, run: Callable[..., Any], plan: _Plan, link: Link, *args: Any) -> Any:
-        ctx.plan, ctx.link, ctx.count, ctx.eager = plan, link, len(args), None
-        ctx.set_materialize_grads(False)
-        if plan.backward is None or plan.forward is None:
-            ctx.eager = _Pass(run, link, plan, args)
-            returned, ctx.eager.returned = ctx.eager.returned, []
-        else:
-            returned, token = plan.forward(link, args, as_tensor)
-            _move_versions(plan, args)
-            ctx.save_for_backward(token, *map([*args, *returned].__getitem__, plan.kept))
-        plain = (each for at, each in enumerate(returned) if isinstance(each, Tensor) and at not in plan.gradients)
-        ctx.mark_non_differentiable(*plain)
-        return tuple(returned)
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, *given: Any) -> Any:
-        plan, link, again = ctx.plan, ctx.link, internals.keeps_its_graph()
-        gradients = [
-            torch.empty_strided(layout.shape, layout.strides, dtype=layout.dtype, device=link.device)  # zeros
-            if given[at] is None
-            else _as_recorded(given[at], layout)
-            for at, layout in plan.gradients.items()
-        ]
-        if ctx.eager is not None:
-            found = ctx.eager.backward(link, plan, gradients, again)
-        else:
-            token, *kept = ctx.saved_tensors
-            found = plan.backward(link, [*gradients, *kept], as_tensor, token, not again)[0]
-            for at in plan.backward.sharing:  # autograd would take each for a `.grad` of its own, and add to it
-                found[at] = found[at].clone()
-        by_argument = [None] * ctx.count
-        for at, gradient in zip(plan.leaves, found, strict=True):
-            by_argument[at] = gradient
-        return None, None, None, *by_argument
 
 
 def install(devices: Devices) -> None:
@@ -265,6 +178,7 @@ def install(devices: Devices) -> None:
             places = {tensor.device.index or 0 for tensor in tensors_in(values) if tensor.is_cuda}
             if not places:
                 return compile_graph(graph, *args, **kwargs)
+            _restore_checkpoints(graph)
             if len(places) > 1 or not all(map(_is_pure, _nodes(graph))):
                 return graph.forward
             return _Compiled(graph.forward, devices, places.pop()).__call__

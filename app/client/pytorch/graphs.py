@@ -22,6 +22,10 @@ def handle_of(tensor: Any) -> int | None:
     return handles[pointer >> OFFSET_BITS] if pointer >= LOWEST_POINTER else None
 
 
+def handles_of(values: Sequence[Any]) -> list[int | None]:
+    return [handle_of(value) if isinstance(value, torch.Tensor) else None for value in values]
+
+
 class Seen(NamedTuple):
     """A tensor as it was in the recording. It does not keep its memory."""
 

@@ -16,10 +16,9 @@ from .devices import Devices
 from .kernels import Kernel, forwarding
 from .layout import like
 from .link import Link
-from .operators import RECURRENT, Operator
+from .operators import READ_THEIR_OUTPUT, RECURRENT, Operator
 
 _WHOLE = ["scaled_dot_product_attention", "batch_norm", "rms_norm", "linear", "lstm_cell", "gru_cell", *RECURRENT]
-_READ_THEIR_OUTPUT = {"scaled_dot_product_attention", *RECURRENT}  # in the backward pass
 
 _BACKWARD = Operator("tape.backward")
 
@@ -64,7 +63,7 @@ class _Taped(torch.autograd.Function):
         ctx.link, ctx.call = link, call
         ctx.token = None if internals.saved_tensors_keep_their_storage() else token
         ctx.set_materialize_grads(False)
-        read = results[:1] if call and call.operator.name in _READ_THEIR_OUTPUT else []
+        read = results[:1] if call and call.operator.name in READ_THEIR_OUTPUT else []
         # Saved so that autograd frees the tape in time, and notices if what the tape reads is changed in place.
         ctx.save_for_backward(token, *tensors, *read)
         return tuple(results)

@@ -20,6 +20,7 @@ _TUNED = {
 _CHECKED = {"_linalg_check_errors", "_linalg_eigh", "_linalg_svd", "cholesky", "cholesky_inverse", "linalg_eig"}
 
 RECURRENT = [f"{cell}.{form}" for cell in ("lstm", "gru", "rnn_tanh", "rnn_relu") for form in ("input", "data")]
+READ_THEIR_OUTPUT = {"scaled_dot_product_attention", *RECURRENT}  # in the backward pass
 
 _RUNNING = {"running_mean", "running_var"}  # changed in training, though no schema says so
 

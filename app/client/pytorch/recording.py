@@ -7,6 +7,7 @@ from typing import NamedTuple
 from ...protocol.codec import encode
 from ...protocol.graphs import Constant, Graph, Step
 from ...protocol.lease import Call, Define, Spec
+from .operators import READ_THEIR_OUTPUT
 
 
 class Unrepeatable(Exception):
@@ -28,7 +29,7 @@ class Recording:
     made: dict[int, Spec] = field(default_factory=dict)
     read: set[int] = field(default_factory=set)
     written: set[int] = field(default_factory=set)
-    taped: set[int] = field(default_factory=set)  # what a layer's tape may hold on to
+    taped: set[int] = field(default_factory=set)  # what a layer's tape reads
     scratch: int = 0  # the most that one call may take while it runs
     _calls: list[_Noted] = field(default_factory=list)
 
@@ -37,7 +38,8 @@ class Recording:
         self._calls.append(_Noted(define, call.inputs, call.numbers, results))
         self.read.update(call.inputs)
         self.written.update(call.inputs[at] for at in define.written)
-        self.taped.update([*call.inputs, *results] if taped else ())
+        if taped:
+            self.taped.update([*call.inputs, results[-1], *results[: define.operation in READ_THEIR_OUTPUT]])
         self.scratch = max(self.scratch, needs)
 
     def upload(self, handle: int, spec: Spec, data: bytes) -> None:

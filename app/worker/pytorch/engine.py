@@ -42,7 +42,7 @@ class TorchEngine(Engine):
 
     def prepare(self, define: Define) -> Prepared:
         if define.operation == RUN:
-            return prepare_graph(decode_graph(*define.args), self._prepare_step, self._token)
+            return prepare_graph(decode_graph(*define.args), self._prepare_step, self._token, self._handles)
         binding = Binding(define.args, define.kwargs, self._place)
         if service := self._services.get(define.operation):
             return Prepared(lambda inputs, numbers: service(*binding.args(inputs, numbers)), 0)

@@ -7,6 +7,7 @@ from ...protocol.errors import OperationFailed, ProtocolError, blended
 from ...protocol.graphs import Constant, Graph
 from ...protocol.lease import Define
 from ..engine import Prepared, Run
+from ..handles import Handles
 from .stored import Layout, Single, Stored, keep
 
 Prepare = Callable[[Define | Constant], Run]
@@ -41,7 +42,7 @@ def _checked_once(single: Single, marked: bool) -> Run:
     return run
 
 
-def prepare_graph(graph: Graph, prepare: Prepare, new_token: Callable[[], Stored]) -> Prepared:
+def prepare_graph(graph: Graph, prepare: Prepare, new_token: Callable[[], Stored], handles: Handles) -> Prepared:
     runs, sizes = [*map(prepare, graph.templates)], [*map(_sizes, graph.templates)]
     given = graph.inputs + graph.restored
     held: dict[int, int] = {}  # bytes, by register
@@ -74,7 +75,7 @@ def prepare_graph(graph: Graph, prepare: Prepare, new_token: Callable[[], Stored
     def run(inputs: list[Any], numbers: list[Any]) -> tuple[Stored, ...]:
         registers = inputs[: graph.inputs]
         if graph.restored:
-            registers += _restored(inputs[-1], numbers[0])
+            registers += _restored(inputs[-1], numbers[0], handles)
         if len(registers) != given:
             raise ProtocolError("A graph was given too few inputs, or another graph's token.")
         read, append = registers.__getitem__, registers.append
@@ -98,13 +99,15 @@ def prepare_graph(graph: Graph, prepare: Prepare, new_token: Callable[[], Stored
             results.append(token)
         return tuple(results)
 
-    return Prepared(run, needs)
+    return Prepared(run, 0 if graph.restored else needs)  # a backward pass makes its own room as it goes
 
 
-def _restored(token: Stored, last_time: bool) -> list[Stored]:
+def _restored(token: Stored, last_time: bool, handles: Handles) -> list[Stored]:
     """Handing them over lets each go as soon as its last step has run."""
     saved = token.tape
     if type(saved) is not list:
         raise blended(OperationFailed, "RuntimeError", "Its forward pass is no longer there. Set retain_graph=True.")
-    token.tape = None if last_time else saved
+    if last_time:
+        token.tape, token.charged = None, token.nbytes
+        handles.shrink(id(token), token.nbytes)
     return saved
