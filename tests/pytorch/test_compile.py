@@ -101,8 +101,10 @@ def test_gradients_that_share_memory_accumulate_apart():
 
 
 def checkpointed(compiled, a, b):
+    norm = nn.BatchNorm1d(8).cuda()
+
     def body(a):
-        return checkpoint(lambda a: functional.dropout(a, 0.5) * a, a, use_reentrant=False)
+        return checkpoint(lambda a: functional.dropout(norm(a), 0.5) * a, a, use_reentrant=False)
 
     compiled(body)(a).sum().backward()
 

@@ -101,7 +101,10 @@ def _reached(outputs: list[Any], args: Sequence[Any]) -> list[int] | None:
 def _checkpoint(body: Any, *args: Any, **options: Any) -> Any:
     from torch.utils.checkpoint import checkpoint
 
-    return checkpoint(body, *args, use_reentrant=False, preserve_rng_state=options.get("preserve_rng_state", True))
+    # Buffers are among the arguments here, and `checkpoint` would object to their changing.
+    watched = [tensor for tensor in tensors_in(args) if tensor.requires_grad]
+    same_draws = options.get("preserve_rng_state", True)
+    return checkpoint(lambda *_: body(*args), *watched, use_reentrant=False, preserve_rng_state=same_draws)
 
 
 def _restore_checkpoints(graph: Any) -> None:
