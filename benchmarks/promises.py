@@ -135,20 +135,27 @@ def flatness(stages: list[Stage]) -> Rows:
     for program in programs.values():
         program.communicate()
 
-    program, status = stage.borrowed_pytorch(), stage.lender.ask(api.GetStatus())
-    ask(program, "changing", 1000)  # by when it has met every length
-    pids = program.pid, status.pid, stage.lender.ask(api.GetStatus()).leases[-1].pid
-    marks = []
-    for count in (0, 8500):
-        ask(program, "changing", count) if count else None
-        seconds = ask(program, "changing", 250)["seconds"]
-        marks.append((seconds, [psutil.Process(pid).memory_info().rss / MB for pid in pids]))
-    (early_s, early), (late_s, late) = marks
-    figure = f"{late_s * 1000:.1f} against {early_s * 1000:.1f} ms"
-    yield ["A training step of changing length, after 10,000 against 1,000", figure, f"{late_s / early_s:.2f}"]
-    figure = ", ".join(f"{before:.0f} to {after:.0f} MB" for before, after in zip(early, late, strict=True))
-    yield ["… memory of the program, the broker and the worker", figure, f"{sum(late) / sum(early):.2f}"]
+    young, old = stage.borrowed_pytorch(), stage.borrowed_pytorch()
+    ask(young, "few tensors", 100), ask(old, "few tensors", 1000)
+    rounds = [[ask(program, "few tensors", 3)["seconds"] * 1000 for program in (old, young)] for _ in range(11)]
+    figure = " against ".join(f"{statistics.median(each):.0f} µs" for each in zip(*rounds, strict=True))
+    ratio = statistics.median(late / early for late, early in rounds)
+    yield ["A call after a million others, against 100,000", figure, f"{ratio:.2f}"]
+    young.communicate(), old.communicate()
+
+
+def memory(stages: list[Stage]) -> Rows:
+    program, marks = stages[0].borrowed_pytorch(), []
+    for count in (1250, 8750):  # by the first mark it has met every length
+        ask(program, "changing", count)
+        status = stages[0].lender.ask(api.GetStatus())
+        marks.append(
+            [psutil.Process(pid).memory_info().rss / MB for pid in (program.pid, status.pid, status.leases[-1].pid)]
+        )
+    title = "Memory of the program, the broker and the worker, from 1,250 to 10,000 training steps of changing length"
+    figure = ", ".join(f"{before:.0f} to {after:.0f} MB" for before, after in zip(*marks, strict=True))
+    yield [title, figure, f"{sum(marks[1]) / sum(marks[0]):.2f}"]
     program.communicate()
 
 
-SECTIONS = {section.__name__: section for section in (starts, overlap, model, flatness)}
+SECTIONS = {section.__name__: section for section in (starts, overlap, model, flatness, memory)}
