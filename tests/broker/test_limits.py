@@ -113,7 +113,7 @@ def test_a_frame_a_template_or_a_window_too_large_ends_that_lease_with_the_reaso
     assert f"{limits.MAX_PAYLOAD + 1} bytes" in reason(pack(CHUNK, 1, payload=bytes(limits.MAX_PAYLOAD + 1)))
     assert "template is too large" in reason(define(0, "x" * limits.MAX_TEMPLATE_BYTES))
     assert f"<= {limits.MAX_TEMPLATES - 1}" in reason(define(limits.MAX_TEMPLATES))
-    chunks = (pack(CHUNK, number, payload=bytes(limits.MAX_PAYLOAD)) for number in range(1, 40))
+    chunks = (pack(CHUNK, number, payload=bytes(limits.MAX_PAYLOAD)) for number in range(1, 100))
     assert "more than its window" in reason(*chunks, frozen=True)
 
 
