@@ -53,7 +53,7 @@ def bench(
     link = (trial.round_trip_ms or 0) / 1000, trial.up_bytes_per_s or 1, trial.down_bytes_per_s
     predicted_s = recorded.predict(*link) if recorded else None
     if as_json and not progress:
-        print_json(msgspec.structs.asdict(trial) | {"predicted_s": predicted_s})
+        print_json(msgspec.structs.asdict(trial) | ({"predicted_s": predicted_s} if recorded else {}))
     elif not progress:
         print(trial_verdict(trial))
         if recorded and predicted_s is not None:
