@@ -232,13 +232,13 @@ class Relay:
     def _on_link_lost(self, error: Exception | None) -> None:
         """Only the end of a connection that was in use says that the program has died.
 
-        A reset after a silence may come from a system that dropped its sockets along with its Wi-Fi, and a borrower
-        closes a new connection that it has given up waiting on.
+        A reset after a short silence may come from a system that dropped its sockets along with its Wi-Fi. (After a
+        long one that system has kept answering.) And a borrower closes a new connection that it has given up on.
         """
         if self._link is not None:
             self._link.release()
         self._link = None
-        reset = isinstance(error, ConnectionError) and self.silent_s < 3 * HEARTBEAT_S
+        reset = isinstance(error, ConnectionError) and not 3 * HEARTBEAT_S <= self.silent_s <= DEAD_PEER_S + 2
         if (error is None or reset) and (self._resume_after is None or self._gives_up_at is None):
             self._expire_in(min(HANG_UP_S, self.grace_s))
             return

@@ -17,6 +17,7 @@ import pytest
 
 import neargpu
 from neargpu.protocol import control as api
+from neargpu.system import DEAD_PEER_S
 from testbed.machine import NEARGPU, until
 from testbed.workers import is_gone, keep_busy, worker_of
 
@@ -163,6 +164,8 @@ def test_a_frozen_borrower_keeps_its_lease_and_a_killed_one_does_not(hosts):
     for each in (frozen, killed_frozen):
         each.send_signal(signal.SIGSTOP)
     until(lambda: states(den) == ["silent"] * 2)
+    with pytest.raises(TimeoutError):  # for longer than a dead link would last
+        until(lambda: states(den) != ["silent"] * 2, DEAD_PEER_S - 2)
     killed_frozen.kill()
     until(lambda: sum(map(is_gone, workers)) == 2)
     frozen.send_signal(signal.SIGCONT)
