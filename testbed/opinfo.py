@@ -24,7 +24,7 @@ DTYPES = ["float32", "float64", "int64", "bool", "complex64", "bfloat16"]
 # Their values are unspecified, so only shapes and dtypes are compared.
 _UNSET = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
 # CUDA, too, takes these arguments only on the CPU.
-_ON_THE_CPU = {"tensor_split"}
+ON_THE_CPU = {"tensor_split"}
 
 
 class Verdict(NamedTuple):
@@ -41,14 +41,14 @@ def entries() -> list[Any]:
     return list(op_db)
 
 
-def _copied(value: Any, device: str, storages: dict[int, Any]) -> Any:
+def copied(value: Any, device: str, storages: dict[int, Any]) -> Any:
     """Copy a sample's argument, with its strides, its offset, and the memory that it shares with others."""
     import torch
 
     if isinstance(value, list | tuple) and not isinstance(value, torch.Size):
-        return type(value)(_copied(item, device, storages) for item in value)
+        return type(value)(copied(item, device, storages) for item in value)
     if isinstance(value, dict):
-        return {name: device if name == "device" else _copied(item, device, storages) for name, item in value.items()}
+        return {name: device if name == "device" else copied(item, device, storages) for name, item in value.items()}
     if not isinstance(value, torch.Tensor):
         return value
     if value.layout != torch.strided:
@@ -66,7 +66,7 @@ def _flat(value: Any) -> list[Any]:
     return [leaf for item in value for leaf in _flat(item)] if isinstance(value, list | tuple) else [value]
 
 
-def _variants(entry: Any, backward: bool) -> Iterator[Callable[..., Any]]:
+def variants(entry: Any, backward: bool) -> Iterator[Callable[..., Any]]:
     import torch
 
     def gradients(*args: Any, **kwargs: Any) -> Any:
@@ -103,14 +103,14 @@ def _results(entry: Any, variant: Callable[..., Any], sample: Any, device: str) 
     import torch
 
     storages: dict[int, Any] = {}
-    first, kwargs = _copied((sample.input, sample.kwargs), device, storages)
+    first, kwargs = copied((sample.input, sample.kwargs), device, storages)
     if (options := kwargs.get("options")) and options.acc_policy == "auto":
         # Left to itself, linear_cross_entropy rounds in one way on "cpu" and in another on "cuda".
         pinned = {"acc_policy": "compact", "acc_dtype": options.acc_dtype or first.dtype}
         if options.chunking_method == "auto":
             pinned["chunking_method"] = None if options.batch_chunk_size else "aspect_ratio"
         kwargs["options"] = dataclasses.replace(options, **pinned)
-    args = _copied(sample.args, "cpu" if entry.name in _ON_THE_CPU else device, storages)
+    args = copied(sample.args, "cpu" if entry.name in ON_THE_CPU else device, storages)
     torch.manual_seed(0)
     results = _flat(variant(first, *args, **kwargs))
     return [each.detach().cpu() if isinstance(each, torch.Tensor) else each for each in results]
@@ -147,7 +147,7 @@ def judge(entry: Any, dtype: Any, backward: bool, most_samples: int | None = Non
     tolerance = {} if on_cpu else {"rtol": 5e-2 if dtype == torch.bfloat16 else 2e-3, "atol": 2e-2}
     tried = False
     for sample in samples:
-        for variant in _variants(entry, backward):
+        for variant in variants(entry, backward):
             try:
                 expected = _results(entry, variant, sample, "cpu")
             except Exception:

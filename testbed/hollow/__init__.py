@@ -1,0 +1,10 @@
+"""A hollow GPU: stand-ins for NVIDIA's libraries, on which the real PyTorch, CuPy and pynvml take their CUDA paths.
+
+Kernels do nothing, so computed values are wrong. All that the host decides is real. docs/development.md says what that
+shows, and what it does not.
+"""
+
+from .build import unsupported
+from .card import NAME, UUID, Card
+
+__all__ = ["NAME", "UUID", "Card", "unsupported"]
