@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -27,11 +28,11 @@ class Interpreter:
     def command(self) -> list[str]:
         return [self.python, "-P", "-m", "neargpu.worker"]
 
-    def probe_engines(self, kinds: set[str]) -> Engines:
+    def probe_engines(self, kinds: set[str], crashing: Iterable[str] = ()) -> Engines:
         """The node itself never imports CuPy or torch, which would hold memory and could take it down."""
         try:
             result = subprocess.run(
-                [self.python, "-P", "-m", "neargpu.worker.probe", *kinds],
+                [self.python, "-P", "-m", "neargpu.worker.probe", " ".join(kinds), *crashing],
                 env=self.variables,
                 stdin=subprocess.DEVNULL,
                 capture_output=True,

@@ -1,17 +1,21 @@
 """The interpreter that workers run in: what it can do, and changing it for another."""
 
 import asyncio
+import contextlib
 from pathlib import Path
 
 from ..devices.inventory import Inventory
 from ..protocol.control import Installation
-from ..protocol.devices import WEBGPU, Device
+from ..protocol.devices import ARRAYS, TORCH, WEBGPU, Device
 from ..protocol.errors import BadInput, Error, SetupError
 from ..protocol.workers import Engines
 from ..store.settings import Settings
 from .installing import Installer
 from .interpreter import Interpreter
 from .trials import Trials
+
+# A library or a driver can take the whole probe down, which must not cost the other engines.
+_SUSPECTS = ((), (WEBGPU,), (ARRAYS,), (TORCH,), (WEBGPU, ARRAYS, TORCH))
 
 
 def _has_nvidia(devices: list[Device]) -> bool:
@@ -56,12 +60,10 @@ class Workshop:
     async def try_out(self, python: str | None) -> tuple[Interpreter, Engines]:
         interpreter = await asyncio.to_thread(Interpreter.prepare, python, self._home)
         kinds = {device.kind for device in await self.inventory.devices()}
-        try:
-            return interpreter, await asyncio.to_thread(interpreter.probe_engines, kinds | {WEBGPU})
-        except SetupError:  # a graphics driver may have taken the probe down, which must not cost the other engines
-            engines = await asyncio.to_thread(interpreter.probe_engines, kinds - {WEBGPU})
-            engines.webgpu_problem = "A graphics driver crashes when WebGPU looks for GPUs"
-            return interpreter, engines
+        for crashing in _SUSPECTS[:-1]:
+            with contextlib.suppress(SetupError):
+                return interpreter, await asyncio.to_thread(interpreter.probe_engines, kinds, crashing)
+        return interpreter, await asyncio.to_thread(interpreter.probe_engines, kinds, _SUSPECTS[-1])
 
     def use(self, interpreter: Interpreter | None, engines: Engines) -> None:
         """Leases that are open keep their workers."""

@@ -8,14 +8,14 @@ from time import perf_counter
 from types import ModuleType
 from typing import Any, cast
 
-from ..protocol.errors import BadInput, SetupError
+from ..protocol.errors import BadInput, Error, SetupError
 from ..protocol.report import Report
-from ..protocol.tensors import REQUIREMENT, SUPPORTED, supported
+from ..protocol.tensors import REQUIREMENT, SUPPORTED, is_too_old, is_untested
 from ..store.files import home
 from ..system import pip_command
 from . import program
 from .borrowed import Borrowed
-from .environment import startup_path
+from .environment import startup_path, untested_refusal
 from .meter import combine, inside_any_s
 from .startup.neargpu_imports import CUPY, after_import, stand_in
 from .target import attached_devices, identity, resolve_target
@@ -56,13 +56,18 @@ def activated(*targets: str) -> Borrowed:
 
 def _install(borrowed: Borrowed) -> None:
     version = sys.modules["torch"].__version__
-    if not supported(version):
+    if is_too_old(version):
         raise SetupError(
             f"This program has PyTorch {version}, and NearGPU works with {SUPPORTED}. Run: {pip_command(REQUIREMENT)}"
         )
-    from .pytorch import install
+    try:
+        from .pytorch import install
 
-    install(borrowed)
+        install(borrowed)
+    except Exception as error:
+        if isinstance(error, Error) or not is_untested(version):
+            raise
+        raise untested_refusal(version, error) from None
 
 
 def cupy_module(name: str) -> ModuleType:

@@ -12,12 +12,14 @@ import sysconfig
 import tempfile
 from pathlib import Path
 
-from ..protocol.errors import SetupError
+from ..protocol.errors import Error, SetupError
+from ..protocol.tensors import REQUIREMENT, failed_self_check
 from ..store.files import writing
-from ..system import expanded, python_in
+from ..system import expanded, pip_command, python_in
 from .program import ACTIVE
 
 _OLDEST_PYTHON = (3, 11)
+_OLDEST_NUMPY = (1, 26)  # for PyTorch. Arrays need NumPy 2, and say so
 _OLDEST_MSGSPEC = (0, 19)
 _FETCH_S = 180
 
@@ -70,12 +72,23 @@ def environment_for(python: str, home: Path) -> dict[str, str]:
     version, suffix, numpy, msgspec = _survey(python)
     if version < _OLDEST_PYTHON:
         raise SetupError(f"{python} is Python {version[0]}.{version[1]}. Use an environment with Python 3.11 or later.")
-    if numpy is None or numpy.startswith("1."):
+    if _release(numpy) < _OLDEST_NUMPY:
         has = f"NumPy {numpy}" if numpy else "no NumPy"
-        raise SetupError(f"{python} has {has}, and NearGPU needs NumPy 2. Run `{python} -m pip install -U numpy`.")
-    if tuple(map(int, re.findall(r"\d+", msgspec or "0")[:2])) < _OLDEST_MSGSPEC:
+        raise SetupError(
+            f"{python} has {has}, and NearGPU needs 1.26 or later. Run `{python} -m pip install -U numpy`."
+        )
+    if _release(msgspec) < _OLDEST_MSGSPEC:
         variables["NEARGPU_LIBRARIES"] = os.pathsep.join([suffix, str(_supply_msgspec(python, suffix, home))])
     return variables
+
+
+def _release(version: str | None) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", version or "0")[:2]))
+
+
+def untested_refusal(version: str, cause: object) -> Error:
+    advice = f"Update NearGPU, or run: {pip_command(REQUIREMENT)}"
+    return SetupError(f"This program's {failed_self_check(version, cause)}. {advice}")
 
 
 def _survey(python: str) -> tuple[tuple[int, ...], str, str | None, str | None]:

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable
 from time import perf_counter
 from types import TracebackType
-from typing import Any, Self
+from typing import Any, NamedTuple, NoReturn, Self
 
 import msgspec
 import numpy as np
@@ -40,13 +40,31 @@ _FIGURES_EVERY_S = 0.5
 _open: set["Gpu"] = set()
 
 
+def _has_numpy_1() -> bool:
+    """It picks dtypes by value, so its predictions of arrays could lose digits."""
+    return np.__version__.startswith("1.")
+
+
+def _refuse_numpy_1() -> NoReturn:
+    raise SetupError(f"This program has NumPy {np.__version__}, and array code on NearGPU needs NumPy 2. Upgrade it.")
+
+
+class _Arrays(NamedTuple):
+    dispatcher: Dispatcher
+    xp: Any
+    exact: Exact
+
+    @classmethod
+    def on(cls, lease: Lease, engine: str) -> Self:
+        dispatcher = (WebGpuDispatcher if lease.device.engine_for(engine) == WEBGPU else Dispatcher)(lease)
+        return cls(dispatcher, make_namespace(dispatcher), Exact(Remote(dispatcher)))
+
+
 class Gpu:
     """A borrowed device, from `borrow()`. It holds a worker on the lender until it is closed or the program ends."""
 
     def __init__(self, lease: Lease, control: Control, engine: str, name: str) -> None:
-        self._dispatcher = (WebGpuDispatcher if lease.device.engine_for(engine) == WEBGPU else Dispatcher)(lease)
-        self.xp: Any = make_namespace(self._dispatcher)
-        self.exact = Exact(Remote(self._dispatcher))
+        self._arrays = None if _has_numpy_1() else _Arrays.on(lease, engine)  # PyTorch needs only the lease
         self._program = name  # as the window's panel calls it
         self._lease = lease
         self._control = control
@@ -55,6 +73,18 @@ class Gpu:
         self._poster = threading.Thread(target=self._post_figures, name="neargpu-figures", daemon=True)
         self._poster.start()
         _open.add(self)
+
+    @property
+    def _dispatcher(self) -> Dispatcher:
+        return (self._arrays or _refuse_numpy_1()).dispatcher
+
+    @property
+    def xp(self) -> Any:
+        return (self._arrays or _refuse_numpy_1()).xp
+
+    @property
+    def exact(self) -> Exact:
+        return (self._arrays or _refuse_numpy_1()).exact
 
     @property
     def device(self) -> Device:
@@ -176,9 +206,8 @@ def open_gpu(target: str | Target | None, grace: float | None, engine: str | Non
     meter = Meter(perf_counter())
     meter.enter()
     program.begin_borrowing()
-    # NumPy 1 picks dtypes by value, so its predictions could lose digits.
-    if engine in (ARRAYS, WEBGPU) and np.__version__.startswith("1."):
-        raise SetupError(f"This program has NumPy {np.__version__}, and NearGPU needs NumPy 2. Upgrade it.")
+    if engine in (ARRAYS, WEBGPU) and _has_numpy_1():
+        _refuse_numpy_1()
     folder = home()
     grace_s = parse_grace(grace)
     lender, device = target if isinstance(target, tuple) else resolve_target(folder, target)

@@ -18,7 +18,7 @@ from typing import Any, TypeVar
 
 from ..protocol.codec import encode
 from ..protocol.control import LeaseState
-from ..protocol.errors import Error, LenderLost, ProtocolError, Unreachable, Unsupported
+from ..protocol.errors import Error, LenderLost, ProtocolError, Unreachable, Unsupported, VersionMismatch
 from ..protocol.frames import CALLS, CHUNK, REPLY, REQUEST
 from ..protocol.lease import (
     Abandon,
@@ -177,6 +177,11 @@ class Lease:
         first = self._next_handle
         self._next_handle += count
         return first
+
+    def require(self, feature: str) -> None:
+        if feature not in self._opened.features:
+            name = self.lender.name
+            raise VersionMismatch(f"NearGPU on {name} is too old for this program. Update NearGPU on {name}.")
 
     def free_with(self, owner: object, handle: int, note: Any = None) -> None:
         # The callback is written in C, so no Python runs in a finalizer, where Ctrl-C would be swallowed.

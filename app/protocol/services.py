@@ -28,5 +28,5 @@ class Properties(msgspec.Struct):
     """What CUDA says of itself and of a GPU. Any other device has none of it."""
 
     versions: dict[str, int] = {}  # "runtime" and "driver"
-    properties: dict[str, int | tuple[int, ...]] = {}
+    properties: dict[str, bool | int | bytes | tuple[int, ...]] = {}
     attributes: dict[str, int] = {}

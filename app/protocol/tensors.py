@@ -16,7 +16,7 @@ from .lease import Spec
 
 ENGINE = TORCH
 
-OLDEST, NEWEST = (2, 10), (2, 16)
+OLDEST, NEWEST = (2, 10), (2, 16)  # as tested. Before 2.10, Python could not give PyTorch a device guard
 SUPPORTED = f"{OLDEST[0]}.{OLDEST[1]} to {NEWEST[0]}.{NEWEST[1]}"
 REQUIREMENT = f"torch>={OLDEST[0]}.{OLDEST[1]},<{NEWEST[0]}.{NEWEST[1] + 1}"
 
@@ -41,8 +41,21 @@ float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz float8_e8m0fnu
 CONSTANTS = (*DTYPES, "strided", "contiguous_format", "preserve_format", "channels_last", "channels_last_3d")
 
 
-def supported(version: str) -> bool:
-    return OLDEST <= tuple(map(int, re.findall(r"\d+", version)[:2])) <= NEWEST
+def _release(version: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", version)[:2]))
+
+
+def is_too_old(version: str) -> bool:
+    return _release(version) < OLDEST
+
+
+def is_untested(version: str) -> bool:
+    """Such a version is used once it has passed a self-check."""
+    return _release(version) > NEWEST
+
+
+def failed_self_check(version: str, cause: object) -> str:
+    return f"PyTorch {version} is newer than NearGPU's {SUPPORTED}, and has failed its self-check ({cause})"
 
 
 def span(shape: Sequence[int], strides: Sequence[int]) -> int:
@@ -66,7 +79,7 @@ class Properties(msgspec.Struct, kw_only=True):
     cuda: str | None = None  # the version that its torch was built for, on an NVIDIA GPU
     bfloat16: bool
     # Named as in torch.cuda.get_device_properties. A device has only those that its driver reports.
-    figures: Annotated[dict[str, int | str], msgspec.Meta(max_length=64)]
+    figures: Annotated[dict[str, bool | int | str], msgspec.Meta(max_length=64)]
 
 
 class Memory(msgspec.Struct):
@@ -75,6 +88,15 @@ class Memory(msgspec.Struct):
     free: Count
     total: Count
     held: Count  # by the lease's live tensors
+    cached: Count = 0  # by its allocator, for later tensors. It is not part of `free`
+
+
+class Usage(msgspec.Struct):
+    """In the reply to a call that follows `memory.watch`."""
+
+    taken: Count | None  # all that the call allocated, its results included, where the device's allocator counts
+    kept: Count  # by its results, and its tape
+    room: Memory
 
 
 class Settings(msgspec.Struct, array_like=True):

@@ -52,6 +52,7 @@ _ALGEBRA = """
 _addmm_activation _cdist_backward _cdist_forward _cholesky_solve_helper _compute_linear_combination _euclidean_dist
 _fft_c2c _fft_c2r _fft_r2c _grouped_mm _int_mm _linalg_check_errors _linalg_det _linalg_eigh _linalg_eigvals
 _linalg_slogdet _linalg_solve_ex _linalg_svd _pdist_backward _pdist_forward _scaled_mm _scaled_mm_v2 _trilinear
+_convert_weight_to_int4pack _scaled_addmm _scaled_grouped_mm _scaled_grouped_mm_v2 _weight_int4pack_mm
 _weight_int8pack_mm addbmm addmm addmv addr baddbmm bmm cholesky cholesky_inverse cholesky_solve dot geqrf
 linalg_cholesky_ex linalg_cross linalg_eig linalg_eigvals linalg_householder_product linalg_inv_ex linalg_ldl_factor_ex
 linalg_ldl_solve linalg_lstsq linalg_lu linalg_lu_factor_ex linalg_lu_solve linalg_matrix_exp linalg_matrix_sqrth
@@ -78,12 +79,24 @@ _fused_moving_avg_obs_fq_helper _log_softmax _log_softmax_backward_data _native_
 _native_batch_norm_legit_no_training _native_multi_head_attention _safe_softmax
 _scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention_for_cpu_backward
 _segment_reduce_backward _softmax _softmax_backward_data _transformer_encoder_layer_fwd adaptive_avg_pool2d
-batch_norm_update_stats binary_cross_entropy_with_logits celu fake_quantize_per_channel_affine_cachemask
-fake_quantize_per_tensor_affine_cachemask glu_backward_jvp glu_jvp gru gru_cell linear log_sigmoid_backward
+batch_norm_update_stats binary_cross_entropy_with_logits celu ctc_loss fake_quantize_per_channel_affine_cachemask
+fake_quantize_per_tensor_affine_cachemask glu_backward_jvp glu_jvp group_norm gru gru_cell linear
+log_sigmoid_backward
 log_sigmoid_forward logit_backward lstm lstm_cell max_unpool2d max_unpool3d multilabel_margin_loss_backward
 multilabel_margin_loss_forward nll_loss2d_backward nll_loss2d_forward nll_loss_backward nll_loss_forward relu rms_norm
 rnn_relu rnn_tanh scaled_dot_product_attention sigmoid_backward tanh_backward
 """
+
+# These trust some of their arguments, which worker/pytorch/attention.py checks for them.
+FUSED_ATTENTION = """
+_cudnn_attention_backward _cudnn_attention_forward _efficient_attention_backward _efficient_attention_forward
+_flash_attention_backward _flash_attention_forward _scaled_dot_product_cudnn_attention
+_scaled_dot_product_cudnn_attention_backward _scaled_dot_product_efficient_attention
+_scaled_dot_product_efficient_attention_backward _scaled_dot_product_flash_attention
+_scaled_dot_product_flash_attention_backward
+""".split()
+
+FOURIER = [f"fft_{kind}fft{dimensions}" for kind in ("", "i", "r", "ir", "h", "ih") for dimensions in ("", "2", "n")]
 
 _OPTIMIZERS = """
 _amp_foreach_non_finite_check_and_unscale _amp_update_scale _fused_adagrad _fused_adam _fused_adamw _fused_sgd
@@ -91,7 +104,7 @@ _amp_foreach_non_finite_check_and_unscale _amp_update_scale _fused_adagrad _fuse
 
 OPERATORS = frozenset(
     " ".join([_ELEMENTWISE, _REDUCTIONS, _MOVING, _MAKING, _ALGEBRA, _WITH_BACKWARD, _LAYERS, _OPTIMIZERS]).split()
-) | {f"{name}_backward" for name in _WITH_BACKWARD.split()}
+).union(FUSED_ATTENTION, FOURIER, (f"{name}_backward" for name in _WITH_BACKWARD.split()))
 
 
 def allowed(operator: str) -> bool:

@@ -16,7 +16,8 @@ class Versions(msgspec.Struct, frozen=True):
 
 
 VERSIONS = Versions(1, 1)
-FEATURES = ("resume",)
+MEASURES = "measures"  # the PyTorch engine says what a call took of the device's memory, and how it lays out weights
+FEATURES = ("resume", MEASURES)
 
 
 def agree(ours: Versions, theirs: Versions, we: str, they: str) -> int:

@@ -41,6 +41,7 @@ class Start(msgspec.Struct):
     engines: list[str]  # to start at once
     cache_size: int
     trial: bool = False  # make each of those engines compute, too
+    failed: list[str] = []  # engines that have failed that trial, and never start
 
 
 class Adapter(msgspec.Struct):
@@ -77,6 +78,6 @@ class Claim(NamedTuple):
 
 
 class Grant(NamedTuple):
-    granted: int  # set aside for this worker. A claim that was refused leaves it as it was
+    granted: int  # set aside for it, or UNLIMITED if it need not ask. A claim that was refused leaves it as it was
     allowed: int  # the most that it could have had, beside the other leases
     limit: int  # the share's

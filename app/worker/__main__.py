@@ -59,7 +59,9 @@ def _work(assignment: Assignment, connection: socket.socket, memory: socket.sock
     cache = UploadCache(Path(assignment.confinement.scratch) / UPLOADS, start.cache_size)
     budget = Budget(functools.partial(_claim, memory))
     permit = Permit(start.lender)
-    session = Session(functools.partial(start_engine, permit, start.device), start.lender, budget, cache)
+    session = Session(
+        functools.partial(start_engine, permit, start.device, failed=start.failed), start.lender, budget, cache
+    )
     for name in map(start.device.engine_for, start.engines):
         engine = session.engine(name)
         if start.trial:

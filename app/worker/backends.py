@@ -137,10 +137,9 @@ class CupyBackend:
 
     def properties(self) -> Properties:
         runtime = self.xp.cuda.runtime
-        facts = runtime.getDeviceProperties(0).items()
         return Properties(
             {"runtime": runtime.runtimeGetVersion(), "driver": runtime.driverGetVersion()},
-            {name: value for name, value in facts if isinstance(value, int | tuple)},  # and so no UUID
+            runtime.getDeviceProperties(0),
             dict(self.xp.cuda.Device(0).attributes),
         )
 

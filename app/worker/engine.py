@@ -64,6 +64,10 @@ class Engine(ABC):
     def computes(self) -> bool:
         """Do a little of each kind of work that loads a library or compiles a kernel, and check the results."""
 
+    def usage(self) -> Any:
+        """Return what the call that is being waited for took of the device's memory, if the borrower has asked."""
+        return None
+
     def record(self) -> Any:
         """Return a mark of the moment at which the work so far is done."""
         self.synchronize()

@@ -1,36 +1,58 @@
 """Finds out which engines this interpreter has for each kind of device. It runs in a short-lived process."""
 
+import functools
 import importlib.util
 import os
 import platform
 import runpy
 import sys
 import warnings
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from ..protocol.devices import ARRAYS, TORCH, WEBGPU
-from ..protocol.tensors import REQUIREMENT, SUPPORTED, supported
+from ..protocol.tensors import REQUIREMENT, SUPPORTED, failed_self_check, is_too_old, is_untested
 from ..protocol.workers import Engines
 from ..system import pip_command
 from .webgpu.adapters import list_adapters, wgpu_problem
 
 
-def torch_build() -> dict[str, Any] | None:
-    """Read `torch.version` without importing torch, which takes seconds."""
-    spec = importlib.util.find_spec("torch")
+def _build_of(package: str) -> dict[str, Any] | None:
+    """Read a package's `version` module without importing the package, which can take seconds."""
+    spec = importlib.util.find_spec(package)
     return runpy.run_path(str(Path(spec.origin).with_name("version.py"))) if spec and spec.origin else None
 
 
+def torch_build() -> dict[str, Any] | None:
+    return _build_of("torch")
+
+
+@functools.cache
 def torch_problem() -> str | None:
     build = torch_build()
     if build is None:
         return "PyTorch is not installed"
-    if not supported(build["__version__"]):
-        return f"PyTorch {build['__version__']} is installed, and NearGPU works with {SUPPORTED}"
+    if is_too_old(version := build["__version__"]):
+        return f"PyTorch {version} is installed, and NearGPU works with {SUPPORTED}"
+    if is_untested(version):
+        try:
+            from .pytorch.self_check import self_check
+
+            importlib.import_module(".pytorch.engine", __package__)
+            self_check()
+        except Exception as error:
+            return failed_self_check(version, str(error).strip()[:300])
     return None
+
+
+@functools.cache
+def numpy_problem() -> str | None:
+    """NumPy 1 picks dtypes by value, and so would not give the results that a borrower predicts."""
+    version = (_build_of("numpy") or {}).get("version", "")
+    return f"NumPy {version} is installed, and arrays need NumPy 2" if version.startswith("1.") else None
 
 
 def torch_advice() -> str:
@@ -49,9 +71,9 @@ def _cupy_problem() -> str | None:
     return None
 
 
-def _add_torch(engines: Engines, has_nvidia: bool) -> str | None:
+def _add_torch(engines: Engines, has_nvidia: bool, crashes: bool) -> str | None:
     """Return why an NVIDIA GPU gets no PyTorch engine."""
-    if problem := torch_problem():
+    if problem := "PyTorch crashes as it starts" if crashes else torch_problem():
         return problem
     engines.usable["cpu"].append(TORCH)
     build = torch_build() or {}
@@ -72,29 +94,36 @@ def _add_torch(engines: Engines, has_nvidia: bool) -> str | None:
 
 
 def _add_webgpu(engines: Engines) -> None:
-    engines.webgpu_problem = wgpu_problem()
+    engines.webgpu_problem = wgpu_problem() or numpy_problem()
     try:
         engines.adapters = list_adapters()
     except Exception as error:
         engines.webgpu_problem = f"wgpu cannot start ({str(error).strip()[:300]})"
 
 
-def probe(kinds: list[str]) -> Engines:
-    engines, has_nvidia = Engines({"cpu": [ARRAYS]}, {}), "cuda" in kinds
-    cupy_problem = _cupy_problem() if has_nvidia else None
+def probe(kinds: list[str], crashing: Collection[str] = ()) -> Engines:
+    """Engines that are `crashing` have taken an earlier probe down, and are not loaded."""
+    cupy_problem, has_nvidia = numpy_problem(), "cuda" in kinds
+    engines = Engines({"cpu": [] if cupy_problem else [ARRAYS]}, {})
+    if has_nvidia and cupy_problem is None:
+        cupy_problem = "CuPy crashes as it starts" if ARRAYS in crashing else _cupy_problem()
     if has_nvidia and cupy_problem is None:
         engines.usable["cuda"] = [ARRAYS]
-    problems = [_add_torch(engines, has_nvidia), cupy_problem]
+    problems = [_add_torch(engines, has_nvidia, TORCH in crashing), cupy_problem]
+    if not engines.usable["cpu"]:
+        engines.problems["cpu"] = ", and ".join(filter(None, problems))
     if has_nvidia and any(problems):
         engines.problems["cuda"] = ", and ".join(filter(None, problems))
-    if WEBGPU in kinds:
+    if WEBGPU in crashing:
+        engines.webgpu_problem = "A graphics driver crashes when WebGPU looks for GPUs"
+    else:
         _add_webgpu(engines)
     return engines
 
 
 def _main() -> None:
     warnings.simplefilter("ignore")
-    engines = probe(sys.argv[1:])
+    engines = probe(sys.argv[1].split(), sys.argv[2:])
     print(flush=True)  # after whatever a library has printed
     sys.stdout.buffer.write(msgspec.json.encode(engines))  # in UTF-8, which on Windows `print` would not use
     sys.stdout.flush()

@@ -176,6 +176,8 @@ class Session:
         elif self._templates[call.slot].results is None:
             reply.sequence = type(values) is tuple
             reply.results = [engine.describe(value) for value in (values if reply.sequence else (values,))]
+        elif isinstance(engine, Engine):
+            reply.value = engine.usage()
 
     def _fetch(self, fetch: Fetch, reply: Reply) -> Iterator[memoryview] | None:
         (array,) = self._handles.values([fetch.handle])

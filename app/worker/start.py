@@ -1,15 +1,16 @@
 """Starts an engine on a device. Each imports its library only then, since that takes time and memory."""
 
-import contextlib
+from collections.abc import Container
 from importlib import import_module
 
 from ..protocol.devices import ARRAYS, TORCH, WEBGPU, Device
 from ..protocol.errors import Error, SetupError, Unsupported, VersionMismatch
 from ..protocol.workers import SOFTWARE
+from ..system import pip_command
 from .engine import Engine
 from .handles import Handles
 from .permit import Permit
-from .probe import torch_advice, torch_build, torch_problem
+from .probe import numpy_problem, torch_advice, torch_build, torch_problem
 from .webgpu.adapters import wgpu_problem
 
 
@@ -54,23 +55,35 @@ def _webgpu(permit: Permit, device: Device, handles: Handles) -> Engine:
 
 
 _STARTERS = {ARRAYS: _arrays, TORCH: _torch, WEBGPU: _webgpu}
+_failed_to_load: dict[str, Exception] = {}
 
 
 def load_libraries(kind: str, engines: list[str]) -> None:
-    """What fails here fails again when its engine starts, and is reported then."""
+    """What fails here is reported when its engine starts. A second try, on half a library, would hide the cause."""
     modules = {ARRAYS: [".arrays", *["cupy", "cupyx"] * (kind == "cuda")], TORCH: [".pytorch.engine"]}
     modules[WEBGPU] = [".webgpu.engine"]
     for name in [WEBGPU] if kind in (WEBGPU, SOFTWARE) else engines:
-        with contextlib.suppress(Exception):
+        try:
             for module in modules[name] if name != TORCH or not torch_problem() else ():
                 import_module(module, __package__)
+        except Exception as error:
+            _failed_to_load[name] = error
 
 
-def start_engine(permit: Permit, device: Device, name: str, handles: Handles) -> Engine:
+def start_engine(permit: Permit, device: Device, name: str, handles: Handles, failed: Container[str] = ()) -> Engine:
     lender = permit.lender
+    if name in failed:
+        raise SetupError(
+            f"{device.libraries([name])[0]} does not compute on {device.name} on {lender}. Its owner should check "
+            "`neargpu gpus`."
+        )
+    if name in (ARRAYS, WEBGPU) and (problem := numpy_problem()):
+        raise SetupError(f"On {lender}, {problem}. Its owner should run: {pip_command('numpy>=2')}")
     if name not in _STARTERS:
         raise Unsupported(f"There is no {name[:40]} engine. Update NearGPU on {lender}.")
     try:
+        if name in _failed_to_load and name in device.engines:
+            raise _failed_to_load[name]
         return _STARTERS[name](permit, device, handles)
     except Error:
         raise

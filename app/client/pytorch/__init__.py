@@ -5,9 +5,11 @@ import os
 import torch
 
 from ...protocol.errors import SetupError
+from ...protocol.tensors import is_untested
 from .. import program
 from ..borrowed import Borrowed
 from . import (
+    attention,
     autocast,
     compiler,
     cuda,
@@ -19,6 +21,8 @@ from . import (
     kernels,
     layers,
     parallel,
+    recurrent,
+    self_check,
     streams,
     tensors,
 )
@@ -43,12 +47,17 @@ def install(borrowed: Borrowed) -> None:
     streams.install(devices)
     storages.install()
     transfers.install()
-    kernels.install(devices, transfers.kernels() | storages.kernels() | layers.install(devices) | encoder.install())
-    autocast.install()
+    special = transfers.kernels() | storages.kernels() | attention.kernels(devices)
+    kernels.install(devices, special | layers.install(devices) | encoder.install())
+    recurrent.install(devices)
+    autocast.install(devices)
     parallel.install()
     foreign.install()
     hugging_face.install(devices, transfers)
     compiler.install(devices)
+    if is_untested(torch.__version__):
+        self_check.check_names()
+        devices.check_first_use = self_check.check_answers
     if os.environ.get(program.DETERMINISTIC):  # these reach the lender like the program's own settings
         torch.use_deterministic_algorithms(True)
         torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark = True, False

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from ...protocol.tensors import Memory
 from ..lease import Lease, Watch
 from . import internals
 from .internals import blank_tensor, storage_at, swap_storage
@@ -25,14 +26,15 @@ class Allocator:
         self._swaps = swap_storage is not None and device.index == 0
         lease.on_free = self._freed
 
-    def tensors(self, layouts: list[Layout | None], handle: int) -> list[Any]:
+    def tensors(self, layouts: list[Layout | None], handle: int, hidden: int = 0) -> list[Any]:
+        """`hidden` bytes, which a tape holds on the lender, count for as long as the last of these lives."""
         results = []
-        for layout in layouts:
-            results.append(layout and self.tensor(layout, handle))
+        for at, layout in enumerate(layouts, 1):
+            results.append(layout and self.tensor(layout, handle, hidden if at == len(layouts) else 0))
             handle += layout is not None
         return results
 
-    def tensor(self, layout: Layout, handle: int) -> Any:
+    def tensor(self, layout: Layout, handle: int, hidden: int = 0) -> Any:
         dtype, shape, strides, nbytes, contiguous = layout
         try:
             slot = free_slots.pop()
@@ -46,9 +48,22 @@ class Allocator:
             swap_storage(storage, made_up)
         else:
             tensor = set_storage(self._blank(dtype), storage, 0, shape, strides)
-        self._lease.free_with(storage, handle, (slot, nbytes))
-        self.held += nbytes
+        self._lease.free_with(storage, handle, (slot, nbytes + hidden))
+        self.held += nbytes + hidden
         return tensor
+
+    def recount(self, token: Any, hidden: int) -> None:
+        """Correct the bytes that a token stands for."""
+        for watch in weakref.getweakrefs(token.untyped_storage()):
+            if isinstance(watch, Watch):
+                slot, counted = watch.note
+                watch.note = slot, token.nbytes + hidden
+                self.held += token.nbytes + hidden - counted
+
+    def note_room(self, memory: Memory) -> None:
+        """Half of what is free is safe. The rest is for what was guessed too small, and for gaps between blocks."""
+        # Ours may count results that never came to be, and the lender's, arrays of another engine.
+        self.safe = min(self.held, memory.held) + (memory.free + memory.cached) // 2
 
     def beside(self, tensor: Any, dtype: Any, offset: int, shape: Any, strides: Any) -> Any:
         """Make another tensor on a tensor's storage. It needs no lease."""

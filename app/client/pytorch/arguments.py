@@ -13,7 +13,13 @@ from .layout import LOWEST_POINTER, OFFSET_BITS, OFFSET_MASK, dtype_name, handle
 
 Tensor, Parameter = torch.Tensor, torch.nn.Parameter
 
-_HOST_ARGUMENTS = {"batch_sizes", "scalars"}  # that CUDA, too, wants on the CPU
+_HOST_ARGUMENTS = {
+    "batch_sizes",
+    "scalars",
+    "targets",
+    "input_lengths",
+    "target_lengths",
+}  # CUDA, too, takes them there
 
 
 class Held:

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 
 from ...protocol.errors import OperationFailed, blended
-from . import internals
+from . import internals, recurrent
 from .arguments import tensors_in
+from .devices import Devices
 from .operators import RECURRENT
 
 # An operator that CUDA's autocast handles and that is in none of these runs in float32.
@@ -24,6 +25,8 @@ addcdiv addcmul atan2 bilinear cross dot grid_sampler index_put scatter_add tens
 _FLOAT32_RESULT = """
 cumprod cumsum linalg_matrix_norm linalg_vector_norm log_softmax prod softmax sum
 """.split()
+_FLOAT32_INSIDE = ["ldexp.Tensor", "mvlgamma", "trace"]  # CUDA's kernels call `pow` or `sum`, which autocast widens
+_WIDENS_ITSELF = {"softmax.int": "_softmax", "log_softmax.int": "_log_softmax"}  # with no float32 copy of its input
 _WITH_DTYPE = {"norm.Scalar": "norm.ScalarOpt_dtype", "norm.ScalarOpt_dim": "norm.ScalarOpt_dim_dtype"}
 
 
@@ -61,12 +64,16 @@ def _widest(args: Any) -> Any:
     return torch.float32 if wide else _low_dtype("cuda")
 
 
-def _kernel(name: str) -> Callable[..., Any]:
+def _kernel(devices: Devices, name: str) -> Callable[..., Any]:
     base, overload = name.partition(".")[0], internals.overload(name)
     arguments = internals.schema_of(overload).arguments
 
     def casting(*args: Any, **kwargs: Any) -> Any:
         dtype = _low_dtype("cuda") if low else _widest(args) if base in _WIDEST else torch.float32
+        if name in RECURRENT:  # which on CUDA reach autocast through cuDNN's kernel
+            dtype = recurrent.autocast_dtype(devices.link(args[0].get_device()), dtype)
+        elif base == "ldexp" and not args[1].is_floating_point():
+            dtype = args[0].dtype
         with internals.outside_autocast():
             return overload(*[_cast(arg, dtype) for arg in args], **kwargs)
 
@@ -78,8 +85,13 @@ def _kernel(name: str) -> Callable[..., Any]:
                 dtype = torch.float32 if _eligible(args[0]) else args[0].dtype
                 return internals.overload(_WITH_DTYPE[name])(*args, *defaults, dtype=dtype)
             if _eligible(args[0]) and given.get("dtype") is None:
+                if name in _WIDENS_ITSELF and args[0].dtype == torch.float16 and on_nvidia(args[0]):
+                    return internals.overload(_WIDENS_ITSELF[name])(args[0], given["dim"], True)
                 return overload(**given | {"dtype": torch.float32})
             return overload(*args, **kwargs)
+
+    def on_nvidia(tensor: Any) -> bool:
+        return (link := devices.working(tensor.get_device())) is not None and bool(link.properties.cuda)
 
     def unsafe(*args: Any, **kwargs: Any) -> Any:
         raise blended(
@@ -88,17 +100,17 @@ def _kernel(name: str) -> Callable[..., Any]:
             "binary_cross_entropy and BCELoss are unsafe to autocast. Use the forms that take logits.",
         )
 
-    low = base in _LOW_PRECISION or name in RECURRENT  # which on CUDA reach autocast through cuDNN's kernel
+    low = base in _LOW_PRECISION or name in RECURRENT
     if base == "binary_cross_entropy":
         return unsafe
     return float32_result if base in _FLOAT32_RESULT or name in _WITH_DTYPE else casting
 
 
-def install() -> None:
+def install(devices: Devices) -> None:
     internals.register_fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
     for name in internals.operator_names():
-        if internals.has_kernel(name, "AutocastCUDA") or name in RECURRENT:
-            internals.register(name, _kernel(name), "AutocastPrivateUse1")
+        if internals.has_kernel(name, "AutocastCUDA") or name in (*RECURRENT, *_FLOAT32_INSIDE):
+            internals.register(name, _kernel(devices, name), "AutocastPrivateUse1")
     clear, is_enabled, set_enabled = torch.clear_autocast_cache, torch.is_autocast_enabled, torch.set_autocast_enabled
 
     def clear_cache() -> None:

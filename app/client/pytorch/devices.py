@@ -8,6 +8,7 @@ import torch
 
 from ...protocol.devices import TORCH
 from ...protocol.errors import BadInput, Error, VersionMismatch, blended
+from ...protocol.version import MEASURES
 from ..borrowed import Borrowed
 from ..lease import FORKED
 from . import internals
@@ -21,6 +22,7 @@ class Devices:
         self.only: Link | None = None  # set if there is one device, and it is open. Calls then need not look for it
         self.current = borrowed.current
         self.on_open: list[Callable[[Link], object]] = []
+        self.check_first_use: Callable[[Any], None] | None = None  # until it has passed on a device
         self.on_added = borrowed.on_added
         self._borrowed = borrowed
         self._quiet = False  # about tasks that stray from their device
@@ -75,15 +77,24 @@ class Devices:
             if index in self.links:
                 return self.links[index]
             try:
-                link = Link(index, self._borrowed.lease(index, TORCH))
+                lease = self._borrowed.lease(index, TORCH)
             except VersionMismatch as error:
                 raise VersionMismatch(f"This program has PyTorch {torch.__version__}. {error}") from None
+            lease.require(MEASURES)
+            link = Link(index, lease)
             if link.properties.cuda:
                 torch.version.cuda = link.properties.cuda  # by which libraries know an NVIDIA GPU
             for prepare in self.on_open:
                 prepare(link)
             internals.mark_started()
             self.links[index] = link
+            if self.check_first_use is not None:
+                try:
+                    self.check_first_use(link.device)
+                except BaseException:
+                    del self.links[index]
+                    raise
+                self.check_first_use = None
             self.only = link if self.count == 1 else None
             return link
 

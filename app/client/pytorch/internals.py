@@ -5,10 +5,12 @@ its C++ included, takes that name to mean them.
 """
 
 import functools
+import re
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from importlib import import_module
+from pathlib import Path
 from types import FunctionType
 from typing import Any
 
@@ -27,7 +29,7 @@ HostGenerator = _C.Generator
 
 blank_tensor = _C._acc.create_empty_tensor  # on device 0, contiguous, with no storage to speak of
 storage_at = _C._construct_storage_from_data_pointer
-swap_storage: Any = getattr(torch.UntypedStorage, "_swap_data_ptr_", None)  # not in 2.11
+swap_storage: Any = getattr(torch.UntypedStorage, "_swap_data_ptr_", None)  # from 2.13
 has_storage = _C._has_storage
 is_view = torch.Tensor._is_view
 as_subclass = torch.Tensor._make_subclass  # unlike the method of that name, it makes no view
@@ -35,6 +37,12 @@ suggested_format = torch._prims_common.suggest_memory_format
 bump_versions = _C._increment_version
 keeps_its_graph = _C._autograd._get_current_graph_task_keep_graph
 without_autocast = _C._DisableAutocast
+# Looked up now, though they are used later or seldom, so that a PyTorch which lacks one fails as it is activated.
+_saved_tensor_hooks = _C._autograd._top_saved_tensors_default_hooks
+_dispatch_modes, _functorch_transform = _C._len_torch_dispatch_stack, _C._functorch.peek_interpreter_stack
+_tensor_guards, _wrapper_subclass = _C._dynamo.guards.TensorGuards, torch.Tensor._make_wrapper_subclass
+_excluding, _no_torch_function = _C._ExcludeDispatchKeyGuard, _C._disabled_torch_function_impl
+_device_index = torch.cuda._get_device_index
 is_deterministic, only_warns = _C._get_deterministic_algorithms, _C._get_deterministic_algorithms_warn_only
 
 _ATTENTION = (
@@ -98,10 +106,15 @@ _UNDERNEATH = {
     "record_memory_history": ["cuda.memory._record_memory_history"],
 }
 
+# Where PyTorch calls those, and what it calls that only some versions have or that we add.
+_CALLERS = ("cuda/*.py", "accelerator/*.py", "storage.py", "nn/parallel/comm.py", "_dynamo/device_interface.py")
+_OPTIONAL = {"_C._accelerator_emptyHostCache", "cuda.get_amp_supported_dtype"}
+
 _NOT_PLAIN = [_Key.Python, _Key.FuncTorchDynamicLayerBackMode, _Key.Functionalize]
 
 _libraries = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
 _kept: list[Any] = []  # C++ holds these without a reference
+_never_there: list[str] = []  # among the names that were replaced
 
 
 def take_the_name(guard: Any, hooks: Any) -> bool:
@@ -133,7 +146,8 @@ def replace(path: str, value: Any) -> None:
         defaults, keyword_defaults = value.__defaults__, value.__kwdefaults__
         value = FunctionType(value.__code__, value.__globals__, name, defaults, value.__closure__)
         value.__kwdefaults__ = keyword_defaults
-    old = getattr(owner, name, None)
+    if (old := getattr(owner, name, None)) is None:
+        _never_there.append(path)
     if hasattr(old, "cache_clear"):  # the compiler looks inside such functions
         value = functools.cache(value)
     setattr(owner, name, hide_from_compiler(value))
@@ -151,13 +165,23 @@ def answer(**functions: Callable[..., Any]) -> None:
             replace(path, function)
 
 
+def names_out_of_use() -> list[str]:
+    """List the replaced names that this PyTorch lacks or never calls, where replacing them would change nothing."""
+    root = Path(torch.__file__).parent
+    source = "".join(file.read_text("utf-8") for pattern in _CALLERS for file in root.glob(pattern))
+    underneath = [path for paths in _UNDERNEATH.values() for path in paths]
+    unused = [path for path in underneath if not re.search(rf"\b{path.rpartition('.')[2]}\b", source)]
+    lacking = [path for path in _never_there if not (path in underneath and path.startswith("_C."))]
+    return [path for path in (*unused, *lacking) if path not in _OPTIONAL]
+
+
 def mark_started() -> None:
     torch.cuda._initialized = True
 
 
 def device_index(device: Any) -> int:
     """Read a device as torch.cuda's functions do. None is the current one."""
-    return int(torch.cuda._get_device_index(device, optional=True))
+    return int(_device_index(device, optional=True))
 
 
 def operator_names() -> list[str]:
@@ -209,7 +233,7 @@ def decomposition(operator: Any) -> Callable[..., Any]:
 
 
 def outside_autocast() -> Any:
-    return _C._ExcludeDispatchKeyGuard(_AUTOCAST)
+    return _excluding(_AUTOCAST)
 
 
 @functools.cache
@@ -224,17 +248,17 @@ def is_plain_call(keys: Any) -> bool:
 
 def saved_tensors_keep_their_storage() -> bool:
     """Checkpointing computes saved tensors afresh. Other hooks, such as `save_on_cpu`, make copies."""
-    hooks = _C._autograd._top_saved_tensors_default_hooks(True)
+    hooks = _saved_tensor_hooks(True)
     return hooks is None or getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
 
 
 def is_plain_context() -> bool:
     """Whether no dispatch mode, functorch transform, forward-mode derivative or saved-tensor hook is in force."""
     return not (
-        _C._len_torch_dispatch_stack()
-        or _C._functorch.peek_interpreter_stack() is not None
+        _dispatch_modes()
+        or _functorch_transform() is not None
         or torch.autograd.forward_ad._current_level >= 0
-        or _C._autograd._top_saved_tensors_default_hooks(True) is not None
+        or _saved_tensor_hooks(True) is not None
     )
 
 
@@ -248,7 +272,7 @@ def thread_state() -> list[Any]:
 def guard_on(tensors: Sequence[Any]) -> Callable[..., bool]:
     """Return a check, in C++, that other tensors have these ones' types, devices, layouts and need of gradients."""
     sizes, strides = [list(each.shape) for each in tensors], [list(each.stride()) for each in tensors]
-    guards = _C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides)
+    guards = _tensor_guards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides)
     check: Callable[..., bool] = guards.check
     return check
 
@@ -266,10 +290,10 @@ def blank_tensor_on(device: Any, dtype: Any) -> Any:
     """A wrapper subclass is the one way to a tensor on another device than 0, and its view is a plain tensor."""
 
     class Wrapper(torch.Tensor):
-        __torch_function__ = _C._disabled_torch_function_impl
+        __torch_function__ = _no_torch_function
         __torch_dispatch__ = classmethod(lambda *_: NotImplemented)
 
-    wrapper = torch.Tensor._make_wrapper_subclass(Wrapper, (0,), dtype=dtype, device=device)
+    wrapper = _wrapper_subclass(Wrapper, (0,), dtype=dtype, device=device)
     return on_metadata("as_strided")(wrapper, (0,), (1,), 0)
 
 
@@ -281,6 +305,11 @@ def wrap_backward(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> N
         __getattr__ = staticmethod(functools.partial(getattr, engine))
 
     torch.autograd.Variable._execution_engine = Engine()
+
+
+def recurrent_weights(network: Any) -> list[Any]:
+    """Return them in the order in which its operator takes them, or none while some are yet to be made."""
+    return [*network._flat_weights] if len(network._flat_weights) == len(network._flat_weights_names) else []
 
 
 def allow_on_lazy_parameters(method: Callable[..., Any]) -> None:

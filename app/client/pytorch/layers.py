@@ -1,4 +1,4 @@
-"""Sends attention, normalisation and recurrent layers whole, so that the lender can use its fast kernels.
+"""Sends attention, normalisation, recurrent layers and a few others whole, so that the lender picks their kernels.
 
 PyTorch would take these apart here, by this device's abilities. Their backward pass runs from a tape on the lender.
 """
@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 
-from ...protocol.torch_operations import refusal
+from ...protocol.limits import MAX_HOST_VALUES
+from ...protocol.torch_operations import FOURIER, refusal
 from . import internals
 from .arguments import tensors_in
 from .devices import Devices
@@ -18,9 +19,26 @@ from .layout import like
 from .link import Link
 from .operators import READ_THEIR_OUTPUT, RECURRENT, Operator
 
-_WHOLE = ["scaled_dot_product_attention", "batch_norm", "rms_norm", "linear", "lstm_cell", "gru_cell", *RECURRENT]
+_HALF = (torch.float16, torch.bfloat16, torch.complex32)
 
-_BACKWARD = Operator("tape.backward")
+
+def _is_plain_linear(source: Any, *_: Any) -> bool:
+    """For any other input, PyTorch picks its product by whether the weight needs gradients, which only we know."""
+    return bool(source.dim() < 3 or source.is_contiguous())
+
+
+def _has_few_targets(scores: Any, targets: Any, *_: Any) -> bool:
+    return bool(not targets.is_cpu or targets.numel() <= MAX_HOST_VALUES)
+
+
+# Each with the calls that go whole, if not all of them do. For the others PyTorch's parts are the same on every device.
+_WHOLE: dict[str, Callable[..., bool] | None] = {
+    **dict.fromkeys(["scaled_dot_product_attention", "batch_norm", "rms_norm", "lstm_cell", "gru_cell", *RECURRENT]),
+    "linear": _is_plain_linear,
+    "group_norm": lambda source, *_: not source.is_contiguous(),
+    **dict.fromkeys(["ctc_loss.IntList", "ctc_loss.Tensor"], _has_few_targets),
+    **dict.fromkeys(FOURIER, lambda source, *_: source.dtype in _HALF),
+}
 
 
 def _with_tensors(values: Any, tensors: Iterator[Any]) -> list[Any]:
@@ -60,7 +78,7 @@ class _Taped(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, link: Link, run: Callable[[], list[Any]], call: _Repeatable | None, *tensors: Any) -> Any:
         *results, token = run()
-        ctx.link, ctx.call = link, call
+        ctx.link, ctx.call, ctx.backward_pass = link, call, token.backward_pass
         ctx.token = None if internals.saved_tensors_keep_their_storage() else token
         ctx.set_materialize_grads(False)
         read = results[:1] if call and call.operator.name in READ_THEIR_OUTPUT else []
@@ -79,11 +97,11 @@ class _Taped(torch.autograd.Function):
             found = _backward_in_parts(ctx.call, tensors[: len(wanted)], gradients)
         elif torch.is_grad_enabled():
             run = functools.partial(
-                link.call_as, _BACKWARD, args, layouts, (True, *(gradient.requires_grad for gradient in given))
+                link.call_as, ctx.backward_pass, args, layouts, (True, *(gradient.requires_grad for gradient in given))
             )
             found = _Taped.apply(link, run, None, *leaves, *(each for each in given if each.requires_grad))
         else:
-            found = link.call_as(_BACKWARD, args, layouts, (False,))
+            found = link.call_as(ctx.backward_pass, args, layouts, (False,))
         in_order = iter(found)
         return None, None, None, *(next(in_order) if want else None for want in wanted)
 
@@ -114,11 +132,34 @@ def _checkpointed(call: _Repeatable, tensors: list[Any]) -> Any:
     return checkpoint(run, *tensors, use_reentrant=False, preserve_rng_state=call.draws)
 
 
-def _with_autograd(devices: Devices, operator: Operator, plain: Kernel) -> Kernel:
-    in_parts = internals.decomposition(operator.overload)
+def _without_autograd(devices: Devices, operator: Operator) -> Kernel:
+    whole, in_parts = forwarding(devices, operator), internals.decomposition(operator.overload)
+    if (goes_whole := _WHOLE[operator.name]) is None:
+        return whole
+    return lambda *args, **kwargs: (whole if goes_whole(*args) else in_parts)(*args, **kwargs)
+
+
+def _into_out(name: str) -> Kernel:
+    """Return the kernel for the out= form of a transform."""
+    transform, in_parts = internals.overload(name), internals.decomposition(internals.overload(f"{name}.out"))
+
+    def kernel(source: Any, *args: Any, out: Any, **kwargs: Any) -> Any:
+        if source.dtype not in _HALF or (torch.is_grad_enabled() and source.requires_grad):
+            return in_parts(source, *args, **kwargs, out=out)
+        result = transform(source, *args, **kwargs)
+        return (
+            out.set_(result) if not out.numel() and out.dtype == result.dtype else out.resize_as_(result).copy_(result)
+        )
+
+    return kernel
+
+
+def _with_autograd(devices: Devices, operator: Operator) -> Kernel:
+    plain, in_parts = forwarding(devices, operator), internals.decomposition(operator.overload)
+    goes_whole = _WHOLE[operator.name]
 
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
-        if not internals.is_plain_call(keys):
+        if not internals.is_plain_call(keys) or (goes_whole and not goes_whole(*args)):
             return in_parts(*args, **kwargs)
         if not torch.is_grad_enabled():
             return plain(*args, **kwargs)
@@ -160,12 +201,11 @@ def _gru_cell(inputs: Any, hidden: Any, state: Any, input_bias: Any = None, hidd
 def install(devices: Devices) -> dict[str, Kernel]:
     """Return the kernels for below autograd."""
     kernels: dict[str, Kernel] = {"_thnn_fused_lstm_cell": _lstm_cell, "_thnn_fused_gru_cell": _gru_cell}
-    for name, cell in kernels.items():
-        internals.register(name, cell, "AutogradPrivateUse1")
+    kernels |= {f"{name}.out": _into_out(name) for name in FOURIER}
+    for name, kernel in kernels.items():
+        internals.register(name, kernel, "AutogradPrivateUse1")
     for name in _WHOLE:
         operator = Operator(name, internals.overload(name))
-        plain = kernels[name] = forwarding(devices, operator)
-        internals.register(name, _with_autograd(devices, operator, plain), "AutogradPrivateUse1", with_keys=True)
-    # Otherwise nn.LSTM has this machine's cuDNN lay out its weights.
-    internals.replace("backends.cudnn.is_acceptable", lambda tensor: False)
+        kernels[name] = _without_autograd(devices, operator)
+        internals.register(name, _with_autograd(devices, operator), "AutogradPrivateUse1", with_keys=True)
     return kernels

@@ -3,11 +3,13 @@
 import contextlib
 import ctypes
 import functools
+import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass
 from operator import call
 from time import perf_counter
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar, cast
 
 import msgspec
 import torch
@@ -15,7 +17,7 @@ import torch
 from ...protocol.errors import Error, OperationFailed, OutOfMemory, ProtocolError, blended, familiar_type
 from ...protocol.lease import Call, Define, Fetch, Question, Reply, Spec, Synchronize, Upload
 from ...protocol.limits import INLINE_BYTES, MAX_RESULTS
-from ...protocol.tensors import ENGINE, NOTHING, Memory, Properties
+from ...protocol.tensors import ENGINE, NOTHING, Memory, Properties, Usage
 from ..lease import Lease
 from ..uploads import Cached
 from .allocator import Allocator
@@ -31,9 +33,11 @@ from .layout import (
     layout_of,
     like,
 )
-from .operators import Operator
+from .operators import Backward, Operator
+from .orders import Order, family_of, in_order, order_of
 from .predict import Layouts, Unknown, predict
 from .recording import Recording
+from .scratch import guess_scratch
 
 T = TypeVar("T")
 
@@ -51,21 +55,23 @@ _MOST_ON_HOST, _ON_HOST_BYTES = 8, 1 << 22  # copies that are kept on their way 
 _SMALL_BYTES, _FREES_TOGETHER = 1 << 16, 32
 
 _default_dtype = torch.get_default_dtype
-_SETTINGS, _ROOM, _GROW = Operator("device.settings"), Operator("memory.room"), Operator("storage.grow")
+_SETTINGS, _ROOM, _WATCH, _GROW = map(Operator, ("device.settings", "memory.room", "memory.watch", "storage.grow"))
 
 
 class Misfit(Exception):
     """A call's results cannot be written straight into its out= tensors."""
 
 
-class _Plan(NamedTuple):
+@dataclass(slots=True)
+class _Plan:
     slot: int
-    layouts: Layouts | None  # None if the lender must describe the results
-    single: Layout | None  # the only result, if there is just one
-    needs: int  # bytes that it may take while it runs
-    hidden: int  # bytes that its tape may go on holding
-    waits: bool
     define: Define
+    layouts: Layouts | None  # None if the lender must describe the results
+    waits: bool
+    needs: int = 0  # bytes that it may take while it runs
+    hidden: int = 0  # bytes that its tape goes on holding
+    single: Layout | None = None  # the only result, if there is just one
+    backward: Backward | None = None  # if it leaves a tape
 
 
 class Link:
@@ -78,6 +84,9 @@ class Link:
         self._memory = Allocator(self.device, lease)
         self._basic_settings: tuple[Any, ...] = ()
         self._settings: dict[str, list[Any]] = {}  # by family
+        self._settings_keys = {"": ""}  # the same, for the keys of plans
+        self._orders: dict[Hashable, list[Order | None]] = {}
+        self._answers: dict[Hashable, Any] = {}
         self._ahead = _FIRST_AHEAD
         self._cached = Cached(lease, ENGINE)
         self._run_of_uploads = 0, 0, 0
@@ -104,6 +113,12 @@ class Link:
 
     def ask(self, service: str, answer: type[T], *args: Any) -> T:
         return self.lease.within(lambda: self._ask_service(_service(service), answer, args))
+
+    def ask_once(self, service: str, answer: type[T], *args: Hashable) -> T:
+        """For what stays the same throughout a lease."""
+        if (key := (service, args)) not in self._answers:
+            self._answers[key] = self.ask(service, answer, *args)
+        return cast(T, self._answers[key])
 
     def hold(self, service: str) -> Held:
         return self.lease.within(self._hold, _service(service))
@@ -174,19 +189,18 @@ class Link:
             lease.collect()
             if (plan := self._plans.get(key)) is None:
                 slot = lease.define(define, self._plans, key)
-                plan = self._plans[key] = _Plan(slot, layouts, None, needs, hidden, lease.sync, define)
+                plan = self._plans[key] = _Plan(slot, define, layouts, lease.sync, needs, hidden)
             if self._recording is not None:
                 self._recording.spoilt = True
             self._basic_settings = ()  # it leaves the lender with its own
-            if plan.waits or memory.held + needs > memory.safe or self._graphs_ahead >= _GRAPHS_AHEAD:
+            if plan.waits or memory.held + plan.needs > memory.safe or self._graphs_ahead >= _GRAPHS_AHEAD:
                 return self._run_waiting(plan, inputs, numbers)
-            memory.safe -= hidden
             self._graphs_ahead += 1
             lease.meter.ops += 1
             first = lease.new_handles(len(layouts))
             try:  # it is sent first, so that the lender computes while its results are made here
                 lease.send(Call(plan.slot, inputs, numbers, first), now=True)
-                return memory.tensors(layouts, first)
+                return memory.tensors(layouts, first, plan.hidden)
             except BaseException:
                 lease.drop(range(first, first + len(layouts)))
                 raise
@@ -202,12 +216,15 @@ class Link:
         leaves: tuple[bool, ...] = (),
         known: tuple[Layout | None, ...] | None = None,
     ) -> Any:
-        """With the lease taken, forward a call and return its new tensors. With `leaves`, a tape is kept."""
+        """With the lease taken, forward a call and return its new tensors. With `leaves`, a tape is kept.
+
+        The last result is then the tape's token, and the token's `backward_pass` the operator that runs it.
+        """
         basic = _default_dtype(), is_deterministic(), only_warns()
         tuned = operator.tuned
         if basic != self._basic_settings or (tuned and [*map(call, SETTINGS[tuned])] != self._settings[tuned]):
             self._send_settings(basic)
-        parts: list[Any] = [operator, basic[0], leaves, known]
+        parts: list[Any] = [operator, basic[0], leaves, known, self._settings_keys[tuned]]
         inputs: list[int] = []
         numbers: list[Any] = []
         scan(args, parts, inputs, numbers, operator.varying)
@@ -220,39 +237,43 @@ class Link:
             return self._run_new(operator, args, kwargs, key, inputs, numbers)
         lease = self.lease
         meter = lease.meter
-        slot, layouts, single, needs, hidden, waits, _ = plan
+        layouts, single, needs = plan.layouts, plan.single, plan.needs
         memory = self._memory
         if needs > _SMALL_BYTES or len(lease.dead) > _FREES_TOGETHER or memory.held + needs > memory.safe:
             lease.collect()
         if (
-            waits
+            plan.waits
             or layouts is None
             or memory.held + needs > memory.safe
             or meter.ops - meter.ops_at_reply > self._ahead
         ):
             return self._run_waiting(plan, inputs, numbers)
-        memory.safe -= hidden  # until the lender is next asked
         meter.ops += 1
         first = lease.new_handles(len(layouts))
         # Made before the call is queued, so that an interruption cannot leave results that nothing frees.
-        results = [memory.tensor(single, first)] if single else memory.tensors(layouts, first)
-        command = Call(slot, inputs, numbers, first)
+        results = [memory.tensor(single, first)] if single else self._results(plan, layouts, first)
+        command = Call(plan.slot, inputs, numbers, first)
         lease.send(command)
         if self._recording is not None:
             self._note(plan, command)
+        return results
+
+    def _results(self, plan: _Plan, layouts: Layouts, first: int) -> list[Any]:
+        results = self._memory.tensors(layouts, first, plan.hidden)
+        if plan.backward is not None:
+            results[-1].backward_pass = plan.backward
         return results
 
     def _note(self, plan: _Plan, call: Call) -> None:
         if (recording := self._recording) is not None:
             repeatable = plan.layouts is not None and not plan.waits and plan.define.operation != _GROW.name
             recording.spoilt |= not repeatable
-            taped = bool(plan.layouts) and (plan.layouts or [None])[-1] is TOKEN
-            recording.call(plan.define, call, plan.needs, taped)
+            recording.call(plan.define, call, plan.needs, plan.backward is not None)
 
     def _run_new(
         self, operator: Operator, args: Any, kwargs: Any, key: tuple[Any, ...], inputs: list[int], numbers: list[Any]
     ) -> Any:
-        _, _, leaves, known, *_ = key
+        _, _, leaves, known, settings, *_ = key
         self.lease.collect()
         named = operator.named(args, kwargs)
         writer, changed = Writer(operator.name, self.device, operator.varying, leaves), operator.changed(named)
@@ -270,27 +291,45 @@ class Link:
         outs = [kwargs[name] for name in operator.outs if kwargs[name].numel()]
         if outs and (isinstance(predicted, Unknown) or [each and each.shape for each in predicted] != _shapes(outs)):
             raise Misfit
-        if isinstance(predicted, Unknown):
-            results = self._run_waiting(self._define(define, None, key), inputs, numbers)
-            if predicted is Unknown.LEARN:
-                self._define(define, [each if each is None else like(each) for each in results], key, args)
-            return results
-        if known is None and (outs or operator.in_place):
+        if known is None and (outs or operator.in_place) and not isinstance(predicted, Unknown):
             predicted = []
-        self._define(define, [*predicted, TOKEN] if any(leaves) else predicted, key, args)
-        return self.run(operator, args, kwargs, leaves, known)
+        family = family_of(operator, args, kwargs, leaves, settings) if predicted else None
+        if family is not None and isinstance(predicted, list):
+            predicted = self._in_learnt_order(predicted, family)
+        if not isinstance(predicted, Unknown):
+            self._plan(define, [*predicted, TOKEN] if any(leaves) else predicted, key, args, family)
+            return self.run(operator, args, kwargs, leaves, known)
+        results = self._run_waiting(self._plan(define, None, key, args, family), inputs, numbers)
+        if predicted is Unknown.LEARN:
+            layouts = [each if each is None else like(each) for each in results]
+            self._plan(define, layouts, key, args, family)
+            if family is not None:
+                self._orders[family] = [each and order_of(each.shape, each.strides) for each in layouts]
+        return results
 
-    def _define(self, define: Define, layouts: Layouts | None, key: tuple[Any, ...], args: Any = ()) -> _Plan:
-        operator = key[0]
+    def _in_learnt_order(self, layouts: Layouts, family: Hashable) -> Layouts | Unknown:
+        if (orders := self._orders.get(family)) is None:
+            return Unknown.LEARN if self._recording is None else layouts  # a wait would spoil the recording
+        return [
+            in_order(layout, order) if layout and order and len(order) == len(layout.shape) else layout
+            for layout, order in zip(layouts, itertools.chain(orders, itertools.repeat(None)), strict=False)
+        ]
+
+    def _define(self, define: Define, layouts: Layouts | None, key: tuple[Any, ...]) -> _Plan:
         define.results = None if layouts is None else [each.spec if each else NOTHING for each in layouts]
         slot = self.lease.define(define, self._plans, key)
-        needs = sum(layout.nbytes for layout in layouts or () if layout)
-        single = layouts[0] if layouts and len(layouts) == 1 else None
-        scratch = _scratch(operator, args, needs) if args and operator.tuned else 0
-        hidden = scratch if operator.tuned == "all" and layouts and layouts[-1] == TOKEN else 0
-        plan = self._plans[key] = _Plan(
-            slot, layouts, single, needs + scratch, hidden, operator.waits or self.lease.sync, define
-        )
+        plan = self._plans[key] = _Plan(slot, define, layouts, key[0].waits or self.lease.sync)
+        return plan
+
+    def _plan(self, define: Define, layouts: Layouts | None, key: tuple[Any, ...], args: Any, family: Any) -> _Plan:
+        operator, _, leaves, *_ = key
+        plan, size = self._define(define, layouts, key), _size(layouts)
+        scratch = guess_scratch(operator, args, size)
+        plan.needs = size + scratch
+        if any(leaves):
+            plan.backward, plan.hidden = Backward(family, scratch), scratch if operator.tuned == "all" else 0
+        elif layouts and len(layouts) == 1:
+            plan.single = layouts[0]
         return plan
 
     def _run_waiting(self, plan: _Plan, inputs: list[int], numbers: list[Any]) -> Any:
@@ -301,9 +340,11 @@ class Link:
         lease, layouts = self.lease, plan.layouts
         far_ahead = lease.meter.ops - lease.meter.ops_at_reply > self._ahead
         tight = self._memory.held + plan.needs > self._memory.safe
+        if measuring := tight and layouts is not None:
+            lease.send(self._service_call(_WATCH, (), 0, False))
         lease.meter.ops += 1
         first = lease.new_handles(MAX_RESULTS if layouts is None else len(layouts))
-        results = self._memory.tensors(layouts or [], first)
+        results = [] if layouts is None else self._results(plan, layouts, first)
         started = perf_counter()
         call = Call(plan.slot, inputs, numbers, first)
         self._note(plan, call)
@@ -314,15 +355,24 @@ class Link:
         if layouts is None:
             if reply.results is None:
                 return reply.value
-            results = self._memory.tensors([self._described(spec) for spec in reply.results], first)
-        if self._memory.held > self._memory.safe or (tight and plan.hidden):
+            results = self._results(plan, [self._described(spec) for spec in reply.results], first)
+        if measuring:
+            self._take_measure(plan, results, self._converted(reply.value, Usage))
+        elif self._memory.held > self._memory.safe:
             self._measure_room()
         return results
 
+    def _take_measure(self, plan: _Plan, results: list[Any], usage: Usage) -> None:
+        size = _size(plan.layouts)
+        if plan.hidden or plan.backward:
+            plan.hidden = max(0, usage.kept - size)
+            self._memory.recount(results[-1], plan.hidden)
+        if usage.taken is not None:
+            plan.needs = max(usage.taken, usage.kept)
+        self._memory.note_room(usage.room)
+
     def _measure_room(self) -> None:
-        memory = self._ask_service(_ROOM, Memory, ())
-        # Ours may count results that never came to be, and the lender's, arrays of another engine.
-        self._memory.safe = min(self._memory.held, memory.held) + memory.free // 2
+        self._memory.note_room(self._ask_service(_ROOM, Memory, ()))
 
     def _described(self, spec: Spec) -> Layout | None:
         too_large = math.prod(size or 1 for size in spec.shape) > (2**62 if 0 in spec.shape else OFFSET_MASK)
@@ -357,13 +407,15 @@ class Link:
             define = Define(0, ENGINE, service.name, [writer.write(arg, "", False) for arg in args], {}, None, [])
             plan = self._define(define, None if waits else [], tuple(key))
         call.slot = plan.slot
-        if self._recording is not None and service is not _ROOM:
+        if self._recording is not None and service not in (_ROOM, _WATCH):
             self._recording.spoilt |= service is not _SETTINGS
             self._recording.call(plan.define, call)
         return call
 
     def _ask_service(self, service: Operator, answer: type[T], args: Any) -> T:
-        value = self._wait(self._service_call(service, args, 0, True)).value
+        return self._converted(self._wait(self._service_call(service, args, 0, True)).value, answer)
+
+    def _converted(self, value: Any, answer: type[T]) -> T:
         try:
             return msgspec.convert(value, answer)
         except msgspec.ValidationError as error:
@@ -382,6 +434,7 @@ class Link:
         values = (dtype_name(basic[0]), *basic[1:], *settings["all"])
         self.lease.send(self._service_call(_SETTINGS, values, 0, False))
         self._basic_settings, self._settings = basic, settings
+        self._settings_keys |= {family: repr(values) for family, values in settings.items()}
 
     def _upload(self, host: Any, weights: bool) -> Any:
         lease, layout = self.lease, layout_of(host.dtype, host.shape, host.stride())
@@ -423,12 +476,8 @@ def _shapes(tensors: list[Any]) -> list[Any]:
     return [tuple(tensor.shape) for tensor in tensors]
 
 
-def _scratch(operator: Operator, args: Any, needs: int) -> int:
-    """Guess generously at the memory that a call takes while it runs."""
-    if operator.base == "scaled_dot_product_attention":
-        query, key = args[:2]
-        return int(16 * query.numel() // max(1, query.shape[-1]) * key.shape[-2])
-    return 8 * needs
+def _size(layouts: Layouts | None) -> int:
+    return sum(layout.nbytes for layout in layouts or () if layout)
 
 
 def _bytes_of(host: Any, size: int) -> memoryview:

@@ -1,6 +1,7 @@
 """What the borrower needs to know of an operator in order to forward it."""
 
 import re
+from collections.abc import Hashable
 from typing import Any
 
 from . import internals
@@ -18,6 +19,7 @@ _TUNED = {
 
 # CUDA waits for these as well, and programs catch their errors on the spot.
 _CHECKED = {"_linalg_check_errors", "_linalg_eigh", "_linalg_svd", "cholesky", "cholesky_inverse", "linalg_eig"}
+_CHECKED |= {"ctc_loss"}
 
 RECURRENT = [f"{cell}.{form}" for cell in ("lstm", "gru", "rnn_tanh", "rnn_relu") for form in ("input", "data")]
 READ_THEIR_OUTPUT = {"scaled_dot_product_attention", *RECURRENT}  # in the backward pass
@@ -61,3 +63,12 @@ class Operator:
     @property
     def in_place(self) -> bool:
         return not self.outs and all(result.alias_info for result in self.returns)
+
+
+class Backward(Operator):
+    """The backward pass from the tape of one signature of a whole layer."""
+
+    def __init__(self, family: Hashable | None, forward_scratch: int) -> None:
+        super().__init__("tape.backward")
+        self.family = family  # of the forward call, as in orders.py
+        self.forward_scratch = forward_scratch

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from ...protocol.torch_operations import FOURIER, FUSED_ATTENTION
 from . import internals
 from .arguments import Held, tensors_in
 from .layout import Layout, contiguous_strides, layout_of, like, on_meta
@@ -34,6 +35,7 @@ _batch_norm_no_update _batch_norm_with_update _embedding_bag _embedding_bag_forw
 _native_batch_norm_legit_no_training _native_multi_head_attention _weight_norm_interface batch_norm_backward
 log_sigmoid_forward multilabel_margin_loss_forward native_batch_norm native_batch_norm_backward
 """.split()
+_DEVICE_DEPENDENT += [*FUSED_ATTENTION, *FOURIER, "_convert_weight_to_int4pack"]
 _STATISTICS_DIFFER = {"native_layer_norm", "native_group_norm"}  # in half precision, except on CUDA
 
 
@@ -77,6 +79,12 @@ def _batch_norm(source: Any, *per_channel: Any) -> Layouts:
     return [like(source)]
 
 
+def _group_norm(source: Any, groups: int, *per_channel: Any) -> Layouts:
+    _require(source.shape[1] % groups == 0)
+    _require(all((each.shape, each.dtype) == (source.shape[1:2], source.dtype) for each in tensors_in(per_channel)))
+    return [like(source)]
+
+
 def _rms_norm(source: Any, shape: list[int], weight: Any = None, *_: Any) -> Layouts:
     _require(source.is_contiguous() and list(source.shape[-len(shape) :]) == shape)
     _require(weight is None or (weight.dtype == source.dtype and list(weight.shape) == shape))
@@ -115,6 +123,7 @@ _RULES: dict[str, Callable[..., Layouts]] = {
     "linear": _linear,
     "cat": _cat,
     "batch_norm": _batch_norm,
+    "group_norm": _group_norm,
     "rms_norm": _rms_norm,
     "convolution": _convolution,
     "convolution_backward": _convolution_backward,
@@ -123,7 +132,7 @@ _RULES: dict[str, Callable[..., Layouts]] = {
     "_transformer_encoder_layer_fwd": lambda source, *_: [layout_of(source.dtype, source.shape)],
     **dict.fromkeys(RECURRENT, _recurrent),
 }
-_NO_META = {"scaled_dot_product_attention", "batch_norm", "rms_norm", "linear", "lstm_cell", "gru_cell"}
+_NO_META = "scaled_dot_product_attention batch_norm ctc_loss group_norm gru_cell linear lstm_cell rms_norm".split()
 
 
 def _broadcast(shapes: list[Any]) -> tuple[int, ...]:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from ...protocol.devices import Device
-from ...protocol.tensors import Memory, Properties
+from ...protocol.tensors import Memory, Properties, Usage
 from ...protocol.workers import UNLIMITED
 from ...system import available_memory
 from ..clock import EventClock
@@ -42,6 +42,7 @@ class Host:
         self._device = device
         self._handles = handles
         self._budget = handles.budget
+        self._watched: tuple[int | None, int] | None = None
 
     def properties(self) -> Properties:
         return Properties(bfloat16=True, figures={"total_memory": self.room().total})
@@ -52,7 +53,25 @@ class Host:
         free, total, used = self._memory()
         if budget.limit < UNLIMITED:
             free, total = max(0, min(free, budget.allowed - used)), min(total, budget.limit)
-        return Memory(free, total, budget.used)
+        return Memory(free, total, budget.used, self._cached())
+
+    def watch(self) -> None:
+        """Note where the memory stands, for `usage`."""
+        self._watched = self._ever_allocated(), self._budget.used
+
+    def usage(self) -> Usage | None:
+        if self._watched is None:
+            return None
+        (allocated, used), self._watched = self._watched, None
+        taken = None if allocated is None else (self._ever_allocated() or 0) - allocated
+        return Usage(taken, max(0, self._budget.used - used), self.room())
+
+    def _ever_allocated(self) -> int | None:
+        """Return a running total, which unlike the peak can be read without resetting what the program may read."""
+        return None
+
+    def _cached(self) -> int:
+        return 0
 
     def _memory(self) -> tuple[int, int, int]:
         """Return what is free on the device, its total, and what this lease takes of it."""
@@ -158,7 +177,7 @@ class CachingGpu(Gpu):
         facts = self._module.get_device_properties(self.place)
         figures = {name: getattr(facts, name) for name in dir(facts) if not name.startswith("_")}
         figures |= {"uuid": str(facts.uuid)} if "uuid" in figures else {}
-        figures = {name: value for name, value in figures.items() if type(value) in (int, str)}
+        figures = {name: value for name, value in figures.items() if type(value) in (bool, int, str)}
         return Properties(
             cuda=torch.version.cuda,
             bfloat16=self._module.is_bf16_supported(),
@@ -168,6 +187,13 @@ class CachingGpu(Gpu):
     def _memory(self) -> tuple[int, int, int]:
         free, total = self._module.mem_get_info()
         return free, total, self.reserved()
+
+    def _ever_allocated(self) -> int | None:
+        return int(self._module.memory_stats_as_nested_dict()["allocated_bytes"]["all"]["allocated"])
+
+    def _cached(self) -> int:
+        figures = self._module.memory_stats_as_nested_dict()
+        return int(figures["reserved_bytes"]["all"]["current"] - figures["active_bytes"]["all"]["current"])
 
     def statistics(self) -> dict[str, int]:
         return {name: value for name, value in self._module.memory_stats().items() if type(value) is int}

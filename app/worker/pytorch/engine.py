@@ -12,7 +12,7 @@ from ...protocol.errors import OperationFailed, ProtocolError, Unsupported
 from ...protocol.graphs import RUN, Constant, decode_graph
 from ...protocol.lease import Define, Spec
 from ...protocol.limits import CHUNK_BYTES, MAX_RESULTS
-from ...protocol.tensors import NOTHING, is_dense
+from ...protocol.tensors import NOTHING, Usage, is_dense
 from ...protocol.torch_operations import allowed, refusal
 from ..engine import Answer, Engine, Prepared, Run
 from ..handles import Handles
@@ -74,7 +74,8 @@ class TorchEngine(Engine):
         return self.prepare(template).run
 
     def _token(self) -> Stored:
-        return keep(torch.zeros(1, dtype=torch.uint8, device=self._place), _TOKEN, 1, self._place)
+        """Nothing computes with its byte, so that costs the device no block and no launch."""
+        return Stored(torch.zeros(1, dtype=torch.uint8), _TOKEN, 1)
 
     def _storing(self, call: Run, layouts: list[Layout | None] | None) -> Run:
         if layouts is not None and len(layouts) == 1 and (layout := layouts[0]):
@@ -101,8 +102,10 @@ class TorchEngine(Engine):
     def _forward(self, function: Callable[..., Any], binding: Binding, layouts: list[Layout | None] | None) -> Run:
         def run(inputs: list[Any], numbers: list[Any]) -> Any:
             kwargs = binding.kwargs(inputs, numbers)
-            tape = tapes.forward(lambda *args: function(*args, **kwargs), binding.args(inputs, numbers), binding.leaves)
-            return self._keep_taped(tape, layouts)
+            args = binding.args(inputs, numbers)
+            return self._keep_taped(
+                *tapes.forward(lambda *args: function(*args, **kwargs), args, binding.leaves), layouts
+            )
 
         return run
 
@@ -111,15 +114,17 @@ class TorchEngine(Engine):
             _, gradients = binding.args(inputs, numbers)
             if type(inputs[0].tape) is not tapes.Tape:
                 raise OperationFailed("Its forward pass is no longer there.")
-            tape = tapes.backward(inputs[0].tape, gradients, binding.leaves)
-            return self._keep_taped(tape, layouts) if binding.leaves[0] else self._keep_all(tape.outputs, layouts)
+            found, tape = tapes.backward(inputs[0].tape, gradients, binding.leaves)
+            return self._keep_taped(found, tape, layouts) if binding.leaves[0] else self._keep_all(found, layouts)
 
         return run
 
-    def _keep_taped(self, tape: tapes.Tape, layouts: list[Layout | None] | None) -> tuple[Stored | None, ...]:
+    def _keep_taped(
+        self, outputs: list[Any], tape: tapes.Tape, layouts: list[Layout | None] | None
+    ) -> tuple[Stored | None, ...]:
         """The last result is the token that holds the tape."""
         token = self._token()
-        results = self._keep_all([output.data for output in tape.outputs], layouts and layouts[:-1])
+        results = self._keep_all(outputs, layouts and layouts[:-1])
         token.tape, token.charged = tape, 1 + tape.unseen_bytes()
         return *results, token
 
@@ -170,6 +175,9 @@ class TorchEngine(Engine):
         compiled = torch.special.i1(ones - 1) if self._place.type == "cuda" else ones - 1  # by NVRTC, on first use
         outer = torch.bmm(ones[0, :, :, :1], ones[0, :, :1])  # which PyTorch gives to Triton, if it may
         return [each.sum().item() for each in (product, convolved, compiled, outer)] == [8 * 64, 9 * 36, 0, 64]
+
+    def usage(self) -> Usage | None:
+        return self._device.usage()
 
     def is_out_of_memory(self, error: Exception) -> bool:
         return isinstance(error, torch.OutOfMemoryError) or super().is_out_of_memory(error)

@@ -8,8 +8,9 @@ import torch
 from ...protocol.errors import Unsupported
 from ...protocol.lease import Define
 from ...protocol.tensors import HOST, LIST, TENSOR
-from ...protocol.torch_operations import allowed, refusal
+from ...protocol.torch_operations import FUSED_ATTENTION, allowed, refusal
 from ..engine import Run
+from .attention import guarded
 from .binding import Binding
 from .internals import Kernel, find_kernel
 
@@ -19,7 +20,7 @@ def _tag(item: Any) -> int | None:
 
 
 def _contiguously(function: Callable[..., Any]) -> Callable[..., Any]:
-    """PyTorch hands a borrower's group norm its tensors channels last, which of all devices only the CPU takes."""
+    """PyTorch hands a borrower's group norm its tensors channels last, which not every GPU's kernel takes."""
 
     def run(*args: Any, **kwargs: Any) -> Any:
         tensors = [arg for arg in args if isinstance(arg, torch.Tensor) and arg.dim() > 2]
@@ -41,6 +42,9 @@ class Operator:
         given = dict(zip((argument.name for argument in arguments), define.args, strict=False)) | define.kwargs
         if len(define.args) > sum(not argument.kwarg_only for argument in arguments) or "device" in given:
             raise Unsupported("It has too many arguments, or names a device.")
+        if define.operation.partition(".")[0] in FUSED_ATTENTION:
+            names = [argument.name for argument in arguments]
+            kernel = kernel._replace(function=guarded(kernel.function, define.operation, names))
         self.function = kernel.function
         self._forced = {"device": place} if any(argument.name == "device" for argument in arguments) else {}
         self._define = define

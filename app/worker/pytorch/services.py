@@ -1,4 +1,4 @@
-"""What a borrower can ask of the engine besides ATen's operators: settings, memory, generators and events."""
+"""What a borrower can ask of the engine besides ATen's operators: settings, memory, generators, events and so on."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,6 +8,7 @@ import torch
 
 from ...protocol.tensors import Settings
 from ..engine import Answer
+from . import recurrent
 from .devices import Host
 from .internals import apply_settings
 from .stored import dtype_named
@@ -34,6 +35,7 @@ def services(device: Host) -> dict[str, Callable[..., Any]]:
         "device.properties": lambda: Answer(device.properties()),
         "device.settings": settings,
         "memory.room": lambda: Answer(device.room()),
+        "memory.watch": device.watch,
         "memory.statistics": lambda: Answer(device.statistics()),
         "memory.reset_peak": device.reset_peak,
         "memory.empty_cache": device.release,
@@ -44,6 +46,8 @@ def services(device: Host) -> dict[str, Callable[..., Any]]:
         "generator.set_state": set_state,
         "generator.offset": lambda chosen: Answer(generator(chosen).get_offset()),
         "generator.set_offset": set_offset,
+        "recurrent.places": lambda *network: Answer(recurrent.weight_places(device.place, *network)),
+        "recurrent.autocast": lambda low: Answer(recurrent.autocast_dtype(device.place, low)),
         "event.record": device.record,
         "event.milliseconds": lambda start, end: Answer(device.milliseconds(start, end)),
     }

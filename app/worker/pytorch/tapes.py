@@ -12,7 +12,7 @@ import torch
 
 class Tape(NamedTuple):
     leaves: list[Any]
-    outputs: list[Any]
+    edges: list[Any]  # to each output that has a gradient, or None. The output itself may be freed long before
     saved: list[Any]  # for its backward pass
 
     def unseen_bytes(self) -> int:
@@ -43,26 +43,29 @@ def _with_leaves(values: list[Any], wanted: Iterator[bool], leaves: list[Any]) -
     return taken
 
 
-def forward(function: Callable[..., Any], args: list[Any], wanted: list[bool]) -> Tape:
+def _taped(leaves: list[Any], outputs: list[Any], saved: list[Any]) -> tuple[list[Any], Tape]:
+    edges = [torch.autograd.graph.get_gradient_edge(output) if output.requires_grad else None for output in outputs]
+    return [output.data for output in outputs], Tape(leaves, edges, saved)
+
+
+def forward(function: Callable[..., Any], args: list[Any], wanted: list[bool]) -> tuple[list[Any], Tape]:
     leaves: list[Any] = []
     args = _with_leaves(args, iter(wanted), leaves)
     saved: list[Any] = []
     with torch.enable_grad(), _noting(saved):
         result = function(*args)
-    return Tape(leaves, [result] if isinstance(result, torch.Tensor) else list(result), saved)
+    return _taped(leaves, [result] if isinstance(result, torch.Tensor) else list(result), saved)
 
 
-def backward(tape: Tape, gradients: list[Any], wanted: list[bool]) -> Tape:
-    """Return the gradients of the tape's leaves. They are on a tape themselves if the first of `wanted` says so."""
+def backward(tape: Tape, gradients: list[Any], wanted: list[bool]) -> tuple[list[Any], Tape]:
+    """Return the gradients of the tape's leaves, and their own tape, which is empty unless `wanted[0]` asks for it."""
     again, leaves = wanted[0], list(tape.leaves)
     gradients = _with_leaves(gradients, iter(wanted[1:]), leaves)
-    pairs = [
-        pair for pair in zip(tape.outputs, gradients, strict=True) if pair[0].requires_grad and pair[1] is not None
-    ]
+    pairs = [pair for pair in zip(tape.edges, gradients, strict=True) if pair[0] is not None and pair[1] is not None]
     if not pairs:
-        return Tape(leaves, [torch.zeros_like(leaf) for leaf in tape.leaves], [])
-    outputs, gradients = map(list, zip(*pairs, strict=True))
+        return _taped(leaves, [torch.zeros_like(leaf) for leaf in tape.leaves], [])
+    edges, gradients = map(list, zip(*pairs, strict=True))
     saved: list[Any] = []
     with torch.set_grad_enabled(again), _noting(saved):
-        found = torch.autograd.grad(outputs, tape.leaves, gradients, True, again, materialize_grads=True)
-    return Tape(leaves, list(found), saved)
+        found = torch.autograd.grad(edges, tape.leaves, gradients, True, again, materialize_grads=True)
+    return _taped(leaves, list(found), saved)
