@@ -13,6 +13,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from neargpu.protocol import control as api
+from testbed.hollow import Card
 from testbed.machine import Machine, until
 from testbed.packages import Index
 
@@ -62,7 +63,8 @@ class Account(Machine):
 
     def show_a_gpu(self, environment: Path, index: Index) -> None:
         (packages,) = environment.glob("lib/*/site-packages")
-        (packages / "driver.pth").write_text(f"import sys; sys.path.insert(0, {str(_CHECKOUT / 'testbed/driver')!a})")
+        card = Card.make(environment.parent / "card")
+        (packages / "card.pth").write_text(f"import sys; sys.path.insert(0, {str(card.folder)!a})")
         index.offer()
         self.variables |= index.variables
 

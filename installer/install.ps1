@@ -8,7 +8,7 @@ function Test-Python([string[]] $Command) {
     return $LASTEXITCODE -eq 0
 }
 
-$candidates = 'py -3.14', 'py -3.13', 'py -3.12', 'py -3.11', 'python', 'python3' | ForEach-Object { , $_.Split() }
+$candidates = 'py -3.14', 'py -3.13', 'py -3.12', 'py -3.11', 'py -3.15', 'python', 'python3' | ForEach-Object { , $_.Split() }
 if ($env:PYTHON) { $candidates = , @($env:PYTHON) }
 
 foreach ($candidate in $candidates) {

@@ -14,8 +14,9 @@ if [ -n "${PYTHON:-}" ]; then
 fi
 
 # One that brings pip comes first. For one that does not, install.py looks further, or says what to do.
+# CuPy has no build for 3.15 yet, so the others come before it.
 for needed in "import ensurepip" pass; do
-    for python in python3 python3.14 python3.13 python3.12 python3.11 /opt/homebrew/bin/python3 /usr/local/bin/python3; do
+    for python in python3.14 python3.13 python3.12 python3.11 python3 python3.15 /opt/homebrew/bin/python3 /usr/local/bin/python3; do
         if suits "$python" "$needed"; then
             exec "$python" "$(dirname "$0")/install.py" "$@"
         fi

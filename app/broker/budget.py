@@ -24,6 +24,7 @@ class Account:
 
     context: int  # what its GPU context takes before any array
     granted: int = 0
+    unmetered: bool = False  # it was told to take what it needs, so `granted` may be far behind
     claims: int = 0
     measured: int = 0  # on the GPU, by its driver, where that can tell
     measured_after: int = -1  # that many claims. A later one may have handed some of it back
@@ -95,7 +96,9 @@ class Budget:
                 account.kept_on_host = account.host
 
     def claim(self, account: Account, claim: Claim) -> Grant:
-        if account.measured_after == account.claims:
+        if account.unmetered:  # what it has taken meanwhile is its own
+            account.granted = claim.needs
+        elif account.measured_after == account.claims:
             account.libraries = account.measured - max(account.granted, claim.peak)
         account.claims += 1
         allowed, before = self._allowed(account), account.granted
@@ -103,7 +106,8 @@ class Budget:
             account.granted = max(claim.needs, min(claim.wants, allowed))
         if self._granted_on_host(account) > before:
             account.cap_host(self.host_allowance(account))
-        return Grant(account.granted, allowed, self.limit)
+        account.unmetered = self.limit == UNLIMITED and not _in_main_memory(self._device)
+        return Grant(UNLIMITED if account.unmetered else account.granted, allowed, self.limit)
 
     def _left_by_others(self, account: Account) -> int:
         return self.limit - sum(other.charge for other in self.accounts if other is not account)

@@ -1,7 +1,8 @@
 """Installs a GPU's missing engines, with progress.
 
 They go into a new environment in the home, layered over the worker's present one. So nobody's own environment
-changes, pip still sees what is there already, and a failure leaves everything as it was.
+changes, pip still sees what is there already, and a failure leaves everything as it was. One engine that cannot be
+installed does not hold back another.
 """
 
 import asyncio
@@ -34,6 +35,10 @@ _PROGRESS = re.compile(r"Progress (\d+) of ([1-9]\d*)")
 Packages = dict[str, list[str]]  # pip's arguments for each engine, in order
 
 
+class _Failed(SetupError):
+    """A command ran, and failed."""
+
+
 class Installer:
     """`adopt` is given the new interpreter, and raises if it is no better than the old."""
 
@@ -63,18 +68,30 @@ class Installer:
                 self.latest.state, self.latest.step = "cancelled", "Cancelled. Nothing was changed."
 
     async def _run(self, progress: Installation, device: Device, packages: Packages, base: str) -> None:
-        folder = None
+        folder, failures = None, list[_Failed]()
         try:
             with writing(self._folder / "new"):
                 folder = Path(tempfile.mkdtemp(dir=self._folder, prefix=""))
             python = await _layer(base, folder)
             for engine, arguments in packages.items():
-                await _install(python, arguments, device.libraries([engine])[0], folder, progress)
+                try:
+                    await _install(python, arguments, device.libraries([engine])[0], folder, progress)
+                except _Failed as failure:  # such as CuPy, on a Python for which it has no build yet
+                    failures.append(failure)
+            if len(failures) == len(packages):
+                raise failures[0]
             progress.step, progress.share = "Trying it on the GPU", None
             await self._adopt(python, device)
-            progress.state, progress.step, folder = "done", "Installed.", None
+            outcome = f"{failures[0]} The rest is installed." if failures else "Installed."
+            progress.state, progress.step, folder = "done", outcome, None
         except Error as error:
-            progress.state, progress.step, progress.share = "failed", str(error), None
+            cause = failures[0] if failures else error
+            advice = " Nothing was changed. Check the internet connection and the free disk space, and try again."
+            progress.state, progress.step, progress.share = (
+                "failed",
+                f"{cause}{advice * isinstance(cause, _Failed)}",
+                None,
+            )
         finally:
             if folder is not None:
                 await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)
@@ -133,7 +150,4 @@ async def _call(command: list[str], what: str, follow: Callable[[str], None] | N
         raise
     if code:
         cause = next((line for line in reversed(last) if line.startswith("ERROR")), last[-1] if last else "")
-        raise SetupError(
-            f"{what} failed: {plain_text(cause.removeprefix('ERROR:'), 300).rstrip('.')}. Nothing was changed. "
-            "Check the internet connection and the free disk space, and try again."
-        )
+        raise _Failed(f"{what} failed: {plain_text(cause.removeprefix('ERROR:'), 300).rstrip('.')}.")

@@ -18,7 +18,7 @@ from ..protocol.lease import Resume
 from ..protocol.limits import MAX_ENDED_LEASES, MAX_LEASES
 from ..protocol.terms import Terms
 from ..protocol.text import counted
-from ..protocol.workers import Start
+from ..protocol.workers import UNLIMITED, Start
 from ..store.loans import record_loan
 from ..store.pairings import Borrower
 from ..store.scratch import overflows, remove_scratch
@@ -75,7 +75,7 @@ class Leases:
             budget.set_terms(terms)
             for lease in self._open.values():
                 if lease.relay and lease.budget is budget:
-                    lease.relay.ask_memory()  # which makes even an idle worker look at its limit
+                    lease.relay.announce_terms()
         return budget
 
     def pass_on_grants(self) -> None:
@@ -106,6 +106,8 @@ class Leases:
             lease.relay = Relay(stream, self.lender, grace_s, functools.partial(self.end_one, lease))
             stream.on_lost = lambda _: self._chore(self._report_crash(lease))
             self._pass_on_grant(lease)
+            if lease.budget.terms != terms:  # the owner changed them while it started
+                lease.relay.announce_terms()
             if lease.ended is not None:
                 lease.relay.close(lease.ended)
             elif self.on_open is not None:
@@ -219,6 +221,7 @@ class Leases:
 def _shown(lease: Lease) -> control.Lease:
     relay = lease.relay
     told = relay.memory_used if relay else None
+    most = (lease.device.memory_total or UNLIMITED) if lease.account.unmetered else lease.account.granted
     return control.Lease(
         id=lease.id,
         peer=lease.borrower.name,
@@ -226,7 +229,7 @@ def _shown(lease: Lease) -> control.Lease:
         pid=lease.worker.process.pid,
         age_s=round(time.monotonic() - lease.started, 1),
         connected=relay is None or relay.connected,
-        memory_used=None if told is None else min(told, lease.account.granted),
+        memory_used=None if told is None else min(told, most),
         state=relay.state if relay else "borrowing",
     )
 

@@ -33,6 +33,7 @@ from .leases import Lease, Leases
 from .listener import Listener, bind
 from .relay import Relay
 from .shares import Shares, asked_terms
+from .trials import Outcome
 from .watch import Watch
 from .workers import Orders
 from .workshop import Workshop
@@ -119,7 +120,7 @@ class Lending:
                 tried_with = interpreter  # now, so that the owner hears of a new gap before a borrower does
                 for device in await self.shared():
                     if device.engines:
-                        self.workshop.trials.start(interpreter, device)
+                        self.workshop.trials.start(interpreter, self._as_found(device))
             self._keep_spares()
             await asyncio.sleep(_RETRY_S)
 
@@ -158,15 +159,23 @@ class Lending:
 
     def _as_lent(self, device: Device) -> Device:
         uuid, tried = device.uuid or "", self.workshop.trials.result(self.workshop.interpreter, device)
-        terms = self._shares.terms.get(uuid)
+        terms, failed = self._shares.terms.get(uuid), tried.failed if isinstance(tried, Outcome) else {}
+        problems = [str(tried).rstrip(".")] if terms and isinstance(tried, Error) else [device.problem]
+        problems += [f"{device.libraries([name])[0]} does not compute on it. {why}" for name, why in failed.items()]
         return msgspec.structs.replace(
             device,
+            engines=[engine for engine in device.engines if engine not in failed],
             terms=terms,
             memory_limit=terms.memory_limit if terms else None,
             paused=uuid in self._watch.paused,
-            sandbox=self._shares.judged(uuid, tried) if isinstance(tried, Sandbox) else None,
-            problem=str(tried).rstrip(".") if terms and isinstance(tried, Error) else device.problem,
+            sandbox=self._shares.judged(uuid, tried.sandbox) if isinstance(tried, Outcome) else None,
+            problem=". ".join(filter(None, problems)) or None,
         )
+
+    def _as_found(self, device: Device) -> Device:
+        """Return a device as it was before `_as_lent`, with its terms, and the engines that have failed their trial."""
+        found = next((each for each in self.workshop.inventory.latest if each.uuid == device.uuid), device)
+        return msgspec.structs.replace(found, terms=device.terms)
 
     async def shared(self) -> list[Device]:
         return [device for device in await self.devices() if device.terms] if self._shares.terms else []
@@ -183,17 +192,25 @@ class Lending:
             device = self._pick(await self.devices(), wanted)
         return device
 
-    async def _sandbox(self, device: Device, agreeing: list[str] | None = None) -> tuple[Interpreter, Sandbox]:
-        """Try a device unless that has been done. What kept it from being lent may have passed, and is tried again."""
+    async def _sandbox(
+        self, device: Device, agreeing: list[str] | None, anew: bool = False
+    ) -> tuple[Interpreter, Outcome]:
+        """Try a device unless that has been done. What kept it from being lent may have passed, and is tried again.
+
+        With `anew`, so is an engine that failed beside others that did not.
+        """
+        device = self._as_found(device)
         interpreter, trials, uuid = self.workshop.interpreter, self.workshop.trials, device.uuid or ""
         if interpreter is None or not device.engines:
             raise SetupError(f"{self.name} has no engine for its {device.name}. Its owner should run `neargpu gpus`.")
         earlier = trials.result(interpreter, device)
-        again = not (isinstance(earlier, Sandbox) and self._shares.judged(uuid, earlier, agreeing).agreed)
-        tried = await asyncio.shield(trials.start(interpreter, device, again))
+        stands = isinstance(earlier, Outcome) and not (anew and earlier.failed)
+        if isinstance(earlier, Outcome) and not self._shares.judged(uuid, earlier.sandbox, agreeing).agreed:
+            stands = False
+        tried = await asyncio.shield(trials.start(interpreter, device, again=not stands))
         if isinstance(tried, Error):
             raise type(tried)(str(tried))
-        return interpreter, self._shares.judged(uuid, tried, agreeing)
+        return interpreter, tried._replace(sandbox=self._shares.judged(uuid, tried.sandbox, agreeing))
 
     async def share(self, asked: Share) -> Device:
         port, began = asked.port, time.monotonic()
@@ -210,7 +227,7 @@ class Lending:
             raise BadInput(f"{port} is not a port. Give a number from 1 to 65535.")
         if asked.pause_for_owner and await asyncio.to_thread(self.workshop.inventory.owner_uses, uuid, []) is None:
             raise BadInput(f"The driver of {device.name} does not say who is using it. Share it without pausing.")
-        _, sandbox = await self._sandbox(device, asked.agree)
+        _, (sandbox, _) = await self._sandbox(device, asked.agree, anew=True)
         if not sandbox.agreed:
             raise NeedsConsent(f"{sandbox} To share it all the same, run `neargpu share {device.id} --agree`.")
         async with self._changing:
@@ -229,7 +246,7 @@ class Lending:
         self.leases.set_terms(device, terms)
         self._watch.wake()
         log.info("Sharing %s on port %s.", device.name, self.port)
-        return self._as_lent(device)
+        return self._as_lent(self._as_found(device))
 
     async def unshare(self, wanted: str | None) -> list[str]:
         """Stop sharing one device or all. Return the names of those that were shared."""
@@ -337,7 +354,7 @@ class Lending:
         if borrower and (len(shared) < len(self._shares.terms) or not self.workshop.inventory.current):
             shared = await self.shared()
         borrower, device, _ = self._permitted(borrower, shared, request.device)
-        interpreter, sandbox = await self._sandbox(device, device.sandbox.gaps if device.sandbox else None)
+        interpreter, (sandbox, failed) = await self._sandbox(device, device.sandbox.gaps if device.sandbox else None)
         # Looked at again, since the owner may have acted meanwhile.
         borrower, device, terms = self._permitted(borrower, shared, request.device)
         if not self._shares.judged(device.uuid or "", sandbox).agreed:
@@ -348,6 +365,7 @@ class Lending:
         if engines := [engine for engine in device.engines if engine in request.engines]:
             self._last_borrowed[device.uuid or ""] = borrower, engines
         start = Start(self.name, device.offered(paired=True), request.engines, self._settings.cache_size)
+        start.failed = [*failed]
         return await self.leases.open(orders, start, terms, borrower, request.grace_s)
 
     def _permitted(

@@ -36,6 +36,7 @@ class Relay:
         self.paused = False
         self.received = 0
         self.memory_used: int | None = None
+        self._terms_unannounced = False
         self.memory_told = asyncio.Event()  # clear while the worker owes an answer
         self.memory_told.set()
         self._worker = worker
@@ -86,6 +87,11 @@ class Relay:
         if self.memory_told.is_set() and not self._worker.transport.is_closing():
             self.memory_told.clear()
             self._worker.transport.write(pack(PING))
+
+    def announce_terms(self) -> None:
+        """A worker looks at its limit whenever it is asked for its memory. An answer that it owes may predate this."""
+        self._terms_unannounced = not self.memory_told.is_set()
+        self.ask_memory()
 
     def permit_kernels(self, allowed: bool, borrower: str) -> None:
         """It holds for every call that arrives from now on. No frame of this kind is ever passed on from a borrower."""
@@ -191,6 +197,8 @@ class Relay:
                         raise ProtocolError(f"Its worker sent a frame of kind {kind}.")
                     self.memory_used = number
                     self.memory_told.set()
+                    if self._terms_unannounced:
+                        self.announce_terms()
                     continue
                 held_ns = max(0, perf_counter_ns() - arrived_ns) if kind == REPLY else 0
                 self._to_borrower(outbox.add(kind, self._acknowledged, held_ns, payload))

@@ -51,6 +51,8 @@ class Control:
             if response.status == http.HTTPStatus.OK:
                 answer: T = msgspec.json.decode(body, type=action.answer_type())
                 return answer
+            if response.status == http.HTTPStatus.INTERNAL_SERVER_ERROR:
+                raise SetupError(f"The node met an error of its own. {self.home / LOG_FILE} has the details.")
             failure = msgspec.json.decode(body, type=Failure)
         except TimeoutError:
             raise SetupError(f"The node does not answer. See {self.home / LOG_FILE}, and end its process.") from None

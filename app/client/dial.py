@@ -11,7 +11,7 @@ import time
 from typing import Any, cast
 
 from ..protocol.addresses import Address, fingerprint_of
-from ..protocol.errors import Error, IdentityChanged, ProtocolError, Unreachable
+from ..protocol.errors import Error, IdentityChanged, ProtocolError, SetupError, Unreachable
 from ..protocol.lease import HEADER, PATH, UPGRADE, Open, Opened, decode_failure, from_header, to_header
 from ..protocol.limits import CONNECT_S, MAX_MESSAGE
 from ..protocol.text import quoted
@@ -146,6 +146,10 @@ def upgrade(connection: ssl.SSLSocket, lender: Lender, request: Open, timeout: f
                 refusal = response.read(MAX_MESSAGE)
         except (http.client.HTTPException, ValueError) as error:
             raise ConnectionError(str(error)) from None
+        if response.status == http.HTTPStatus.INTERNAL_SERVER_ERROR:
+            raise SetupError(
+                f"NearGPU on {lender.name} met an error of its own. Its owner should run `neargpu doctor`."
+            )
         if refusal is not None:
             raise decode_failure(refusal).error()
         opened = from_header(response.getheader(HEADER, ""), Opened)

@@ -14,13 +14,38 @@ _TORCH_INDEX = "https://download.pytorch.org/whl"
 Version = tuple[int, int]
 
 
+# What CuPy needs of CUDA. Its own `ctk` extra pins versions, and would replace those that PyTorch has pinned.
+_MAJOR_IN_CUDA_13 = {
+    "cublas": 13,
+    "cuda-nvrtc": 13,
+    "cuda-runtime": 13,
+    "cufft": 12,
+    "curand": 10,
+    "cusolver": 12,
+    "cusparse": 12,
+}
+
+
 class Builds(NamedTuple):
     cuda: Version
+
+    @property
+    def advice(self) -> str | None:
+        """Say if a newer driver would bring a newer PyTorch."""
+        return (
+            "With a driver for CUDA 12, PyTorch ends at 2.11 on this GPU, so update the NVIDIA driver first if you can"
+            if self.cuda == (12, 8)
+            else None
+        )
 
     def pip_arguments(self, engine: str) -> list[str]:
         major, minor = self.cuda
         if engine != TORCH:
-            return [f"cupy-cuda{major}x[ctk]>=14"]
+            libraries = [
+                f"nvidia-{name}=={its}.*" if major == 13 else f"nvidia-{name}-cu{major}"
+                for name, its in _MAJOR_IN_CUDA_13.items()
+            ]
+            return [f"cupy-cuda{major}x>=14", *libraries]
         # Whatever PyTorch is there may meet the requirement and still lack CUDA.
         arguments = ["--ignore-installed", REQUIREMENT]
         if sys.platform == "linux" and major == 13:  # the ordinary wheel
@@ -42,7 +67,8 @@ def suitable(driver: Version | None, capability: Version | None, others: list[Ve
     """Return the builds for a driver's CUDA version and a GPU's compute capability, or why there are none.
 
     A driver runs any build of its own major version, or an earlier one. CUDA 13 dropped the GPUs before Turing, and
-    Blackwell needs 12.8. One build serves all of a machine's GPUs, so it suits the `others` too where it can.
+    Blackwell needs 12.8. One build serves all of a machine's GPUs, so it suits the `others` too where it can. pip takes
+    the newest PyTorch that the build has: 2.14 for CUDA 12.6, and 2.11 for 12.8.
     """
     capability = capability or _TURING
     if capability < _OLDEST_GPU:

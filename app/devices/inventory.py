@@ -99,6 +99,8 @@ class Inventory:
                     device.problem += f". {builds}"
                 else:
                     device.installable = [engine for engine in (ARRAYS, TORCH) if engine not in device.engines]
+                    if builds.advice and TORCH in device.installable:
+                        device.problem += f". {builds.advice}"
             if engines.webgpu_problem and (device.adapter or device.kind == "mps"):
                 device.installable = [*device.installable, WEBGPU]
         return devices

@@ -2,7 +2,6 @@
 
 import contextlib
 import time
-from collections.abc import Callable
 from typing import Any
 
 import psutil
@@ -14,38 +13,62 @@ from .builds import Builds, suitable
 from .mps import is_mps
 
 _RECENT_S = 1.5
+_LOST = (
+    pynvml.NVML_ERROR_UNINITIALIZED,
+    pynvml.NVML_ERROR_DRIVER_NOT_LOADED,
+    pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH,
+)
 _NO_INSTANCE = "It is in MIG mode and has no instances. Make one with nvidia-smi, or turn MIG off"
 
 
-def _guarded(query: Callable[..., Any], *args: Any) -> Any:
-    try:
-        value = query(*args)
-    except (pynvml.NVMLError, UnicodeDecodeError):  # some WSL drivers return a name that is not text
-        return None
-    return value.decode(errors="replace") if isinstance(value, bytes) else value
+class _Nvml:
+    """Any call may be missing from pynvml or the driver, or fault, as all do on Windows while the driver restarts."""
+
+    def __init__(self) -> None:
+        self.sound = False  # it has started, and nothing has faulted since
+
+    def start(self) -> None:
+        with contextlib.suppress(Exception):
+            pynvml.nvmlShutdown()  # or it would only count one more user of the state that has failed
+        pynvml.nvmlInit()
+        self.sound = True
+
+    def ask(self, name: str, *args: Any, if_none_found: Any = None) -> Any:
+        """Return None for what it cannot say."""
+        try:
+            value = getattr(pynvml, f"nvml{name}")(*args)
+        except pynvml.NVMLError as error:
+            self.sound &= error.value not in _LOST
+            return if_none_found if error.value in (pynvml.NVML_ERROR_NOT_FOUND, pynvml.NVML_SUCCESS) else None
+        except OSError:
+            self.sound = False
+            return None
+        except (AttributeError, UnicodeDecodeError):  # some WSL drivers return a name that is not text
+            return None
+        return value.decode(errors="replace") if isinstance(value, bytes) else value
 
 
-def _mig_instances(gpu: Any) -> dict[int, Any] | None:
+def _mig_instances(nvml: _Nvml, gpu: Any) -> dict[int, Any] | None:
     """Return None unless the GPU is in MIG mode, in which only its instances compute."""
-    if (_guarded(pynvml.nvmlDeviceGetMigMode, gpu) or [0])[0] != pynvml.NVML_DEVICE_MIG_ENABLE:
+    if (nvml.ask("DeviceGetMigMode", gpu) or [0])[0] != pynvml.NVML_DEVICE_MIG_ENABLE:
         return None
-    slots = range(_guarded(pynvml.nvmlDeviceGetMaxMigDeviceCount, gpu) or 0)
-    found = {slot: _guarded(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, gpu, slot) for slot in slots}
+    slots = range(nvml.ask("DeviceGetMaxMigDeviceCount", gpu) or 0)
+    found = {slot: nvml.ask("DeviceGetMigDeviceHandleByIndex", gpu, slot) for slot in slots}
     return {slot: handle for slot, handle in found.items() if handle is not None}
 
 
-def _described(device_id: str, uuid: str, handle: Any, gpu: Any, problem: str | None) -> Device:
-    memory = _guarded(pynvml.nvmlDeviceGetMemoryInfo, handle)
-    rates = _guarded(pynvml.nvmlDeviceGetUtilizationRates, handle)
+def _described(nvml: _Nvml, device_id: str, uuid: str, handle: Any, gpu: Any, problem: str | None) -> Device:
+    memory = nvml.ask("DeviceGetMemoryInfo", handle)
+    rates = nvml.ask("DeviceGetUtilizationRates", handle)
     return Device(
         id=device_id,
-        name=_guarded(pynvml.nvmlDeviceGetName, handle) or "NVIDIA GPU",
+        name=nvml.ask("DeviceGetName", handle) or "NVIDIA GPU",
         kind="cuda",
         uuid=uuid,
         memory_total=memory.total if memory and memory.total else None,
         memory_free=memory.free if memory and memory.total else None,
         utilization=float(rates.gpu) if rates and 0 <= rates.gpu <= 100 else None,
-        temperature=_guarded(pynvml.nvmlDeviceGetTemperature, gpu, pynvml.NVML_TEMPERATURE_GPU),
+        temperature=nvml.ask("DeviceGetTemperature", gpu, pynvml.NVML_TEMPERATURE_GPU),
         problem=problem,
     )
 
@@ -62,29 +85,36 @@ def _foreign(pid: int, ours: set[int]) -> bool:
 class NvidiaGpus:
     def __init__(self) -> None:
         self.problem: str | None = None  # why a GPU that is there cannot be listed
-        self._ready = False
+        self._nvml = _Nvml()
         self._handles: dict[str, Any] = {}  # by UUID
         self._has_card = has_nvidia_card()
 
     def read(self) -> list[Device]:
-        if not self._ready:  # tried each time: a driver may load after the node starts
+        devices = self._list() if self._nvml.sound else []
+        if not self._nvml.sound:  # tried each time: a driver may load after the node starts, or restart
+            self._handles = {}
             try:
-                pynvml.nvmlInit()
-            except (pynvml.NVMLError, OSError) as error:
+                self._nvml.start()
+            except (pynvml.NVMLError, OSError, AttributeError) as error:
                 self.problem = self._explain(error)
                 return []
-            self._ready, self.problem = True, None
+            self.problem, devices = None, self._list()
+        return devices
+
+    def _list(self) -> list[Device]:
         handles: dict[str, Any] = {}
         devices = []
-        for index in range(_guarded(pynvml.nvmlDeviceGetCount) or 0):
-            gpu = _guarded(pynvml.nvmlDeviceGetHandleByIndex, index)
-            instances = None if gpu is None else _mig_instances(gpu)
+        for index in range(self._nvml.ask("DeviceGetCount") or 0):
+            gpu = self._nvml.ask("DeviceGetHandleByIndex", index)
+            instances = None if gpu is None else _mig_instances(self._nvml, gpu)
             parts = {f"cuda:{index}.{number}": handle for number, handle in (instances or {}).items()}
             for device_id, handle in (parts or {f"cuda:{index}": gpu}).items():
                 # NVML's order is not CUDA's, so without a UUID a worker could not be given this very GPU.
-                if handle is not None and (uuid := _guarded(pynvml.nvmlDeviceGetUUID, handle)):
+                if handle is not None and (uuid := self._nvml.ask("DeviceGetUUID", handle)):
                     handles[uuid] = handle
-                    devices.append(_described(device_id, uuid, handle, gpu, _NO_INSTANCE if instances == {} else None))
+                    devices.append(
+                        _described(self._nvml, device_id, uuid, handle, gpu, _NO_INSTANCE if instances == {} else None)
+                    )
         self._handles = handles
         return devices
 
@@ -98,22 +128,20 @@ class NvidiaGpus:
             return None
         # Under MIG and MPS no load is known for each program, so one that holds the device counts as using it.
         mig = uuid.startswith("MIG-")
-        clients = self._processes(uuid) if mig else _guarded(pynvml.nvmlDeviceGetMPSComputeRunningProcesses, handle)
+        clients = self._processes(uuid) if mig else self._nvml.ask("DeviceGetMPSComputeRunningProcesses", handle)
         if any(_foreign(each.pid, ours) for each in clients or ()):
             return 100.0
-        try:
-            samples = (
-                [] if mig else pynvml.nvmlDeviceGetProcessUtilization(handle, int((time.time() - _RECENT_S) * 1e6))
-            )
-        except pynvml.NVMLError as error:
-            return 0.0 if error.value in (pynvml.NVML_ERROR_NOT_FOUND, pynvml.NVML_SUCCESS) else None
+        since = int((time.time() - _RECENT_S) * 1e6)
+        samples = [] if mig else self._nvml.ask("DeviceGetProcessUtilization", handle, since, if_none_found=[])
+        if samples is None:
+            return None
         loads = {each.pid: each.smUtil for each in sorted(samples, key=lambda each: each.smUtil) if each.smUtil <= 100}
         return float(sum(load for pid, load in loads.items() if _foreign(pid, ours)))
 
     def _processes(self, uuid: str) -> list[Any]:
-        queries = pynvml.nvmlDeviceGetComputeRunningProcesses, pynvml.nvmlDeviceGetMPSComputeRunningProcesses
+        queries = "DeviceGetComputeRunningProcesses", "DeviceGetMPSComputeRunningProcesses"
         handle = self._handles.get(uuid)
-        return [] if handle is None else [each for query in queries for each in _guarded(query, handle) or ()]
+        return [] if handle is None else [each for query in queries for each in self._nvml.ask(query, handle) or ()]
 
     def _explain(self, error: Exception) -> str | None:
         code = getattr(error, "value", None)
@@ -125,12 +153,12 @@ class NvidiaGpus:
         return None
 
     def builds_for(self, device: Device) -> Builds | str:
-        version = _guarded(pynvml.nvmlSystemGetCudaDriverVersion)
+        version = self._nvml.ask("SystemGetCudaDriverVersion")
         capabilities = {
             f"cuda:{index}": capability
-            for index in range(_guarded(pynvml.nvmlDeviceGetCount) or 0)
-            if (handle := _guarded(pynvml.nvmlDeviceGetHandleByIndex, index)) is not None
-            if (capability := _guarded(pynvml.nvmlDeviceGetCudaComputeCapability, handle))
+            for index in range(self._nvml.ask("DeviceGetCount") or 0)
+            if (handle := self._nvml.ask("DeviceGetHandleByIndex", index)) is not None
+            if (capability := self._nvml.ask("DeviceGetCudaComputeCapability", handle))
         }
         driver = (version // 1000, version % 1000 // 10) if version else None
         return suitable(driver, capabilities.get(device.id.partition(".")[0]), list(capabilities.values()))

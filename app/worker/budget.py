@@ -2,7 +2,8 @@
 
 Memory is claimed before it is used, with a little to spare so that most calls ask nothing, and handed back when it is
 freed. A GPU's allocators also hold temporaries and caches. Under a limit, those are claimed too, each allocator is
-capped at what the others leave, and a worker that falls idle empties them.
+capped at what the others leave, and a worker that falls idle empties them. A GPU with no limit is granted whole, and
+its worker asks again only when the broker asks after it.
 """
 
 from collections.abc import Callable
@@ -31,6 +32,7 @@ class Budget:
         self.pools: list[Pool] = []
         self.used = 0  # by live arrays
         self.granted, self.allowed, self.limit = claim(Claim(0, 0, 0))
+        self._unmetered = self.granted == UNLIMITED
         self.tidy_at: float | None = None  # when, if no work has come by then, the pools' caches are to be emptied
         self._claim = claim
         self._asked_at = 0.0
@@ -72,12 +74,13 @@ class Budget:
             self.tidy_at = monotonic() + _IDLE_S
             if monotonic() - self._asked_at > _FRESH_S:
                 self.refresh()
-        elif self.used + 2 * self._spare < self.granted:
+        elif not self._unmetered and self.used + 2 * self._spare < self.granted:
             self.refresh()
 
     def heed(self) -> None:
         """Call when the broker asks after us, as it does when the owner has changed the limit."""
-        if self.pools:
+        if self.pools or self._unmetered:
+            self._unmetered = False
             self.refresh()
 
     def refresh(self) -> None:
@@ -96,11 +99,14 @@ class Budget:
         return bool(self.pools)
 
     def _ask(self, live: int) -> bool:
+        if self._unmetered:
+            self.granted = self._own_limit
+            return True
         reserved = [pool.reserved() for pool in self.pools]
         needs = min(max(live, sum(reserved) if self._capped else 0), UNLIMITED)
         claim, self._peak = Claim(needs, needs + self._spare, max(self._peak, sum(reserved))), sum(reserved)
         self.granted, self.allowed, self.limit = self._claim(claim)
-        self._asked_at, limited = monotonic(), self.limit < UNLIMITED
+        self._asked_at, limited, self._unmetered = monotonic(), self.limit < UNLIMITED, self.granted == UNLIMITED
         if limited or self._capped:
             for pool, own in zip(self.pools, reserved, strict=True):
                 pool.cap(max(1, self.allowed - sum(reserved) + own) if limited else None)
