@@ -1,4 +1,4 @@
-"""The commands that measure, diagnose and set up: bench, dismiss, predict, export, doctor, install and settings."""
+"""The commands that measure, diagnose and set up: bench, dismiss, predict, export, doctor, selftest and others."""
 
 import json
 import sys
@@ -134,6 +134,19 @@ def doctor(
 
 
 @commands.command()
+def selftest(
+    device: DeviceName = None,
+    report: Annotated[Path | None, typer.Option(metavar="FILE", help="Where to save the report.")] = None,
+    as_json: AsJson = False,
+    progress: Annotated[bool, typer.Option("--progress", help="Print a line of JSON at each step.")] = False,
+) -> None:
+    """Lend a device to this machine alone, and compare its results with direct use and with the CPU."""
+    from .selftest import run_selftest
+
+    raise typer.Exit(not run_selftest(device, report, as_json, progress))
+
+
+@commands.command()
 def install(device: DeviceName = None) -> None:
     """Install the engines that a GPU lacks (PyTorch, CuPy, WebGPU), into a folder of NearGPU's own."""
     control = node()
@@ -152,6 +165,7 @@ def install(device: DeviceName = None) -> None:
         raise
     if installation is None or installation.state != "done":
         raise SetupError(installation.step if installation else "The node restarted. Run `neargpu install` again.")
+    print(installation.step)
     for each in control(api.GetGpus()):
         if each.id == installation.device:
             print(f"{each.name} can now run {' and '.join(each.libraries(each.engines))}.")

@@ -6,8 +6,9 @@ from PySide6.QtWidgets import QWidget
 from ...protocol.control import Diagnose, Finding
 from ..layouts import Stack, column, order_tabs, row, scrolling
 from ..model import Model
-from ..widgets import CopyButton, Text, field
+from ..widgets import Button, CopyButton, Text, field
 from .base import Dialog
+from .selftest import SelfTestDialog
 
 _MARKS = {"ok": ("OK", "green"), "hint": ("Maybe", "blue"), "problem": ("Problem", "amber")}
 
@@ -38,7 +39,8 @@ class TroubleshootDialog(Dialog):
         area = scrolling(column(self.rows, None))
         area.setFocusPolicy(Qt.FocusPolicy.TabFocus)
         area.setAccessibleName("Findings")
-        self._show(self.address, area, height=560)
+        self.selftest = Button("Self-test a device…", lambda: SelfTestDialog(self, model))
+        self._show(self.address, area, others=(self.selftest,), height=560)
         self.address.setFocus()
         self.confirm.click()
 
