@@ -32,6 +32,8 @@ def gpt2(tiny: bool, layers: int = 6) -> Any:
     if tiny:
         config = transformers.GPT2Config(n_layer=layers, n_embd=32, n_head=4, vocab_size=512, **options)
         model = transformers.GPT2LMHeadModel(config)
+    elif "RANDOM_WEIGHTS" in os.environ:  # distilgpt2's shape, for a machine that cannot download it
+        model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=6, **options))
     else:
         model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2", **options)
     model.to(DEVICE).tie_weights()  # a move to rgpu's device unties them

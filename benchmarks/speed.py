@@ -1,7 +1,8 @@
 """NearGPU beside native execution, raw TLS, rgpu, RPyC and torch.distributed.rpc. Every result is checked.
 
 They take turns in short rounds, so that whatever else the machine does slows them all. Peers that are not installed
-are left out. The PyTorch rows need transformers, and distilbert/distilgpt2 in Hugging Face's cache.
+are left out. The PyTorch rows need transformers, and distilbert/distilgpt2 in Hugging Face's cache unless
+RANDOM_WEIGHTS is set.
 """
 
 import argparse

@@ -34,8 +34,8 @@ def python_of(folder: Path) -> Path:
     return folder / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
 
 
-def torch_folder(version: str) -> Path:
-    return CACHE / f"torch-{version}"
+def torch_folder(version: str, python: str | None = None) -> Path:
+    return CACHE / f"torch-{version}{'-other-python' if python else ''}"
 
 
 def is_ready(folder: Path) -> bool:
@@ -48,7 +48,7 @@ def _run(*command: str | Path) -> None:
 
 
 @contextlib.contextmanager
-def _alone(name: str) -> Iterator[None]:
+def alone(name: str) -> Iterator[None]:
     """Tests that run side by side may want the same environment at once."""
     CACHE.mkdir(parents=True, exist_ok=True)
     with (CACHE / f"{name}.lock").open("w") as lock:
@@ -61,7 +61,7 @@ def _alone(name: str) -> Iterator[None]:
 
 def _made(folder: Path, recipe: object, make: Callable[[], None]) -> Path:
     digest = hashlib.sha256(repr([recipe, ROOT]).encode()).hexdigest()
-    with _alone(folder.name):
+    with alone(folder.name):
         if not is_ready(folder) or (folder / "recipe").read_text() != digest:
             print(f"Setting up {folder.relative_to(ROOT)}", file=sys.stderr, flush=True)
             make()
@@ -79,8 +79,11 @@ def _uv(*arguments: str | Path) -> None:
     _run(python_of(_made(tools, "uv", make)).with_name("uv"), "--quiet", *arguments)
 
 
-def install_into(folder: Path, requirement: str) -> None:
-    _uv("pip", "install", "--python", sys.executable, "--no-deps", "--target", folder, requirement)
+def unpacked(package: str, release: str) -> Path:
+    """Return a folder with one package's files."""
+    folder, requirement = CACHE / f"{package}-{release}", f"{package}=={release}.*"
+    install = "pip", "install", "--python", sys.executable, "--no-deps", "--target", folder, requirement
+    return _made(folder, requirement, lambda: _uv(*install))
 
 
 def _project() -> bytes:
@@ -111,6 +114,7 @@ def main_environment() -> Path:
             _run(_fastest_python(), "-m", "venv", MAIN)
         _run(python_of(MAIN), "-m", "pip", "install", "--quiet", "--no-compile", "--no-deps", _MAIN_TORCH)
         _add_project(MAIN, extras, _MAIN_TORCH, *cupy)
+        _run(python_of(MAIN), "-m", "compileall", "-q", "app", "testbed")
 
     return _made(MAIN, [_project(), _MAIN_TORCH, extras, cupy], make)
 
@@ -120,7 +124,7 @@ def torch_environment(version: str, python: str | None = None) -> Path:
 
     The newest also has CuPy, for the hollow GPU. The oldest has the oldest NumPy that a PyTorch program may have.
     """
-    folder, extras, requirements = torch_folder(version), "test,test-pytorch", [f"torch=={version}.*"]
+    folder, extras, requirements = torch_folder(version, python), "test,test-pytorch", [f"torch=={version}.*"]
     if version == NEWEST and sys.platform == "linux" and python is None:
         extras += ",cuda13,scipy"
 

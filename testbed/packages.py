@@ -9,6 +9,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from typing import Self
 
+from neargpu.devices.builds import Builds
+
 _PADDING = 3_000_000  # so that pip shows its progress
 
 _GPU = Path(__file__).with_name("gpu")
@@ -21,7 +23,7 @@ def _wheel(name: str, version: str, files: dict[str, str]) -> bytes:
     with zipfile.ZipFile(content, "w") as archive:
         for path, text in files.items():
             archive.writestr(path, text)
-        archive.writestr(f"{info}/padding", bytes(_PADDING))
+        archive.writestr(f"{info}/padding", bytes(_PADDING if files else 0))
         archive.writestr(f"{info}/METADATA", f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n")
         archive.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
         archive.writestr(f"{info}/RECORD", "")
@@ -46,7 +48,9 @@ class Index(ThreadingHTTPServer):
         """The stand-in for PyTorch is a build without CUDA, so it never gives the GPU an engine."""
         torch = {"torch/__init__.py": "", "torch/version.py": "__version__ = '2.13.0'\n"}
         arrays = {"cupy/__init__.py": cupy, "cupyx.py": (_GPU / "cupyx.py").read_text()}
-        for name, version, files in (("cupy_cuda13x", "14.0.0", arrays), ("torch", "2.13.0", torch)):
+        pinned = (each.partition("==") for each in Builds((13, 0)).pip_arguments("arrays")[1:])
+        libraries = [(name.replace("-", "_"), version.replace("*", "0"), {}) for name, _, version in pinned]
+        for name, version, files in (("cupy_cuda13x", "14.0.0", arrays), ("torch", "2.13.0", torch), *libraries):
             self.wheels[f"{name}-{version}-py3-none-any.whl"] = _wheel(name, version, files)
 
     def __enter__(self) -> Self:
@@ -72,7 +76,7 @@ class _Handler(BaseHTTPRequestHandler):
         step = len(body) // 6 + 1
         with contextlib.suppress(ConnectionError):
             for part in range(6):
-                if wheel:
+                if len(wheel or b"") > _PADDING:
                     self.server.flowing.wait(0.3 if part < 3 else None)
                 self.wfile.write(body[part * step : (part + 1) * step])
 

@@ -1,4 +1,4 @@
-"""Workers for the tests to meddle with: without a broker, on a stand-in GPU, or taken over by a borrower."""
+"""Workers for the tests to meddle with: without a broker, on a hollow GPU, or taken over by a borrower."""
 
 import contextlib
 import errno
@@ -16,6 +16,7 @@ from neargpu.protocol import control as api
 from neargpu.protocol.workers import UNLIMITED, Grant
 from neargpu.worker.budget import Budget
 
+from .hollow.lender import fit_card
 from .machine import Machine
 
 _HERE = Path(__file__).parent
@@ -56,20 +57,27 @@ def without_landlock() -> dict[str, Any]:
 
 
 class Rig:
-    """Call before the machine starts. It gains a stand-in GPU, and a way into its workers."""
+    """Call before the machine starts. It gains a hollow card, and a way into its workers.
 
-    def __init__(self, machine: Machine) -> None:
+    With `cuda_python`, those have the real CuPy, and with `pytorch` that too, which takes seconds more at each start.
+    They compute nothing there. Without, the card's one engine is the stand-in in gpu/, which computes on the CPU.
+    """
+
+    def __init__(self, machine: Machine, cuda_python: Path | None = None, pytorch: bool = False) -> None:
         self.machine = machine
-        self.folder = shutil.copytree(_HERE / "gpu", machine.home.with_suffix(".gpu"))
-        self._processes = self.folder / "processes.json"
-        self.report({})
-        machine.variables["PYTHONPATH"] = os.pathsep.join(map(str, (_HERE / "intruder", _HERE / "driver", self.folder)))
-        machine.variables["STAND_IN_PROCESSES"] = str(self._processes)
+        self.card = fit_card(machine, cuda_python, blank=True)
+        self.folder = shutil.copytree(_HERE / "intruder", machine.home.with_suffix(".rig"))
+        if cuda_python and not pytorch:
+            (self.folder / "torch").mkdir()
+            for name in ("__init__.py", "version.py"):
+                (self.folder / "torch" / name).write_text("__version__ = '0'")
+        path = [self.card.folder, self.folder, *[_HERE / "gpu"] * (cuda_python is None)]
+        machine.variables["PYTHONPATH"] = os.pathsep.join(map(str, path))
 
-    def report(self, processes: dict[int, tuple[int, int]]) -> None:
-        """Have the driver say that these processes hold so much memory, and cause so much load."""
-        (fresh := self._processes.with_suffix(".new")).write_text(json.dumps(processes))
-        fresh.replace(self._processes)
+    def after_import(self, package: str, source: str) -> None:
+        """Have its workers and probes run some Python as soon as they have imported a package."""
+        with (self.folder / "sitecustomize.py").open("a") as startup:
+            startup.write(f"if _IS_WORKER:\n    after_import({package!r}, lambda: exec({source!r}, {{}}))\n")
 
     @property
     def scratch(self) -> Path:
@@ -81,3 +89,8 @@ class Rig:
         (scratch / "act.py").write_text(textwrap.dedent(source))
         gpu.xp.bartlett(1).get()
         return json.loads((scratch / "result.json").read_text())
+
+
+def echoes(gpu: neargpu.Gpu) -> bool:
+    """Whether a lease still works, told with copies alone, which are real on a hollow GPU too."""
+    return bool(gpu.xp.asarray([1, 2]).get().tolist() == [1, 2])

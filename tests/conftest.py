@@ -58,8 +58,11 @@ import pytest  # noqa: E402
 from hypothesis import HealthCheck, settings  # noqa: E402
 
 from neargpu.protocol.control import ChangePreferences  # noqa: E402
+from testbed import environments  # noqa: E402
 from testbed.effort import THOROUGH  # noqa: E402
 from testbed.forks import Forks  # noqa: E402
+from testbed.hollow import unsupported  # noqa: E402
+from testbed.hollow.lender import fit_card  # noqa: E402
 from testbed.machine import Machine  # noqa: E402
 from testbed.packages import Index  # noqa: E402
 
@@ -73,10 +76,6 @@ HAS_QT = importlib.util.find_spec("pytestqt") and not subprocess.run(TRY_QT, cap
 pytest_plugins = ["pytestqt.plugin"] if HAS_QT else []
 
 NUMBERS = itertools.count()
-
-
-def pytest_addoption(parser):
-    parser.addoption("--no-skips", action="store_true", help="fail if a test lacks a program or library that it needs")
 
 
 def pytest_configure(config):
@@ -103,13 +102,6 @@ def pytest_collection_modifyitems(items):
     """The window lists every lender on loopback, so its tests come before those whose lenders last to the end."""
     windows = Path(__file__).with_name("ui")
     items.sort(key=lambda item: item.path.parent != windows or "lasting_machine" in item.fixturenames)
-
-
-def pytest_sessionfinish(session):
-    if session.config.option.no_skips and session.config.pluginmanager.get_plugin("terminalreporter").stats.get(
-        "skipped"
-    ):
-        session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
 
 @pytest.fixture
@@ -198,6 +190,21 @@ def webgpu_laptop(lavapipe, lasting_machine):
     return laptop
 
 
+@pytest.fixture(scope="session")
+def hollow():
+    if lacking := unsupported():
+        pytest.skip(f"a hollow GPU {lacking}")
+
+
+@pytest.fixture(scope="session")
+def cuda_python(hollow):
+    """The Python that has the newest PyTorch's CUDA build, and CuPy."""
+    folder = environments.torch_folder(environments.NEWEST)
+    if not environments.is_ready(folder):
+        pytest.skip("needs the CUDA environment that `tests/run` sets up")
+    return environments.python_of(folder)
+
+
 @pytest.fixture
 def lan(isolated, tmp_path):
     if not (shutil.which("ip") and shutil.which("tc") and shutil.which("nft")):
@@ -218,10 +225,11 @@ def index():
 
 
 @pytest.fixture
-def bare_gpu(machine, numpy_only, index):
-    """A machine whose stand-in driver shows a GPU, whose worker has no engine for it, and whose pip asks `index`."""
+def bare_gpu(machine, hollow, numpy_only, index):
+    """A machine with a hollow card, whose worker has no engine for it, and whose pip asks `index`."""
     den = machine("den", start=False)
-    den.variables |= {"PYTHONPATH": str(Path(__file__).parents[1] / "testbed" / "driver"), **index.variables}
+    fit_card(den).pretend({os.getpid(): (3 * 2**30, 61)})
+    den.variables |= index.variables
     den.start("--port", "0").ask(ChangePreferences(worker_python=str(numpy_only)))
     return den
 

@@ -4,7 +4,7 @@ Kernels do nothing, so computed values are wrong. All that the host decides is r
 shows, and what it does not.
 """
 
-from .build import unsupported
+from .build import build_cuda, unsupported
 from .card import NAME, UUID, Card
 
-__all__ = ["NAME", "UUID", "Card", "unsupported"]
+__all__ = ["NAME", "UUID", "Card", "build_cuda", "unsupported"]

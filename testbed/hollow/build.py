@@ -1,6 +1,5 @@
 """Compiles the stand-ins, once for each set of NVIDIA's libraries. The few calls whose answers matter are in c/."""
 
-import fcntl
 import hashlib
 import json
 import platform
@@ -11,7 +10,7 @@ import sys
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from ..environments import CACHE, install_into
+from ..environments import CACHE, alone, unpacked
 from .stubs import read_prototypes, stub
 
 _HERE = Path(__file__).parent
@@ -32,12 +31,10 @@ def _once(name: str, inputs: Iterable[object], build: Callable[[Path], None]) ->
     sources = [*sorted(_HERE.glob("c/*")), _HERE / "build.py", _HERE / "stubs.py"]
     digest = hashlib.sha256(repr([*inputs, *(path.read_bytes() for path in sources)]).encode()).hexdigest()
     folder = CACHE / "hollow" / f"{name}-{digest[:12]}"
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with folder.with_suffix(".lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with alone(folder.name):
         if not (folder / "built").exists():
             shutil.rmtree(folder, ignore_errors=True)
-            folder.mkdir()
+            folder.mkdir(parents=True)
             build(folder)
             (folder / "built").touch()
     return folder
@@ -66,13 +63,12 @@ def _build_cuda(packages: Path, folder: Path) -> None:
     major, minor = runtime.name.rpartition("-")[0].partition("-")[2].split(".")[:2]
     # The runtime's headers need a few of the compiler's, which PyTorch does not bring.
     compiler = "nvidia-cuda-crt" if int(major) >= 13 else f"nvidia-cuda-nvcc-cu{major}"
-    install_into(folder / "headers", f"{compiler}=={major}.{minor}.*")
-    includes = [*nvidia.glob("*/include"), *folder.glob("headers/nvidia/*/include")]
+    headers = unpacked(compiler, f"{major}.{minor}")
+    includes = [*nvidia.glob("*/include"), *headers.glob("nvidia/*/include")]
     core = folder / "libcore.so"
     sources = [path for path in _HERE.glob("c/*.c") if path not in _NVML_SOURCES]
     flags = [*(f"-I{path}" for path in includes), "-Wl,-soname,libcore.so,-Bsymbolic"]
     subprocess.run([*_COMPILE, *flags, *sources, "-o", core], check=True)
-    shutil.rmtree(folder / "headers")
 
     written, prototypes = _exports(core), read_prototypes(nvidia.glob("*/include/[cn][uv]*.h"))
 

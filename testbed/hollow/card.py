@@ -67,6 +67,10 @@ class Card:
         users = [User(pid, size, load) for pid, (size, load) in processes.items()]
         self.state.pretended = (User * _USERS)(*users)
 
+    def stop_excusing(self) -> None:
+        """From now on a lender's trial minds that the sums are wrong, and so refuses to share the card."""
+        (self.folder / "strict").touch()
+
     @contextlib.contextmanager
     def traced(self) -> Iterator[Counter[str]]:
         """Count what all users launch meanwhile, by name. The counter is filled at the end."""

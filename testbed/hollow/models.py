@@ -284,7 +284,9 @@ def linear_on_a_transposed_input(mode: str, bias: bool, frozen: bool) -> Any:
 
 @_for_each(training=[True, False], low=[None, HALF], padded=[False, True])
 def encoders(training: bool, low: Any, padded: bool) -> Any:
-    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(32, 4, 48, batch_first=True), 1, enable_nested_tensor=False)
+    model = nn.TransformerEncoder(
+        nn.TransformerEncoderLayer(32, 4, 48, batch_first=True), 1, enable_nested_tensor=False
+    )
     with torch.set_grad_enabled(training), _autocast(low):
         padding = torch.zeros(2, 6).bool().cuda() if padded else None
         return model.cuda().train(training)(_input(2, 6, 32), src_key_padding_mask=padding)

@@ -37,6 +37,8 @@ def _samples(make: Callable[[], Any], most: int) -> list[tuple[int, Any]]:
 
 
 def _cases(entry: Any, kind: str, most: int) -> Iterator[Case]:
+    if "ldl" in entry.name and kind == "complex64":  # MAGMA would wait for ever for a pivot that no kernel finds
+        return
     if kind == "errors":
         for number, sample in _samples(lambda: [each.sample_input for each in entry.error_inputs("cpu")], 4 * most):
             yield f"#{number}", functools.partial(_run, entry, entry, sample, False)

@@ -19,7 +19,7 @@ def read_prototypes(headers: Iterable[Path]) -> dict[str, list[str]]:
 
 
 def stub(name: str, parameters: list[str]) -> str:
-    """Return C for a function that counts as a launch, makes a handle or asks for a small workspace, as its name says."""
+    """Return C that counts a launch, makes a handle or asks for a small workspace, as the function's name suggests."""
     statements = [] if _LAUNCHES_NOTHING.search(name) else [f'context_launch("{name}");']
     handles = [at for at, parameter in enumerate(parameters) if re.search(r"_t\s*\*", parameter)]
     if "Create" in name and handles:

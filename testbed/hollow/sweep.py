@@ -10,6 +10,7 @@ import argparse
 import contextlib
 import json
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -24,6 +25,7 @@ from typing import Any, NamedTuple
 from .. import environments
 from ..machine import NEARGPU, Machine
 from ..namespaces import leave_the_network
+from .build import build_cuda
 from .card import Card
 from .known import reason_for
 from .lender import fit_card
@@ -46,14 +48,15 @@ class Plan:
 
 class Verdict(NamedTuple):
     name: str
-    outcome: str  # one of AGREEING, or: strides, result, other error, refused, accepted, crashes
+    outcome: str  # one of AGREEING, or: result, strides, gaps, other error, refused, accepted, crashes
     detail: str = ""
     launched: tuple[Counter[str], Counter[str]] | None = None  # directly, and borrowed
 
 
-def _record(start: Callable[[list[Any]], "subprocess.Popen[Any]"], card: Card, plan: Plan) -> dict[str, Any]:
-    path = card.folder / "record.jsonl"
-    path.write_text("")
+def _record(
+    start: Callable[[list[Any]], "subprocess.Popen[Any]"], card: Card, path: Path, plan: Plan
+) -> dict[str, Any]:
+    path.touch()
     while True:
         before = path.stat().st_size
         process = start(["-m", "testbed.hollow.observe", card.folder, path, json.dumps(asdict(plan))])
@@ -75,15 +78,15 @@ def judge(name: str, direct: dict[str, Any], borrowed: dict[str, Any]) -> Verdic
         return Verdict(name, "other error", f"{direct['error'][0]}: {direct['message']} -> {borrowed['message']}")
     if "error" in direct or "error" in borrowed:
         return Verdict(name, "accepted" if "error" in direct else "refused", (direct | borrowed)["message"])
-    pairs = [*zip_longest(direct["results"], borrowed["results"], fillvalue=["nothing", ""])]
-    for outcome, part in (("result", 0), ("strides", 1)):
+    pairs = [*zip_longest(direct["results"], borrowed["results"], fillvalue=["nothing", "", ""])]
+    for outcome, part in (("result", 0), ("strides", 2), ("gaps", 1)):
         for at, (ours, theirs) in enumerate(pairs):
             if ours[part] != theirs[part]:
-                return Verdict(name, outcome, f"result {at}: {' '.join(ours)} -> {' '.join(theirs)}")
+                return Verdict(name, outcome, f"result {at}: {' '.join(ours[:2])} -> {' '.join(theirs[:2])}")
     return Verdict(name, "same", launched=(Counter(direct["launched"]), Counter(borrowed["launched"])))
 
 
-def sweep(python: Path, folder: Path, plan: Plan) -> list[Verdict]:
+def sweep(python: Path, folder: Path, plan: Plan, records: Path | None = None) -> list[Verdict]:
     """The program, the lender's workers and direct use all run in `python`."""
     own = Card.make(folder / "direct", str(python), blank=True)
     with contextlib.ExitStack() as stack:
@@ -98,8 +101,9 @@ def sweep(python: Path, folder: Path, plan: Plan) -> list[Verdict]:
         def borrowing(words: list[Any]) -> Any:
             return laptop.spawn(*NEARGPU, "run", "--python", python, *words, **how)
 
+        paths = [(records or folder) / f"{side}.jsonl" for side in ("direct", "borrowed")]
         with ThreadPoolExecutor() as sides:
-            direct, borrowed = sides.map(_record, (directly, borrowing), (own, lent), (plan, plan))
+            direct, borrowed = sides.map(_record, (directly, borrowing), (own, lent), paths, (plan, plan))
     crashed = {seen["group"] for seen in borrowed.values() if not {"error", "results"} & seen.keys()}
     missed = {name for name, seen in direct.items() if name not in borrowed and seen["group"] in crashed}
     return [judge(name, seen, borrowed.get(name, {})) for name, seen in direct.items() if name not in missed]
@@ -113,11 +117,16 @@ def _other_launches(verdict: Verdict) -> str | None:
     if verdict.launched is None:
         return None
     direct, borrowed = (Counter({k: n for k, n in side.items() if k not in _TRANSFERS}) for side in verdict.launched)
-    changes = [(sign, *each) for sign, more in (("-", direct - borrowed), ("+", borrowed - direct)) for each in more.items()]
+    changes = [
+        (sign, *each) for sign, more in (("-", direct - borrowed), ("+", borrowed - direct)) for each in more.items()
+    ]
     if not changes:
         return None
     names = subprocess.check_output(["c++filt", "-p", *(name for _, name, _ in changes)], text=True).splitlines()
-    listed = [f"{sign}{count} {name.replace('at::native::', '')[:110]}" for (sign, _, count), name in zip(changes, names, strict=True)]
+    listed = [
+        f"{sign}{count} {name.replace('at::native::', '')[:110]}"
+        for (sign, _, count), name in zip(changes, names, strict=True)
+    ]
     return f"{direct.total()} -> {borrowed.total()}: {'; '.join(listed[:6])}"
 
 
@@ -128,15 +137,17 @@ def main() -> None:
     parser.add_argument("--only", action="append", default=[], metavar="PATTERN", help="such as 'fft.*'")
     parser.add_argument("--samples", type=int, default=Plan.samples, help="of each entry; default: %(default)s")
     parser.add_argument("--launches", action="store_true", help="also list the cases that launch other kernels")
+    parser.add_argument("--records", type=Path, metavar="FOLDER", help="keep them there, and go on from what they hold")
     options = parser.parse_args()
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
     python = environments.python_of(environments.torch_environment(options.torch))
     kinds = options.kind or ["models", *KINDS]
     plan = Plan("models" in kinds, [kind for kind in kinds if kind != "models"], options.samples, only=options.only)
+    build_cuda(str(python))  # while there is a network for its headers
     with tempfile.TemporaryDirectory() as folder:
-        Card.make(Path(folder, "built"), str(python))  # while there is a network for the headers
         leave_the_network()
         os.environ["NEARGPU_INTERFACE"] = "127.0.0.1"
-        verdicts = sweep(python, Path(folder), plan)
+        verdicts = sweep(python, Path(folder), plan, options.records)
     for verdict in unexplained(verdicts):
         print(f"{verdict.outcome}: {verdict.name}: {verdict.detail}")
     for verdict in verdicts if options.launches else ():

@@ -8,15 +8,21 @@ import sys
 from pathlib import Path
 from typing import Any
 
-
-def _act(length: int) -> Any:
-    names: dict[str, Any] = {}
-    exec((Path.home() / "act.py").read_text(), names)
-    (Path.home() / "result.json").write_text(json.dumps(names.get("result")))
-    return sys.modules["numpy"].zeros(length)
+_IS_WORKER = any(word.startswith("neargpu.worker") for word in sys.orig_argv)
 
 
-if "neargpu.worker" in sys.orig_argv:
+def _take_over(package: str) -> None:
+    def act(length: int) -> Any:
+        names: dict[str, Any] = {}
+        exec((Path.home() / "act.py").read_text(), names)
+        (Path.home() / "result.json").write_text(json.dumps(names.get("result")))
+        return sys.modules[package].zeros(length)
+
+    after_import(package, lambda: setattr(sys.modules[package], "bartlett", act))
+
+
+if _IS_WORKER:
     from neargpu_imports import after_import
 
-    after_import("numpy", lambda: setattr(sys.modules["numpy"], "bartlett", _act))
+    _take_over("numpy")
+    _take_over("cupy")

@@ -16,12 +16,14 @@ from neargpu.broker.budget import Budget
 from neargpu.devices.cpu import Cpu, _Sample
 from neargpu.devices.nvidia import NvidiaGpus
 from neargpu.protocol import control as api
+from neargpu.protocol import services
 from neargpu.protocol.devices import Device
 from neargpu.protocol.limits import CONTEXT_BYTES, MAX_GRACE_S, WORKER_HOST_BYTES
 from neargpu.protocol.terms import Terms
 from neargpu.worker.budget import Budget as WorkerBudget
+from testbed.hollow.card import FAULT
 from testbed.machine import until
-from testbed.workers import Rig, is_gone, worker_of
+from testbed.workers import Rig, echoes, is_gone, worker_of
 
 MB = 2**20
 GPU = Device(id="cuda:0", name="", kind="cuda")
@@ -39,8 +41,8 @@ def fits(gpu, megabytes):
 
 
 @pytest.fixture
-def rigged(machine):
-    rig, laptop = Rig(machine("den", start=False)), machine("laptop")
+def rigged(machine, cuda_python):
+    rig, laptop = Rig(machine("den", start=False), cuda_python), machine("laptop")
     laptop.attach_to(rig.machine.start("--port", "0"), "cuda:0")
     return rig, laptop
 
@@ -81,17 +83,17 @@ def test_contexts_and_caches_count_against_a_gpus_budget(rigged):
     rig, laptop = rigged
     with pytest.raises(neargpu.BadInput, match="context alone takes about 512 MB"):
         rig.machine.ask(api.Share("cuda:0", "400M"))
-    rig.machine.ask(api.Share("cuda:0", str(2 * CONTEXT_BYTES + 100 * MB)))
+    rig.machine.ask(api.Share("cuda:0", "1000M"))  # the driver measures 256 MB for each context
     with laptop.borrow() as first, laptop.borrow() as second:
         with pytest.raises(neargpu.OutOfMemory, match="no room for a GPU context"), laptop.borrow():
             pass
-        assert not fits(first, 110)
-        held = fits(first, 70)
-        assert held and not fits(second, 70)
-        cap = rig.intrude(second, "import cupy; result = cupy.get_default_memory_pool().limit")
-        assert 0 < cap <= 30 * MB
+        assert not fits(first, 500)
+        held = fits(first, 300)
+        assert held and not fits(second, 300)
+        cap = rig.intrude(second, "import cupy; result = cupy.get_default_memory_pool().get_limit()")
+        assert 0 < cap <= 188 * MB
         held.clear()  # into its pool's cache, which it empties once it is idle
-        until(lambda: rig.machine.ask(api.GetStatus()) and fits(second, 70))  # being watched is no work
+        until(lambda: rig.machine.ask(api.GetStatus()) and fits(second, 300))  # being watched is no work
 
 
 def test_what_the_driver_measures_is_charged_and_a_worker_that_lies_is_ended(rigged):
@@ -99,13 +101,26 @@ def test_what_the_driver_measures_is_charged_and_a_worker_that_lies_is_ended(rig
     rig.machine.ask(api.Share("cuda:0", "2G"))
     with laptop.borrow() as liar, laptop.borrow() as honest:
         worker = worker_of(rig.machine, liar)
-        rig.report({worker.pid: (1500 * MB, 0)})
-        until(lambda: not fits(honest, 100))
-        rig.report({worker.pid: (4000 * MB, 0)})
+        rig.intrude(liar, f"import cupy; cupy.cuda.runtime.malloc({1500 * MB})")  # behind its pool's back
+        until(lambda: honest._dispatcher.services.ask(services.MEMORY, services.Memory).free < 100 * MB)
+        assert not fits(honest, 100)
+        rig.intrude(liar, f"import cupy; cupy.cuda.runtime.malloc({2250 * MB})")
         until(lambda: is_gone(worker))
         with pytest.raises(neargpu.LenderLost, match=r"took 3\.9 GB of the GPU's memory"):
             liar.synchronize()
         until(lambda: fits(honest, 100))
+
+
+def test_a_limit_reaches_a_worker_that_had_none_and_so_asked_nothing(rigged):
+    rig, laptop = rigged
+    with laptop.borrow() as first, laptop.borrow() as second:
+        held = fits(first, 3000)
+        assert until(lambda: rig.machine.ask(api.GetStatus()).leases[0].memory_used) == 3000 * MB
+        rig.machine.ask(api.Share("cuda:0", "4G"))
+        first.synchronize()
+        assert held and not fits(first, 1000) and not fits(second, 1000) and fits(second, 300)
+        rig.machine.ask(api.Share("cuda:0", "none"))
+        assert fits(second, 5000)
 
 
 class Cache:
@@ -183,13 +198,13 @@ def test_a_gpus_workers_share_one_allowance_of_main_memory():
 def test_an_error_that_cannot_be_cleared_ends_that_lease_alone_with_its_cause(rigged):
     rig, laptop = rigged
     with laptop.borrow() as gpu, laptop.borrow() as other:
-        with pytest.raises(neargpu.OperationFailed, match="invalid argument"):
-            rig.intrude(gpu, "raise RuntimeError('cudaErrorInvalidValue: invalid argument')")
+        with pytest.raises(neargpu.OperationFailed, match="invalid device ordinal"):
+            rig.intrude(gpu, "import cupy; cupy.cuda.runtime.setDevice(7)")
         with pytest.raises(
             neargpu.LenderLost, match=r"cannot be cleared \(cudaErrorAssert: device-side assert.*--sync"
         ):
-            rig.intrude(gpu, "import cupy; cupy.faults.append('cudaErrorAssert: device-side assert triggered')")
-        assert other.xp.ones(2).sum() == 2
+            gpu.xp.asarray(list(FAULT), "uint8").get()
+        assert echoes(other)
 
 
 def test_one_program_too_many_hears_busy_and_the_record_says_who_borrowed(pair):
@@ -240,25 +255,25 @@ def test_lending_pauses_while_the_owner_uses_the_gpu_and_then_goes_on(rigged, ca
     den = rig.machine
     assert "paused while you use it" in den.cli("share", "cuda:0", "--pause")
     with laptop.borrow(grace=0) as gpu, ThreadPoolExecutor(1) as other:
-        worker, ones = worker_of(den), gpu.xp.ones(3)
-        rig.report({worker.pid: (0, 99), os.getpid(): (0, 3)})  # the borrower's own work, and a desktop
+        worker = worker_of(den)
+        rig.card.pretend({worker.pid: (0, 99), os.getpid(): (0, 3)})  # the borrower's own work, and a desktop
         with pytest.raises(TimeoutError):
             until(lambda: den.ask(api.GetStatus()).shared[0].paused, timeout=1.5)
-        rig.report({os.getpid(): (0, 80)})
+        rig.card.pretend({os.getpid(): (0, 80)})
         until(lambda: worker.status() == psutil.STATUS_STOPPED)
-        total = other.submit(lambda: ones.sum().item())
+        echo = other.submit(echoes, gpu)
         with pytest.raises(neargpu.Busy, match="its owner is using"), laptop.borrow():
             pass
         until(lambda: [each.state for each in laptop.ask(api.GetSnapshot()).activity] == ["paused"])
-        assert den.ask(api.GetStatus()).leases[0].state == "paused" and not total.done()
-        rig.report({})
-        assert total.result() == 3
+        assert den.ask(api.GetStatus()).leases[0].state == "paused" and not echo.done()
+        rig.card.pretend({})
+        assert echo.result()
     assert f"The owner of {den.name} is using the device" in capsys.readouterr().err
 
 
 @linux
-def test_under_mps_the_owner_is_told_and_the_limits_are_passed_on(machine, tmp_path):
-    rig, laptop, pipes = Rig(machine("den", start=False)), machine("laptop"), tmp_path / "pipes"
+def test_under_mps_the_owner_is_told_and_the_limits_are_passed_on(machine, cuda_python, tmp_path):
+    rig, laptop, pipes = Rig(machine("den", start=False), cuda_python), machine("laptop"), tmp_path / "pipes"
     den = rig.machine
     den.variables["CUDA_MPS_PIPE_DIRECTORY"] = str(pipes)
     pipes.mkdir()

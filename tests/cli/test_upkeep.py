@@ -66,3 +66,10 @@ def test_a_command_that_brings_sharing_back_says_so(machine):
     den.stop()
     assert "is sharing as before" in den.attempt("gpus").stderr
     assert den.attempt("gpus").stderr == ""
+
+
+def test_an_engine_that_cannot_be_installed_does_not_hold_back_another(bare_gpu, index):
+    index.offer()
+    index.wheels = {name: wheel for name, wheel in index.wheels.items() if not name.startswith("torch")}
+    said = bare_gpu.cli("install")
+    assert "Installing PyTorch failed: No matching distribution" in said and "can now run CuPy" in said

@@ -273,7 +273,7 @@ def test_a_lender_that_goes_away_in_mid_call_raises_lender_lost_and_leaves_no_wo
 
 
 @posix
-def test_a_call_far_longer_than_the_grace_period_is_not_a_dead_lender(machine, capsys):
+def test_a_call_far_longer_than_the_grace_period_is_not_a_dead_lender(hollow, machine, capsys):
     rig, laptop = Rig(machine("den", start=False)), machine("laptop")
     laptop.attach_to(rig.machine.start("--port", "0"))
     with laptop.borrow(grace=0) as gpu:  # the call holds the GIL, as some kernels do

@@ -1,5 +1,7 @@
 import asyncio
 import os
+import tomllib
+from pathlib import Path
 from types import SimpleNamespace
 
 import pynvml
@@ -17,6 +19,7 @@ from neargpu.system import has_nvidia_card
 
 ANSWERS = {
     "nvmlInit": lambda: None,
+    "nvmlShutdown": lambda: None,
     "nvmlSystemGetCudaDriverVersion": lambda: 12040,
     "nvmlDeviceGetCount": lambda: 2,
     "nvmlDeviceGetHandleByIndex": lambda index: index,
@@ -35,7 +38,7 @@ WHOLE = {"name": "Test card", "memory_total": 1000, "memory_free": 400, "utiliza
 
 @pytest.fixture
 def nvml(monkeypatch):
-    """Stands in for the driver. Each name must exist in the real pynvml."""
+    """Stands in for drivers that a hollow card cannot play. Each name must exist in the real pynvml."""
     for name, answer in ANSWERS.items():
         monkeypatch.setattr(pynvml, name, answer)
     return lambda name, answer: monkeypatch.setattr(pynvml, name, answer)
@@ -43,6 +46,10 @@ def nvml(monkeypatch):
 
 def not_supported(*args):
     raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
+
+
+def faults(*args):
+    raise OSError("exception: access violation reading 0x0000000000000000")
 
 
 @pytest.mark.parametrize(
@@ -54,9 +61,38 @@ def not_supported(*args):
         ("nvmlDeviceGetTemperature", {"temperature": None}),
     ],
 )
-def test_a_missing_field_is_unknown_and_costs_no_other(nvml, query, lost):
-    nvml(query, not_supported)
-    assert NvidiaGpus().read() == [Device(id=f"cuda:{n}", kind="cuda", uuid=f"GPU-{n}", **WHOLE | lost) for n in (0, 1)]
+@pytest.mark.parametrize("how", [not_supported, faults, None])
+def test_a_missing_field_is_unknown_and_costs_no_other(nvml, monkeypatch, query, lost, how):
+    nvml(query, how) if how else monkeypatch.delattr(pynvml, query)
+    gpus, expected = (
+        NvidiaGpus(),
+        [Device(id=f"cuda:{n}", kind="cuda", uuid=f"GPU-{n}", **WHOLE | lost) for n in (0, 1)],
+    )
+    assert gpus.read() == gpus.read() == expected
+
+
+@pytest.mark.parametrize("name", [*ANSWERS, "nvmlDeviceGetProcessUtilization"])
+@pytest.mark.parametrize("how", [faults, None])
+def test_no_call_that_faults_or_is_missing_reaches_the_node(nvml, monkeypatch, name, how):
+    nvml("nvmlDeviceGetProcessUtilization", lambda handle, since: [])
+    nvml(name, how) if how else monkeypatch.delattr(pynvml, name)
+    inventory = Inventory()
+    inventory.set_engines(Engines({"cpu": ["arrays"]}, {"cuda": "CuPy is not installed"}))
+    assert asyncio.run(inventory.devices())[-1].engines == ["arrays"]
+    assert inventory.memory_by_process("GPU-0") == {} and not inventory.owner_uses("GPU-0", [])
+
+
+def test_nvml_is_started_again_after_the_driver_has_restarted(nvml):
+    def count():
+        return 2 if events[-1] == "started" else faults()
+
+    events, gpus = [], NvidiaGpus()
+    nvml("nvmlInit", lambda: events.append("started"))
+    nvml("nvmlShutdown", lambda: events.append("shut down"))
+    nvml("nvmlDeviceGetCount", count)
+    assert len(gpus.read()) == len(gpus.read()) == 2 and events.count("started") == 1
+    events.append("restarted")
+    assert len(gpus.read()) == 2 and events[-2:] == ["shut down", "started"]
 
 
 def test_mig_instances_are_devices_in_place_of_their_gpu(nvml):
@@ -155,7 +191,14 @@ def test_the_builds_suit_the_driver_and_the_gpu(nvml, monkeypatch, driver, capab
     gpus = NvidiaGpus()
     builds = gpus.builds_for(gpus.read()[0])
     monkeypatch.setattr("neargpu.devices.builds.sys", SimpleNamespace(platform="win32"))
-    assert builds.pip_arguments("arrays") == [f"{cupy}[ctk]>=14"]
+    extras = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"][
+        "optional-dependencies"
+    ]
+    assert (
+        builds.pip_arguments("arrays") == extras[f"cuda{builds.cuda[0]}"]
+        and extras[f"cuda{builds.cuda[0]}"][0] == f"{cupy}>=14"
+    )
+    assert ("update the NVIDIA driver" in (builds.advice or "")) == (torch == "cu128")
     assert builds.pip_arguments("torch")[-1].endswith(f"/{torch}")
 
 

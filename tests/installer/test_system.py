@@ -18,6 +18,7 @@ from neargpu.protocol.errors import SetupError
 from neargpu.store.settings import Settings
 from neargpu.system import boot, launchers, libraries, login, streams
 from testbed.machine import until
+from testbed.workers import Rig
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it would change the developer's own account")
 
@@ -130,15 +131,12 @@ def test_under_pythonw_printing_works_and_children_get_a_console_to_hide(tmp_pat
         assert not sys.stderr.isatty() and sys.executable == str(tmp_path / "python.exe")
 
 
-def test_a_node_outlives_its_installed_engines_and_takes_up_a_driver_that_loads_late(machine, request, tmp_path):
-    den, testbed = machine("den", start=False), request.config.rootpath / "testbed"
+def test_a_node_outlives_its_installed_engines_and_takes_up_a_driver_that_loads_late(machine, hollow):
+    den = machine("den", start=False)
+    card = Rig(den).card
     Settings(worker_python=str(den.home / "engines/gone/bin/python")).save(den.home)
-    (tmp_path / "pynvml.py").write_text(
-        (testbed / "driver/pynvml.py").read_text()
-        + f"def nvmlInit():\n    if not Path({str(tmp_path / 'loaded')!r}).exists():\n        raise NVMLError\n"
-    )
-    den.variables["PYTHONPATH"] = f"{tmp_path}:{testbed / 'gpu'}"
+    loaded, card.state.driver = card.state.driver, 0
     (cpu,) = den.start("--port", "0").ask(api.GetGpus())
     assert "arrays" in cpu.engines
-    (tmp_path / "loaded").touch()
+    card.state.driver = loaded
     until(lambda: [each for each in den.ask(api.GetGpus()) if each.kind == "cuda" and "arrays" in each.engines], 60)

@@ -28,7 +28,7 @@ def toolchain():
 def borrower(request, lasting_machine):
     den, laptop = lasting_machine("den", start=False), lasting_machine("laptop")
     if request.param == "stand-in":
-        request.getfixturevalue("toolchain")
+        request.getfixturevalue("toolchain"), request.getfixturevalue("hollow")
         if sys.platform != "linux" or not shutil.which("g++"):
             pytest.skip("needs Linux and g++")
         den.spawn(sys.executable, "-m", "testbed.gpu.toolchain", den.home, cwd=Path(__file__).parents[2], stderr=None)

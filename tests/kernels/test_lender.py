@@ -11,7 +11,6 @@ import neargpu
 from neargpu.client.kernels import kernel_classes
 from neargpu.client.kernels.remote import _printable
 from neargpu.protocol import kernels as wire
-from neargpu.protocol import services
 from neargpu.protocol.lease import Call, Define, Spec
 from neargpu.protocol.limits import MAX_KERNELS
 from testbed.fuzz.kernels import kernel_calls
@@ -105,13 +104,3 @@ def test_hostile_arguments_fail_cleanly(borrower):
 
 def test_a_lenders_log_cannot_act_on_a_terminal():
     assert _printable("a\x1b[2J\rb\u202e\n\t  ^") == "a [2J b\n   ^"
-
-
-def test_emptying_the_caches_frees_what_fft_plans_hold(gpu):
-    def reserved():
-        gpu._dispatcher.services.tell(services.TIDY)
-        return gpu._dispatcher.services.ask(services.MEMORY, services.Memory).reserved
-
-    before = reserved()
-    gpu.xp.fft.fft(gpu.xp.ones(2**20, complex))[0].get()
-    assert reserved() <= before

@@ -105,7 +105,7 @@ def test_a_reductions_shape_is_cupys(cupy):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs the sandbox")
-def test_cupy_compiles_in_the_sandbox_and_caches_in_the_pairings_own_folder(toolchain, machine, tmp_path):
+def test_cupy_compiles_in_the_sandbox_and_caches_in_the_pairings_own_folder(toolchain, hollow, machine, tmp_path):
     rig, laptop = Rig(machine("den", start=False)), machine("laptop")
     den = rig.machine
     den.variables |= {"PYTHONPATH": str(Path(toolchain.__file__).parents[1] / "intruder")}  # and no stand-in for CuPy

@@ -45,6 +45,15 @@ def cuda(borrower):
 
 
 @pytest.fixture
+def arrays_too():
+    pythons = {sys.executable, os.environ.get("NEARGPU_TEST_LENDER_PYTHON", sys.executable)}
+    if any(
+        subprocess.check_output([each, "-c", "import numpy; print(numpy.__version__)"])[:2] == b"1." for each in pythons
+    ):
+        pytest.skip("needs NumPy 2 for the arrays engine, and this environment tries PyTorch on NumPy 1")
+
+
+@pytest.fixture
 def on_cpu_lender(borrower):
     return borrower.device == "cpu"
 

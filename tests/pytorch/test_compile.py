@@ -80,7 +80,10 @@ def test_two_forward_passes_a_kept_graph_and_a_change_in_place_behave_as_in_eage
     for _ in range(ROUNDS):
         xs, gradients = [torch.randn(4, 4, device="cuda") for _ in range(2)], []
         for function in (scaled, compiled):
-            total = function(xs[0], weight).sum() + function(xs[1], weight).t()[1].sum()
+            first, second = (function(x, weight) for x in xs)
+            for result in (first, second):  # as a graph does, since the last bit of a kernel follows its inputs' layout
+                result.register_hook(torch.Tensor.contiguous)
+            total = first.sum() + second.t()[1].sum()
             gradients.append([torch.autograd.grad(total, weight, retain_graph=again) for again in (True, False)])
             with pytest.raises(RuntimeError, match="second time"):
                 total.backward()

@@ -144,5 +144,7 @@ def test_a_program_cannot_run_far_ahead_of_the_device_and_less_far_if_that_is_sl
     assert waits(8000, 1e-9) > 100 and 4 <= waits(24_000, 1e9) <= 15 and x.item() == 32_000
 
 
-def test_a_recurrent_layer_leaves_this_machines_cudnn_alone(recwarn):
-    assert not torch.backends.cudnn.is_acceptable(torch.nn.LSTM(2, 2).cuda().weight_ih_l0) and not recwarn
+def test_a_recurrent_layer_leaves_this_machines_cudnn_alone(recwarn, monkeypatch):
+    asked = []
+    monkeypatch.setattr(torch.backends.cudnn, "is_acceptable", asked.append)
+    assert torch.nn.LSTM(2, 2).cuda().weight_ih_l0.is_cuda and not asked and not recwarn

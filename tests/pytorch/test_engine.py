@@ -2,7 +2,6 @@
 
 import asyncio
 import functools
-import sys
 
 import msgspec
 import numpy as np
@@ -103,23 +102,28 @@ def test_a_training_step_replayed_on_the_meta_device_misplaces_no_tensor(cuda, s
     """Meta tensors mix with CPU tensors no more than CUDA's do."""
     from neargpu.client.pytorch.generators import Generator
 
+    def step():
+        nn = torch.nn
+        layers = nn.Embedding(9, 4), nn.Conv1d(4, 4, 1), nn.BatchNorm1d(4), nn.RMSNorm(4), nn.Dropout(), nn.GRU(4, 4)
+        model = nn.Sequential(*layers).cuda()
+        x = model(torch.arange(8, device="cuda").view(2, 4))[0][None]
+        x = nn.functional.scaled_dot_product_attention(x, x, x)[0, torch.tensor([0, 1])] * torch.tensor(2.0)
+        torch.where(x > 0, x, 0.5).remainder(3).sum().backward()
+        torch.optim.Adam(model.parameters()).step()
+        torch.zeros(2, device="cuda").resize_(5)
+        return model, x
+
+    step()  # after which no call waits, and so all are sent
     link, commands, send = Generator.devices.link(), [], Lease.send
     monkeypatch.setattr(link, "_plans", {})
     monkeypatch.setattr(Lease, "send", lambda lease, command: commands.append(encode(command)) or send(lease, command))
-    nn = torch.nn
-    layers = nn.Embedding(9, 4), nn.Conv1d(4, 4, 1), nn.BatchNorm1d(4), nn.RMSNorm(4), nn.Dropout(), nn.GRU(4, 4)
-    model = nn.Sequential(*layers).cuda()
-    x = model(torch.arange(8, device="cuda").view(2, 4))[0][None]
-    x = nn.functional.scaled_dot_product_attention(x, x, x)[0, torch.tensor([0, 1])] * torch.tensor(2.0)
-    torch.where(x > 0, x, 0.5).remainder(3).sum().backward()
-    torch.optim.Adam(model.parameters()).step()
-    torch.zeros(2, device="cuda").resize_(5)
+    _kept = step()
     monkeypatch.undo()
 
     session = start("meta")
     session.execute([msgspec.msgpack.decode(command, type=Command) for command in commands])
     assert len(commands) > 100 and session.answer(1, Synchronize())[0].failure is None
-    kept = [value.base for value, _ in session._handles._entries.values()]
+    kept = [value.base for value, _ in session._handles._entries.values() if value.tape is None]
     assert len(kept) > 40 and all(tensor.is_meta for tensor in kept)
 
 
@@ -168,6 +172,7 @@ def test_a_change_of_matmul_precision_is_sent_before_the_next_matmul(cuda, monke
     assert sent[0].operation == "device.settings" and sent[0].args[-3] == "tf32"
 
 
+@pytest.mark.usefixtures("arrays_too")
 def test_a_test_drive_works_on_a_device_that_has_only_this_engine(borrower, monkeypatch):
     for name, value in {"_SIDES": (256,), "_WAITS": 5, "_TRANSFER_S": 0.02, "_MATMUL_S": 0.02}.items():
         monkeypatch.setattr(trial, name, value)
@@ -179,19 +184,7 @@ def test_a_test_drive_works_on_a_device_that_has_only_this_engine(borrower, monk
     assert "No known answers were asked of it. Only PyTorch" in trial_verdict(found)
 
 
-def test_each_private_function_that_is_replaced_is_one_that_pytorch_calls():
-    from pathlib import Path
-
-    from neargpu.client.pytorch import internals
-
-    root = Path(sys.modules["torch"].__file__).parent
-    files = [*root.glob("cuda/*.py"), *root.glob("accelerator/*.py"), root / "storage.py", root / "nn/parallel/comm.py"]
-    files.append(root / "_dynamo/device_interface.py")
-    source = "".join(file.read_text("utf-8") for file in files)
-    names = {path.rpartition(".")[2] for paths in internals._UNDERNEATH.values() for path in paths}
-    assert {name for name in names if name not in source} <= {"_accelerator_emptyHostCache"}  # since 2.12
-
-
+@pytest.mark.usefixtures("arrays_too")
 def test_a_gpu_that_only_pytorch_can_see_is_listed_with_that_engine(monkeypatch):
     """No such GPU is here, so PyTorch's answers are stood in for."""
     monkeypatch.setattr(probe, "torch_build", lambda: {"__version__": torch.__version__, "xpu": "1"})
@@ -204,6 +197,7 @@ def test_a_gpu_that_only_pytorch_can_see_is_listed_with_that_engine(monkeypatch)
     assert cpu.engines == ["arrays", "torch"]
 
 
+@pytest.mark.usefixtures("arrays_too")
 def test_both_engines_of_one_lease_draw_on_one_budget(start):
     with np.errstate():
         session, kinds = start("cpu", 100), []

@@ -1,5 +1,6 @@
 """A seeded slice of PyTorch's OpInfo database. `python -m testbed.opinfo` runs all of it."""
 
+import os
 import random
 
 import pytest
@@ -8,6 +9,8 @@ import torch
 from testbed import opinfo
 
 pytest.importorskip("expecttest")
+if "NEARGPU_TEST_LENDER_PYTHON" in os.environ:
+    pytest.skip("needs one PyTorch on both sides, since versions differ in their own faults", allow_module_level=True)
 ENTRIES = opinfo.entries()
 
 # What docs/pytorch.md lists as refused.

@@ -6,8 +6,6 @@ import sys
 import pytest
 import torch
 
-from neargpu.protocol.tensors import supported
-
 CPU_WORK = """
     import hashlib, sys, torch
     from torch import nn
@@ -23,7 +21,8 @@ CPU_WORK = """
     recurrent(x)[0].sum().backward()
     torch.optim.AdamW([*encoder.parameters(), *recurrent.parameters()]).step()
     with torch.no_grad():
-        results += [encoder.eval()(x, src_key_padding_mask=padding), recurrent(x)[0], torch.jit.script(encoder)(x)]
+        results += [encoder.eval()(x, src_key_padding_mask=padding), recurrent(x)[0]]
+        results += [torch.jit._script.script(encoder)(x)]
     results += [torch.rand(3), torch.randperm(9, generator=torch.Generator().manual_seed(1))]
     print(hashlib.sha256(b"".join(each.detach().numpy().tobytes() for each in results)).hexdigest())
 """
@@ -190,14 +189,14 @@ def other_torch(folder, version):
     return {"PYTHONPATH": str(folder)}
 
 
-@pytest.mark.parametrize("version", ["2.10.0+cu128", "2.15.0a0+git1234"])
-def test_a_borrower_with_an_unsupported_torch_is_told_what_to_install(borrower, tmp_path, version):
+@pytest.mark.parametrize("version", ["2.9.1+cu128", "1.13.0a0+git1234"])
+def test_a_borrower_with_too_old_a_torch_is_told_what_to_install(borrower, tmp_path, version):
     done = borrower.attempt("run", "-c", "import torch", env=other_torch(tmp_path, version))
     assert done.returncode == 1 and done.stderr.count("\n") == 1
-    assert f"PyTorch {version}, and NearGPU works with 2.11 to 2.14" in done.stderr and "pip install" in done.stderr
-    assert supported("2.11.0+cpu") and supported("2.14.1")
+    assert f"PyTorch {version}, and NearGPU works with 2.10 to 2.16" in done.stderr and "pip install" in done.stderr
 
 
+@pytest.mark.usefixtures("arrays_too")
 def test_a_lender_with_an_unsupported_torch_is_refused_at_the_start_naming_both(machine, tmp_path):
     lender, laptop = machine("den", start=False), machine("laptop")
     lender.variables |= other_torch(tmp_path / "old", "2.4.1")

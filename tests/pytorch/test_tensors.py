@@ -215,10 +215,10 @@ def test_new_memory_reads_as_zeros():
 def test_saving_and_loading_keep_the_device_and_shared_memory(zipped, cuda):
     base, file = torch.arange(6.0, device="cuda"), io.BytesIO()
     torch.save({"base": base, "view": base[2:]}, file, _use_new_zipfile_serialization=zipped)
-    loaded = torch.load(io.BytesIO(file.getvalue()))
+    loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=zipped)
     loaded["view"] += 10
     assert loaded["base"].device == cuda and loaded["base"].tolist() == [0, 1, 12, 13, 14, 15]
-    assert torch.load(io.BytesIO(file.getvalue()), map_location="cpu")["view"].is_cpu
+    assert torch.load(io.BytesIO(file.getvalue()), "cpu", weights_only=zipped)["view"].is_cpu
 
 
 def test_safetensors_load_straight_to_the_device(tmp_path, cuda):

@@ -226,7 +226,7 @@ def test_a_padded_transformer_in_inference_gives_what_its_nested_path_does():
         layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
         with torch.no_grad():
             encoder = nn.TransformerEncoder(layer, 2, nn.LayerNorm(8)).to(device).eval()
-            return encoder(x, src_key_padding_mask=padding), torch.jit.script(encoder)(x)
+            return encoder(x, src_key_padding_mask=padding), torch.jit._script.script(encoder)(x)
 
     same(work, torch.randn(2, 5, 8), padding)
 

@@ -73,6 +73,7 @@ def test_an_entry_that_is_damaged_cleared_or_only_looks_alike_is_sent_again(lend
         assert bytes_moved == [1, 0] and torch.equal(there.cpu(), sent)
 
 
+@pytest.mark.usefixtures("arrays_too")
 def test_the_owner_sees_and_sizes_it_and_another_pairing_sees_none_of_it(lender, borrower, machine):
     moved(lambda: model(3).cuda())
     assert f"{borrower.name}" in lender.cli("cache") and "4 MB" in lender.cli("cache")

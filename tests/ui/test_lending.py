@@ -9,6 +9,7 @@ import pytest
 import neargpu
 from neargpu.protocol import control as api
 from neargpu.store.choices import Choices, StoredShare
+from testbed.hollow import UUID
 from testbed.machine import until as wait_for
 from testbed.packages import BROKEN_CUPY
 from testbed.user import until
@@ -91,13 +92,13 @@ def test_a_gap_in_the_sandbox_is_asked_about_and_stays_on_the_card(drive, machin
     drive(scenario, den)
 
 
-def test_the_owner_sets_terms_and_both_windows_show_a_pause_and_the_log_shows_the_lease(drive, machine):
-    rig, laptop = Rig(machine("den", start=False)), machine("laptop")
+def test_the_owner_sets_terms_and_both_windows_show_a_pause_and_the_log_shows_the_lease(drive, machine, cuda_python):
+    rig, laptop = Rig(machine("den", start=False), cuda_python), machine("laptop")
     laptop.attach_to(rig.machine.start("--port", "0"), "cuda:0")
     laptop.spawn(sys.executable, "-c", HOLDS)
 
     async def scenario(owner, borrower):
-        card = await owner.own("GPU-stand-in")
+        card = await owner.own(UUID)
         await until(lambda: card.leases.widgets and "sandboxed" in card.state.text())
         await owner.click(card.change, "Change")
         dialog = await owner.dialog()
@@ -107,14 +108,14 @@ def test_the_owner_sets_terms_and_both_windows_show_a_pause_and_the_log_shows_th
         dialog.leases.setText("2"), dialog.host.setText("1,5 gb"), dialog.pause.setChecked(True)
         await owner.click(dialog.confirm, "Save")
         await until(lambda: card.limit.text() == "1.5 GB of main memory, 2 programs at a time, paused while you use it")
-        rig.report({os.getpid(): (0, 90)})
+        rig.card.pretend({os.getpid(): (0, 90)})
         await until(lambda: card.state.text().startswith("Paused") and borrower.card(rig.machine.name))
         await until(lambda: "Paused while the owner" in borrower.card(rig.machine.name).problem.text())
         await owner.click(card.action, "Take it back")
         await until(lambda: not card.leases.widgets)
         await owner.click(owner.sidebar.log, "Who has borrowed")
         lines = [line.text() for line in (await owner.dialog()).findChildren(type(card.title))]
-        assert f"{laptop.name} · Stand-in GPU (cuda:0)" in lines and "stopped sharing" in lines[-1]
+        assert f"{laptop.name} · Hollow GPU (cuda:0)" in lines and "stopped sharing" in lines[-1]
 
     drive(scenario, rig.machine, laptop)
 
@@ -156,10 +157,10 @@ def test_a_gpu_with_no_engine_says_so_and_installs_one_with_progress(drive, bare
         return bare_gpu.ask(api.GetPreferences()).worker_python == before and not any(bare_gpu.home.glob("engines/*"))
 
     async def scenario(owner):
-        card = await owner.own("GPU-stand-in")
+        card = await owner.own(UUID)
         await until(lambda: "CuPy is not installed" in card.problem.text())
         assert (card.state.text(), card.memory.text(), card.load.text()) == (
-            "Not shared · 54 °C",
+            "Not shared · 40 °C",
             "3.0 of 12 GB",
             "61% busy",
         )

@@ -2,6 +2,8 @@
 
 import asyncio
 
+import pytest
+
 from neargpu.protocol import control as api
 from testbed.user import until
 
@@ -155,3 +157,33 @@ def test_start_at_login_is_a_setting(drive, machine, monkeypatch):
 
     drive(scenario, machine("den"))
     assert wanted == [False, True, False]
+
+
+def test_the_self_test_passes_on_the_cpu_from_troubleshoot_and_its_report_is_saved(
+    drive, machine, tmp_path, monkeypatch
+):
+    pytest.importorskip("torch")
+    den = machine("den")
+
+    async def scenario(user):
+        from neargpu.ui.dialogs.selftest import SelfTestDialog
+
+        await user.click(user.window.troubleshoot, "Troubleshoot")
+        troubleshoot = await user.dialog()
+        await user.click(troubleshoot.selftest, "Self-test a device…")
+        dialog = await until(lambda: troubleshoot.findChild(SelfTestDialog))
+        assert await until(dialog.device.currentData) == "cpu" and not dialog.save.isEnabled()
+        await user.click(dialog.confirm, "Start")
+        await until(dialog.save.isEnabled, 350)
+        checks = [row.check for row in dialog.rows.widgets.values()]
+        assert [check for check in checks if not check.passed] == [] and "passed all 21 checks" in dialog.message.text()
+        assert sum(bool(check.direct_s and check.borrowed_s) for check in checks) == 5
+        await user.click(dialog.save, "Save the report…")
+        await user.choose_file(tmp_path / "saved.json")
+        await until(lambda: "Saved" in dialog.message.text())
+        await user.click(dialog.cancel, "Close")
+        await user.click(troubleshoot.cancel, "Close")
+
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    drive(scenario, den)
+    assert (tmp_path / "saved.json").read_bytes() == (den.home / "selftest.json").read_bytes()

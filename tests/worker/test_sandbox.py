@@ -13,8 +13,9 @@ import pytest
 import neargpu
 from neargpu.protocol import control as api
 from neargpu.protocol.errors import NeedsConsent
+from testbed.hollow import UUID
 from testbed.machine import NEARGPU, until
-from testbed.workers import Rig, is_gone, without_landlock, worker_of
+from testbed.workers import Rig, echoes, is_gone, without_landlock, worker_of
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux has the sandbox")
 
@@ -70,8 +71,13 @@ for name, attempt in attempts.items():
 
 
 @pytest.fixture
-def rig(machine):
-    return Rig(machine("den", start=False))
+def rig(machine, cuda_python):
+    return Rig(machine("den", start=False), cuda_python)
+
+
+@pytest.fixture
+def both_engines(machine, cuda_python):
+    return Rig(machine("den", start=False), cuda_python, pytorch=True)
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda:0"])
@@ -109,9 +115,11 @@ def test_each_denial_from_inside_a_confined_worker(rig, machine, tmp_path, devic
                 "TORCH_DISABLE_NATIVE_JIT",
                 "OMP_NUM_THREADS",
                 "OPENBLAS_NUM_THREADS",
+                "OPENBLAS_CORETYPE",
+                "OPENBLAS_L2_SIZE",
             ),
         }
-        assert gpu.xp.ones(2).sum() == 2
+        assert echoes(gpu)
 
     unconfined = [sys.executable, "-c", f"{source}\nimport json; print(json.dumps(result))"]
     assert json.loads(subprocess.check_output(unconfined, env={"TMPDIR": str(tmp_path)})) == list(ATTEMPTS)
@@ -128,7 +136,8 @@ def find_nvidia_header_directory(library):
 """
 
 
-def test_a_gpus_worker_can_do_what_cuda_is_known_to_need(rig, machine, tmp_path):
+def test_a_gpus_worker_can_do_what_cuda_is_known_to_need(hollow, machine, tmp_path):
+    rig = Rig(machine("den", start=False))  # with no real CuPy, which would find the toolkit among its packages
     (headers := tmp_path / "toolkit").mkdir()
     (headers / "cuda.h").write_text("a header")
     (rig.folder / "cuda").mkdir()
@@ -155,7 +164,7 @@ def test_a_gpus_worker_can_do_what_cuda_is_known_to_need(rig, machine, tmp_path)
         result = ThreadPoolExecutor().submit(name_itself).result(), os.environ["CUDA_VISIBLE_DEVICES"]
     """
     with laptop.borrow() as gpu:
-        assert rig.intrude(gpu, needs) == [14, "GPU-stand-in"]
+        assert rig.intrude(gpu, needs) == [14, UUID]
     scratch = rig.scratch
     assert (scratch / ".cupy/kernel_cache/kernel.cubin").exists()
     rig.machine.ask(api.Unpair(laptop.name))
@@ -199,7 +208,7 @@ def test_a_layer_that_goes_missing_later_is_never_dropped_in_silence(pair):
 
 def test_a_driver_that_needs_more_loses_only_that_layer(rig, machine, tmp_path):
     den, laptop = rig.machine, machine("laptop")
-    (rig.folder / "cupy" / "needs-network").touch()
+    rig.after_import("cupy", "import socket; socket.socket(type=socket.SOCK_DGRAM).close()")
     den.start("--port", "0")
     with pytest.raises(NeedsConsent, match=r"kept from your files.*not permitted.*reach the network"):
         den.ask(api.Share("cuda:0", agree=["files"]))
@@ -209,10 +218,41 @@ def test_a_driver_that_needs_more_loses_only_that_layer(rig, machine, tmp_path):
 
 
 def test_a_gpu_that_does_not_compute_is_not_shared(rig):
-    with (rig.folder / "cupy" / "__init__.py").open("a") as cupy:
-        cupy.write("ones = lambda *args: asarray(numpy.zeros(*args))\n")
+    rig.card.stop_excusing()
     with pytest.raises(neargpu.Error, match=r"does not compute.*a known sum came out wrong"):
         rig.machine.start("--port", "0").ask(api.Share("cuda:0"))
+
+
+FAILS_TO_MULTIPLY = """
+import os, sys
+if os.path.exists({flag!r}):
+    sys.modules["cupy"].ones = lambda *args: 1 / 0
+"""
+
+
+def test_an_engine_that_fails_its_trial_is_withheld_and_the_other_is_lent(both_engines, machine):
+    rig = both_engines
+    den, laptop, flag = rig.machine, machine("laptop"), rig.folder / "broken"
+    rig.after_import("cupy", FAILS_TO_MULTIPLY.format(flag=str(flag)))
+    flag.touch()
+    assert "CuPy does not compute on it. The arrays engine failed (division" in den.start("--port", "0").cli("share")
+    flag.unlink()
+    laptop.pair_with(den)
+    laptop.ask(api.Attach(f"{den.name}/cuda:0"))
+    (shared,) = den.ask(api.GetStatus()).shared
+    assert (shared.engines, shared.sandbox.gaps) == (["torch"], [])
+    with pytest.raises(neargpu.SetupError, match="CuPy does not compute on Hollow GPU"), laptop.borrow():
+        pass
+    assert den.ask(api.Share("cuda:0")).engines == ["arrays", "torch"]  # sharing again tries it again
+    with laptop.borrow() as gpu:
+        assert echoes(gpu)
+
+
+def test_a_library_that_crashes_as_it_loads_costs_no_other_engine(both_engines):
+    rig = both_engines
+    rig.after_import("cupy", "import os; os.abort()")
+    first = rig.machine.start("--port", "0").ask(api.GetGpus())[0]
+    assert (first.engines, first.problem) == (["torch"], "CuPy crashes as it starts")
 
 
 @pytest.mark.parametrize(
@@ -257,7 +297,7 @@ link = frame.f_locals["connection"]
 
 
 @pytest.fixture(scope="module")
-def hosted(lasting_machine):
+def hosted(hollow, lasting_machine):
     rig, laptop = Rig(lasting_machine("den", start=False)), lasting_machine("laptop")
     laptop.attach_to(rig.machine.start("--port", "0"))
     rig.machine.ask(api.Share("cpu", "64M"))

@@ -14,7 +14,7 @@ typedef struct {
 } User;
 
 typedef struct {
-  int64_t total, driver, tracing;
+  int64_t total, driver, tracing;  // bytes; CUDA's version, or 0 while no driver is loaded; whether launches are named
   User users[CARD_USERS];      // processes that have a context
   User pretended[CARD_USERS];  // what a test wants NVML to report as well
 } Card;

@@ -4,7 +4,7 @@
 
 #include "card.h"
 
-enum { SUCCESS = 0, INVALID_ARGUMENT = 2, NOT_SUPPORTED = 3, NOT_FOUND = 6, TOO_SMALL = 7 };
+enum { SUCCESS = 0, INVALID_ARGUMENT = 2, NOT_SUPPORTED = 3, NOT_FOUND = 6, TOO_SMALL = 7, NOT_LOADED = 9 };
 enum { DEGREES = 40 };
 
 typedef struct { uint64_t total, free, used; } Memory;
@@ -22,9 +22,9 @@ static unsigned list_users(User *found) {
   return count;
 }
 
-int nvmlInit(void) { return SUCCESS; }
-int nvmlInit_v2(void) { return SUCCESS; }
-int nvmlInitWithFlags(void) { return SUCCESS; }
+int nvmlInit(void) { return card->driver ? SUCCESS : NOT_LOADED; }
+int nvmlInit_v2(void) { return nvmlInit(); }
+int nvmlInitWithFlags(void) { return nvmlInit(); }
 int nvmlShutdown(void) { return SUCCESS; }
 const char *nvmlErrorString(int code) { return "NVML error"; }
 
