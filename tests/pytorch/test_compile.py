@@ -333,3 +333,44 @@ def test_ctrl_c_while_a_graph_is_recorded_or_called_leaves_it_right(borrower, sc
         print("right")
     """)
     assert borrower.cli("run", path, str(turns(12, 60))).split() == ["right"]
+
+
+class Shake(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x * 0.5
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * torch.rand(gradient.shape).to(gradient.device)
+
+
+STRENGTH = torch.tensor(1.0)
+
+
+class Reverse(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x * 1
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * -STRENGTH
+
+
+@pytest.mark.parametrize("function", [Shake, Reverse])
+def test_a_backward_pass_takes_the_hosts_numbers_afresh_each_time(function):
+    def slopes(run):
+        torch.manual_seed(0)
+        weight, seen = torch.ones(1, device="cuda", requires_grad=True), []
+        for step in range(ROUNDS + 2):
+            STRENGTH.fill_(1)
+            total = run(weight)
+            STRENGTH.fill_(step)
+            seen += torch.autograd.grad(total, weight)[0].tolist()
+        return seen
+
+    def plain(x):
+        return function.apply(x).sum()
+
+    assert slopes(torch.compile(plain)) == slopes(plain) and len(set(slopes(plain))) == ROUNDS + 2

@@ -199,6 +199,26 @@ def test_lazy_modules_move_both_ways():
     assert nn.LazyLinear(2).cuda().cpu().cuda()(torch.ones(3, device="cuda")).shape == (2,)
 
 
+MODES = [torch.enable_grad, torch.no_grad, torch.inference_mode]
+
+
+@pytest.mark.parametrize("earlier", MODES)
+@pytest.mark.parametrize("later", MODES)
+def test_autocast_keeps_a_cast_weight_just_when_pytorch_does(earlier, later):
+    def seen(device):
+        weight, x = torch.ones(1, 1, device=device, requires_grad=True), torch.ones(1, 1, device=device)
+        with torch.autocast(device, torch.bfloat16):
+            with earlier():
+                x @ weight
+            weight.data.fill_(2)
+            with later():
+                return (result := x @ weight).item(), result.requires_grad
+
+    expected = 2 if torch.inference_mode in (earlier, later) else 1, later is torch.enable_grad
+    assert seen("cuda") == expected
+    assert torch.__version__ < "2.13" or seen("cpu") == expected  # 2.10 kept old weights in inference mode too
+
+
 def test_autocast_keeps_no_copies_of_a_transposed_weight():
     weight, x = nn.Parameter(torch.ones(256, 256, device="cuda")), torch.ones(256, device="cuda")
     with torch.no_grad(), torch.autocast("cuda"):

@@ -45,17 +45,18 @@ def _eligible(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.is_floating_point() and value.is_cuda and value.itemsize < 8
 
 
-def _cast(value: Any, dtype: Any) -> Any:
+def _cast(value: Any, dtype: Any, keeping: bool = True) -> Any:
+    """As in PyTorch, a kept cast serves with gradients and without, and inference mode neither keeps nor uses one."""
     if isinstance(value, list):
-        return [_cast(item, dtype) for item in value]
+        return [_cast(item, dtype, keeping) for item in value]
     if not _eligible(value) or value.dtype == dtype:
         return value
     is_weight = value.dtype == torch.float32 and value.requires_grad and value.is_leaf and not internals.is_view(value)
-    if not (is_weight and torch.is_autocast_cache_enabled()):
+    if not (is_weight and keeping and torch.is_autocast_cache_enabled()) or torch.is_inference_mode_enabled():
         return value.to(dtype)
-    key = id(value), (dtype, torch.is_grad_enabled())
-    if key not in _casts.by_id:
-        _casts.by_id[key] = value, value.to(dtype)  # the weight is kept too, so that its id stays its own
+    if (key := (id(value), dtype)) not in _casts.by_id:
+        with torch.enable_grad():
+            _casts.by_id[key] = value, value.to(dtype)  # the weight is kept too, so that its id stays its own
     return _casts.by_id[key][1]
 
 
@@ -70,12 +71,12 @@ def _kernel(devices: Devices, name: str) -> Callable[..., Any]:
 
     def casting(*args: Any, **kwargs: Any) -> Any:
         dtype = _low_dtype("cuda") if low else _widest(args) if base in _WIDEST else torch.float32
-        if name in RECURRENT:  # which on CUDA reach autocast through cuDNN's kernel
+        if name in RECURRENT:  # which on CUDA reach autocast through cuDNN's kernel, which casts afresh each time
             dtype = recurrent.autocast_dtype(devices.link(args[0].get_device()), dtype)
         elif base == "ldexp" and not args[1].is_floating_point():
             dtype = args[0].dtype
         with internals.outside_autocast():
-            return overload(*[_cast(arg, dtype) for arg in args], **kwargs)
+            return overload(*[_cast(arg, dtype, name not in RECURRENT) for arg in args], **kwargs)
 
     def float32_result(*args: Any, **kwargs: Any) -> Any:
         given = dict(zip((argument.name for argument in arguments), args, strict=False)) | kwargs

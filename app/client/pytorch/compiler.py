@@ -48,6 +48,12 @@ def _is_pure(node: Any) -> bool:
     return module.partition(".")[0] in _PURE_MODULES
 
 
+def _may_read_the_host_later(graph: Any, values: list[Any]) -> bool:
+    """A program's own backward function may draw or read numbers on the CPU. No signature, taken before, has those."""
+    has_one = any("autograd_function" in str(getattr(node.target, "__name__", "")) for node in _nodes(graph))
+    return has_one and any(not tensor.is_cuda for tensor in tensors_in(values))
+
+
 class _Signature(NamedTuple):
     """With the tensors' own layouts, all that the forwarded calls can depend on."""
 
@@ -185,7 +191,7 @@ def install(devices: Devices) -> None:
             if not places:
                 return compile_graph(graph, *args, **kwargs)
             _restore_checkpoints(graph)
-            if len(places) > 1 or not all(map(_is_pure, _nodes(graph))):
+            if len(places) > 1 or not all(map(_is_pure, _nodes(graph))) or _may_read_the_host_later(graph, values):
                 return graph.forward
             return _Compiled(graph.forward, devices, places.pop()).__call__
 
