@@ -28,7 +28,7 @@ from .environments import CACHE, MAIN, NEWEST, ROOT, TORCH_VERSIONS, python_of, 
 
 _LOGS = CACHE / "logs"
 _PACKAGES = ROOT / "testbed" / "debian-packages.txt"
-_PROGRAMS = [f"tests/pytorch/test_{name}.py" for name in ("errors", "libraries", "processes", "versions")]
+_PROGRAMS = [f"tests/pytorch/test_{name}.py" for name in ("errors", "libraries", "processes", "saving", "versions")]
 _IN_PROCESS = ["tests/pytorch", *(f"--ignore={path}" for path in _PROGRAMS)]
 _QUICK_SLICE = [f"tests/pytorch/test_{name}.py" for name in ("training", "cuda_functions")]
 

@@ -1,7 +1,6 @@
 """`neargpu run`: checks that the program can start, then becomes it."""
 
 import contextlib
-import os
 import sys
 from pathlib import Path
 from typing import NoReturn
@@ -12,7 +11,8 @@ from ..client.environment import activated_python, environment_for, find_python
 from ..client.target import resolve_target
 from ..protocol.control import GetStatus
 from ..protocol.errors import BadInput, Error
-from ..system import become, expanded
+from ..store.outputs import checked_output
+from ..system import become
 from .common import start_node
 
 
@@ -37,9 +37,7 @@ def run(
     if arguments[0].lower().endswith(".ipynb"):
         raise BadInput(program.NOTEBOOK)
     if report is not None:
-        report = expanded(report).absolute()
-        if report.is_dir() or not os.access(report.parent, os.W_OK):
-            raise BadInput(f"Cannot write a report to {report}. Give a file in a folder that exists.")
+        report = checked_output(report, "an overhead report", '"wall_s"', '"wait_sites"')
     control = Control()
     resolve_target(control.home, target)
     interpreter = find_python(python) if python else activated_python() or sys.executable

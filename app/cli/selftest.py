@@ -1,6 +1,5 @@
 """`neargpu selftest`."""
 
-import os
 import signal
 import sys
 from pathlib import Path
@@ -8,11 +7,10 @@ from pathlib import Path
 import msgspec
 
 from .. import __version__
-from ..protocol.errors import BadInput
 from ..protocol.selftest import COLUMNS, SelfTest
 from ..selftest.run import self_test
 from ..store.files import home, write_atomically
-from ..system import expanded
+from ..store.outputs import checked_output
 from ..system.streams import printable_json
 from .output import note, print_json, print_table
 
@@ -33,9 +31,8 @@ def _print(found: SelfTest) -> None:
 
 def run_selftest(device: str | None, report: Path | None, as_json: bool, progress: bool) -> bool:
     """Return whether it passed."""
-    path = expanded(report).absolute() if report else home() / SelfTest.FILE
-    if report and (path.is_dir() or not os.access(path.parent, os.W_OK)):
-        raise BadInput(f"Cannot write a report to {path}. Give a file in a folder that exists.")
+    kind, marks = "a self-test's report", ('"software"', '"NearGPU"')
+    path = checked_output(report, kind, *marks) if report else home() / SelfTest.FILE
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that the nodes are stopped
     for latest in self_test(device, __version__):
         if latest.share == 1:

@@ -18,6 +18,7 @@ from ..protocol.errors import BadInput, SetupError
 from ..protocol.figures import forecast, trial_rows, trial_verdict
 from ..protocol.report import REPORT_VERSION, Report
 from ..protocol.text import folded
+from ..store.outputs import checked_output
 from ..system import expanded
 from ..system.streams import printable_json
 from .common import AsJson, DeviceName, node
@@ -106,6 +107,8 @@ def export(file: Annotated[Path, typer.Argument(help="Ending in .csv or .json.")
     """Write a borrowed device's figures from the last minute, and the latest program's report."""
     from ..client.export import export as write
 
+    marks = ["time,peer,device,program,"] if file.suffix.lower() == ".csv" else ['"peer"', '"program"', '"report"']
+    checked_output(file, "an export", *marks)
     lender, wanted = resolve_target(Control().home, target)
     control = node()
     attached = [each.device for each in control(api.GetStatus(settled=True)).attached if each.peer_id == lender.id]

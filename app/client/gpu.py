@@ -225,6 +225,7 @@ def _close_all() -> None:
             gpu._close(finish=not failing)
         except Error as error:
             print(f"neargpu: {error}", file=sys.stderr)
+            program.end_in_failure()
 
 
 def _disown_all() -> None:

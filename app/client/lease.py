@@ -14,6 +14,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from threading import get_ident
 from time import perf_counter, sleep
+from types import FrameType
 from typing import Any, TypeVar
 
 from ..protocol.codec import encode
@@ -48,6 +49,7 @@ from ..protocol.limits import (
 )
 from ..protocol.version import FEATURES, VERSIONS
 from ..store.pairings import Lender, Pairings
+from . import signals
 from .channel import Channel
 from .dial import dial, upgrade
 from .meter import Meter
@@ -83,6 +85,7 @@ class Lease:
         self.sync = sync  # every call waits, so that an error is raised at its own line
         self.on_free: Callable[[Any], None] = lambda note: None
         self.progress = Progress(lender.name)
+        signals.wrap_handlers()
         self._home = home
         self._grace_s = request.grace_s
         connection, self._address = dial(lender)
@@ -147,7 +150,9 @@ class Lease:
                 raise self._channel.lost.with_traceback(None)
             meter = self.meter
             if meter.entered is not None:
-                raise Unsupported("A borrowed device cannot be used from a signal handler or a finalizer.")
+                raise Unsupported(
+                    "A borrowed device cannot be used from a finalizer, or while a wait for it is being broken off."
+                )
             try:
                 meter.enter()
                 if self._unanswered:
@@ -166,6 +171,8 @@ class Lease:
                 if self._dozing and self._batch:
                     self._dozing = False
                     self._wake.set()
+                if signals.pending:
+                    signals.run_pending()
 
     @property
     def alone(self) -> AbstractContextManager[bool]:
@@ -411,3 +418,14 @@ class Lease:
             self._channel.retire()
         self.progress.end()
         self.meter.stop()
+
+
+def _in_mid_call(frame: FrameType | None) -> bool:
+    while frame is not None:
+        if frame.f_code is Lease.within.__code__ and frame.f_locals["self"].meter.entered is not None:
+            return True
+        frame = frame.f_back
+    return False
+
+
+signals.in_mid_call.append(_in_mid_call)

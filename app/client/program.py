@@ -69,6 +69,12 @@ def count(meter: Meter) -> None:
         _meters.append(meter)
 
 
+def end_in_failure() -> None:
+    """Make the exit code 1, from an exit handler. `sys` is the last module to go, so files are closed first."""
+    if not hasattr(sys, "_neargpu_failure"):
+        vars(sys)["_neargpu_failure"] = type("Failure", (), {"__del__": staticmethod(functools.partial(os._exit, 1))})()
+
+
 def finish(wall_s: float) -> None:
     report = combine(_meters, wall_s, inside_any_s())
     if path := os.environ.get(REPORT):

@@ -79,11 +79,6 @@ def test_child_processes_can_borrow_and_print_no_summary(laptop, project, numpy_
     assert (result.stdout, result.stderr.count("NearGPU:")) == ("3.0\n", 1)
 
 
-def test_an_error_in_work_that_nobody_waited_for_is_shown_at_exit(laptop):
-    script = "import neargpu; xp = neargpu.borrow().xp; xp.linalg.inv(xp.zeros((2, 2)))"
-    assert "neargpu: linalg.inv of (2, 2) failed" in laptop.attempt("run", "-c", script).stderr
-
-
 def test_a_missing_lender_is_one_line_and_the_programs_own_error_keeps_its_traceback(pair):
     lender, laptop = pair
     assert "Traceback" in laptop.attempt("run", "-c", "import neargpu; neargpu.borrow().xp.ones(2)[5]").stderr
@@ -137,7 +132,7 @@ def test_signals_are_the_programs(laptop, number):
         ([], "Name a script"),
         (["missing.py"], "no file missing.py"),
         (["--python", "nowhere/python", "job.py"], "no Python at nowhere/python"),
-        (["--report", "nowhere/report.json", "job.py"], "Cannot write a report"),
+        (["--report", "nowhere/report.json", "job.py"], "Cannot write an overhead report"),
         (["notes.ipynb"], "%load_ext neargpu"),
         (["--reprot", "report.json", "job.py"], "no option --reprot"),
     ],
@@ -145,3 +140,61 @@ def test_signals_are_the_programs(laptop, number):
 def test_bad_arguments_are_refused_before_the_program_starts(laptop, project, arguments, says):
     result = laptop.attempt("run", *arguments, cwd=project)
     assert (result.returncode, result.stderr.count("\n")) == (1, 1) and says in result.stderr
+
+
+FAILS_LAST = """
+import sys, neargpu
+gpu, kept = neargpu.borrow(), open(sys.argv[1], "w")
+kept.write("never flushed by the program")
+gpu.xp.linalg.inv(gpu.xp.zeros((2, 2)))
+print("finished")
+"""
+
+
+def test_a_failure_after_the_last_wait_gives_exit_code_1_and_loses_no_output(laptop, tmp_path):
+    done = laptop.attempt("run", "--report", tmp_path / "r.json", "-c", FAILS_LAST, tmp_path / "log")
+    assert (done.returncode, done.stdout) == (1, "finished\n")
+    assert "neargpu: linalg.inv of (2, 2) failed" in done.stderr and "Singular" in done.stderr
+    assert (tmp_path / "log").read_text() == "never flushed by the program" and (tmp_path / "r.json").exists()
+
+
+ON_A_SIGNAL = """
+import signal, neargpu
+x, seen = neargpu.borrow().xp.ones(9), []
+signal.signal(signal.SIGALRM, lambda *_: seen.append(x.sum().item()))
+for trial in range(30):
+    signal.setitimer(signal.ITIMER_REAL, 0.01)
+    while len(seen) <= trial:
+        (x + x).sum().item()
+print(seen == [9] * 30)
+"""
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs SIGALRM")
+def test_a_signals_handler_can_use_arrays_at_any_moment(laptop):
+    assert laptop.cli("run", "-c", ON_A_SIGNAL) == "True\n"
+
+
+@pytest.mark.parametrize(
+    ("command", "name", "content"),
+    [
+        (["run", "--report", "FILE", "-c", "pass"], "train.py", "print('wall_s')"),
+        (["run", "--report", "FILE", "-c", "pass"], "config.json", '{"version": 1}'),
+        (["selftest", "--report", "FILE"], "notes.txt", "mine"),
+        (["export", "FILE"], "data.csv", "time,value\n1,2\n"),
+        (["export", "FILE"], "config.json", '{"peer": 1}'),
+    ],
+)
+def test_no_option_replaces_a_file_of_another_kind(laptop, tmp_path, command, name, content):
+    (path := tmp_path / name).write_text(content)
+    done = laptop.attempt(*(path if word == "FILE" else word for word in command))
+    assert done.returncode == 1 and "It was left alone" in done.stderr and path.read_text() == content
+
+
+def test_a_report_and_an_export_replace_their_own_kind(laptop, tmp_path):
+    (tmp_path / "r.json").touch()
+    for _ in range(2):
+        laptop.cli("run", "--report", tmp_path / "r.json", "-c", "import neargpu; neargpu.borrow().xp.ones(1).get()")
+        for name in ("e.csv", "e.json"):
+            laptop.cli("export", tmp_path / name)
+    assert json.loads((tmp_path / "r.json").read_text())["ops"] == 1

@@ -22,6 +22,7 @@ from . import (
     layers,
     parallel,
     recurrent,
+    saving,
     self_check,
     streams,
     tensors,
@@ -53,6 +54,7 @@ def install(borrowed: Borrowed) -> None:
     autocast.install(devices)
     parallel.install()
     foreign.install()
+    saving.install(devices)
     hugging_face.install(devices, transfers)
     compiler.install(devices)
     if is_untested(torch.__version__):

@@ -4,7 +4,7 @@ C++ asks the guard for its device type from functions that must not throw, even 
 Any exception that escapes from the guard aborts the interpreter, and two things would raise one. The first is the
 error that is already on its way, which Python finds at the first call. So the guard answers from a generator that
 catches it, and the backward pass raises it afterwards. The generator sits in `yield from`, where Python does not switch
-threads, so one serves them all. The second is a signal's handler, such as Ctrl-C's: signals.py holds those back.
+threads, so one serves them all. The second is a signal's handler, such as Ctrl-C's: ../signals.py holds those back.
 """
 
 import gc
@@ -17,7 +17,8 @@ from typing import Any
 
 import torch
 
-from . import internals, signals
+from .. import signals
+from . import internals
 
 _SPARES = 32  # each catches one error. They are started in advance, since starting one can switch threads
 _YOUNG_COLLECTIONS = 1000  # between two full ones
@@ -112,6 +113,8 @@ def install() -> bool:
     if not internals.take_the_name(_Guard(), _Hooks()):
         return False
     at_rest = _references()
-    signals.hold_back_while(lambda: _references() > at_rest)
+    signals.unsafe.append(lambda: _references() > at_rest)
+    internals.hide_from_compiler(signals.held_back)
+    signals.wrap_handlers()
     internals.wrap_backward(_interruptible)
     return True
