@@ -9,6 +9,8 @@ from ..store.scratch import trim_uploads
 from ..store.settings import Settings
 from .admission import Admission
 
+_TRIM_EVERY_S = 3600.0
+
 
 class Caches:
     def __init__(self, home: Path, settings: Settings, admission: Admission) -> None:
@@ -18,6 +20,11 @@ class Caches:
 
     async def listed(self) -> list[CacheUse]:
         return await self._cut(self._admission.borrowers, None)
+
+    async def keep_trimming(self) -> None:
+        while True:
+            await asyncio.sleep(_TRIM_EVERY_S)
+            await self.trim()
 
     async def trim(self, ids: set[str] | None = None) -> None:
         await self._cut(

@@ -94,6 +94,7 @@ class Lending:
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self._watch.run())
                 tasks.create_task(self._keep_offering())
+                tasks.create_task(self.caches.keep_trimming())
         finally:
             await self._take_back(None, "shut NearGPU down")
             await self._stop_listening()

@@ -39,6 +39,7 @@ MAX_SCRATCH_FILES = 50_000
 DEFAULT_CACHE_BYTES = 16 * 2**30  # for each borrower, unless the owner sets another size: a 7B model in half precision
 CACHED_FROM_BYTES = 64 * 1024  # a smaller array crosses the link in less than the round trip that would ask for it
 MAX_CACHED = 32_768  # arrays for each borrower; their hints fit in one frame
+CACHED_DAYS = 30  # since an array was last used
 DISK_RESERVE_BYTES = 5 * 2**30  # it stops growing when less than this is free
 
 # What one node holds

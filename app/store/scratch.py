@@ -4,10 +4,11 @@ import contextlib
 import itertools
 import os
 import shutil
+import time
 from collections.abc import Collection
 from pathlib import Path
 
-from ..protocol.limits import MAX_CACHED, MAX_SCRATCH_BYTES, MAX_SCRATCH_FILES
+from ..protocol.limits import CACHED_DAYS, MAX_CACHED, MAX_SCRATCH_BYTES, MAX_SCRATCH_FILES
 from ..protocol.workers import UPLOADS
 from .files import writing
 
@@ -36,11 +37,12 @@ def _uploads(home: Path, name: str) -> list[tuple[float, int, str]]:
 
 
 def trim_uploads(home: Path, name: str, limit: int | None) -> tuple[int, int]:
-    """Cut the upload cache down to `limit`, if there is one. Return its bytes and its files from before."""
+    """With a `limit`, cut the upload cache down to it and drop what is stale. Return its earlier bytes and files."""
     files = _uploads(home, name)
     total = left = sum(size for _, size, _ in files)
-    for at, (_, size, path) in enumerate(files):
-        if limit is None or (limit and left <= limit and len(files) - at <= MAX_CACHED):
+    for at, (used, size, path) in enumerate(files):
+        stale = time.time() - used > CACHED_DAYS * 86400
+        if limit is None or (limit and left <= limit and len(files) - at <= MAX_CACHED and not stale):
             break
         with contextlib.suppress(OSError):
             Path(path).unlink()

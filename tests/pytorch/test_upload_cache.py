@@ -1,6 +1,8 @@
 """Weights cross the link once, and batches stay out of the lender's cache."""
 
+import os
 import shutil
+import time
 
 import pytest
 import torch
@@ -53,8 +55,37 @@ def test_weights_go_in_however_they_are_loaded_and_batches_do_not(lender):
     again, *bytes_moved = moved(lambda: model(1).to("cuda"))
     assert bytes_moved == [0, 4] and all(map(torch.equal, again.cpu().parameters(), model(1).parameters()))
     assert moved(lambda: first.load_state_dict(model(2).state_dict()))[1:] == (4, 0) and cached(lender) == 8 * MB
-    checkpoint = [torch.randn(512, 512) for _ in range(30)]
-    assert [moved(lambda: [each.cuda() for each in checkpoint])[2] for _ in range(2)] == [0, 22]
+
+
+def test_data_is_never_kept_however_much_of_it_comes_at_once(lender, tmp_path):
+    dataset = [torch.randn(512, 512) for _ in range(30)]
+    torch.save(dataset, tmp_path / "data.pt")
+    kept = [each.cuda() for each in dataset], torch.load(tmp_path / "data.pt", "cuda")
+    assert moved(lambda: {at: each.to("cuda") for at, each in enumerate(dataset)})[1:] == (30, 0)
+    assert kept and cached(lender) == 0
+
+
+def test_a_model_that_is_loaded_straight_onto_the_device_starts_again_with_under_2_per_cent(
+    lender, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("USE_HUB_KERNELS", "NO")  # as activation does, whose variables the fixture puts back
+    transformers = pytest.importorskip("transformers")
+    pytest.importorskip("accelerate")
+    transformers.GPT2Model(transformers.GPT2Config(vocab_size=1000, n_embd=512, n_layer=2, n_head=4)).save_pretrained(
+        tmp_path
+    )
+    first, second = (
+        moved(lambda: transformers.GPT2Model.from_pretrained(tmp_path, device_map="cuda"))[1] for _ in "12"
+    )
+    assert first >= 27 and second < 0.02 * first
+
+
+def test_what_has_not_been_used_for_thirty_days_goes(lender):
+    moved(lambda: model(1).cuda())
+    for days, entry in zip((31, 29), lender.home.glob("scratch/*/uploads/*"), strict=False):
+        os.utime(entry, (time.time() - days * 86400,) * 2)
+    lender.cli("cache", "--size", "16G")  # which trims it, as the node does each hour
+    assert cached(lender) == 3 * MB
 
 
 def test_an_entry_that_is_damaged_cleared_or_only_looks_alike_is_sent_again(lender):

@@ -57,5 +57,6 @@ def install(devices: Devices, transfers: Transfers) -> None:
     # The warm-up saves nothing beside an upload, and asks for a negative size where the owner lends under 1.2 GB.
     _wrap("transformers.modeling_utils", "caching_allocator_warmup", lambda _: lambda *args, **kwargs: None)
     _wrap("accelerate.utils.modeling", "get_max_memory", functools.partial(_within_reach, devices))
+    _wrap("transformers.core_model_loading", "_materialize_copy", transfers.as_weights)
     # An offloaded layer is uploaded for each call.
     _wrap("accelerate.utils.modeling", "set_module_tensor_to_device", transfers.as_weights)

@@ -48,7 +48,6 @@ _FEWEST_AHEAD, _FIRST_AHEAD, _MOST_AHEAD = 32, 1024, 4096
 _BACKLOG_S = 0.5
 _GRAPHS_AHEAD = 16
 
-_BATCH_PARTS = 8  # a batch has fewer large tensors than this
 _MOST_ON_HOST, _ON_HOST_BYTES = 8, 1 << 22  # copies that are kept on their way to another device, and the size of each
 
 # Small calls let frees gather, which saves a command for each.
@@ -89,7 +88,6 @@ class Link:
         self._answers: dict[Hashable, Any] = {}
         self._ahead = _FIRST_AHEAD
         self._cached = Cached(lease, ENGINE)
-        self._run_of_uploads = 0, 0, 0
         self._on_host: dict[tuple[Any, ...], Any] = {}
         self._on_host_at = 0
         self._graphs_ahead = 0
@@ -127,7 +125,7 @@ class Link:
         self.lease.within(self._wait, Synchronize())
 
     def upload(self, host: Any, weights: bool) -> Any:
-        """Copy a dense CPU tensor. It is known to be `weights`, or may be."""
+        """Copy a dense CPU tensor. Only what is known to be a model's `weights` may stay on the lender's disk."""
         return self.lease.within(self._upload, host, weights)
 
     def download(self, tensor: Any, host: Any) -> None:
@@ -453,20 +451,12 @@ class Link:
             if self._recording is not None:
                 self._recording.spoilt = True
             try:
-                self._cached.upload(handle, spec, data, self._is_loading() or weights)
+                self._cached.upload(handle, spec, data, weights)
             except (OutOfMemory, OperationFailed) as error:
                 raise self._as_pytorch_would(error) from None
         if self._memory.held > self._memory.safe:
             self._measure_room()  # which also raises if there was none
         return tensor
-
-    def _is_loading(self) -> bool:
-        """A checkpoint comes as a long run of uploads that all stay. Batches come between computations, and go."""
-        meter, held = self.lease.meter, self._memory.held
-        work, (work_before, held_before, count) = meter.ops - meter.moves, self._run_of_uploads
-        count = count + 1 if work == work_before and held > held_before else 0
-        self._run_of_uploads = work, held, count
-        return count >= _BATCH_PARTS or (count > 0 and not work)
 
 
 _service: Callable[[str], Operator] = functools.cache(Operator)
