@@ -4,6 +4,7 @@ import asyncio
 import logging
 import os
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +30,7 @@ from .lending import Lending
 from .listener import bind
 
 _DESCRIPTORS = 8192  # for every connection that the limits allow at once
+_HOME_S = 1.0  # between looks at whether its home is still there
 
 log = logging.getLogger(__name__)
 
@@ -47,19 +49,27 @@ class Node:
         self._activities = Activities()
         self._stopping = asyncio.Event()
 
-    async def run(self, tied: bool) -> None:
+    async def run(self, tied: bool, has_home: Callable[[], bool]) -> None:
         loop = asyncio.get_running_loop()
         on_termination(loop, self._stopping.set)
         if tied:
             on_end_of_input(lambda: loop.is_closed() or loop.call_soon_threadsafe(self._stopping.set))
         async with asyncio.TaskGroup() as tasks:
             parts = [tasks.create_task(self._neighbourhood.run()), tasks.create_task(self._lending.run())]
+            parts.append(tasks.create_task(self._stop_unless(has_home)))
             async with serving_control(self._home, self._handlers()):
                 log.info("%s is running (id %s). Stop it with `neargpu quit`.", self._lending.name, self._id)
                 await self._stopping.wait()
             for part in reversed(parts):  # borrowers hear why before mDNS goes quiet
                 part.cancel()
                 await asyncio.wait([part])
+
+    async def _stop_unless(self, has_home: Callable[[], bool]) -> None:
+        """No command could find a node that has lost its home, so nobody could take its shares back."""
+        while has_home():  # noqa: ASYNC110 (asyncio cannot watch a file)
+            await asyncio.sleep(_HOME_S)
+        log.warning("%s has been deleted or replaced, so this node stops.", self._home)
+        self._stopping.set()
 
     def _handlers(self) -> Handlers:
         lending, borrowing, introductions = self._lending, self._borrowing, self._introductions
@@ -203,7 +213,7 @@ def serve(home: Path, name: str | None, port: int | None, background: bool, tied
     """Run a node. A name or a port is stored for later runs. A `tied` node stops when its standard input ends."""
     confinement()
     allow_descriptors(_DESCRIPTORS)
-    with sole_node(home):
+    with sole_node(home) as has_home:
         settings, shares = Settings.load(home), Choices.load(home).shares
         Pairings.load(home)
         if name is not None and not plain_text(name):
@@ -216,7 +226,7 @@ def serve(home: Path, name: str | None, port: int | None, background: bool, tied
             bind(confinement(), settings.port).close()
         if (settings.name, settings.port) != stored or not (home / Settings.FILE).exists():
             settings.save(home)
-        asyncio.run(_run(home, settings, tied))
+        asyncio.run(_run(home, settings, tied, has_home))
 
 
 def _report(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
@@ -225,6 +235,6 @@ def _report(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
         loop.default_exception_handler(context)
 
 
-async def _run(home: Path, settings: Settings, tied: bool) -> None:
+async def _run(home: Path, settings: Settings, tied: bool, has_home: Callable[[], bool]) -> None:
     asyncio.get_running_loop().set_exception_handler(_report)
-    await Node(home, settings).run(tied)
+    await Node(home, settings).run(tied, has_home)

@@ -2,7 +2,8 @@
 
 import contextlib
 import logging
-from collections.abc import Iterator
+import os
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import ClassVar, TextIO
 
@@ -35,14 +36,25 @@ class RunningNode(StoredFile):
 
 
 @contextlib.contextmanager
-def sole_node(folder: Path) -> Iterator[None]:
+def sole_node(folder: Path) -> Iterator[Callable[[], bool]]:
+    """Yield a test of whether the folder is still this node's: it may be deleted, moved or replaced meanwhile."""
     path = folder / "node.lock"
     with writing(path):
         lock = path.open("ab")
+
+    def is_ours() -> bool:
+        try:
+            return os.path.samestat(path.stat(), os.fstat(lock.fileno()))
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+        except OSError:  # a disk that does not answer just now
+            return True
+
     with lock:
         if not try_lock(lock):
             raise SetupError("A node is already running for this user. Use it as it is, or stop it: `neargpu quit`.")
         try:
-            yield
+            yield is_ours
         finally:
-            patiently(lambda: (folder / RunningNode.FILE).unlink(missing_ok=True))
+            if is_ours():
+                patiently(lambda: (folder / RunningNode.FILE).unlink(missing_ok=True))

@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import shutil
 import socket
 import ssl
 import sys
@@ -17,6 +18,7 @@ from neargpu.protocol.version import VERSIONS, Versions
 from neargpu.store.running import RunningNode
 from neargpu.store.settings import Settings
 from testbed.machine import until
+from testbed.patience import HANG_S
 from testbed.wire import open_lease, reason_for_ending
 
 
@@ -117,3 +119,17 @@ def test_the_workers_interpreter_is_a_setting(machine, numpy_only):
         command = psutil.Process(lender.ask(api.GetStatus()).leases[0].pid).cmdline()
         assert command[0].startswith(str(numpy_only)) and command[0] != sys.executable
         assert gpu.xp.ones(2).sum() == 2
+
+
+@pytest.mark.parametrize(
+    "lose", [shutil.rmtree, lambda home: home.rename(home.with_name("moved"))], ids=["deleted", "moved"]
+)
+def test_a_node_that_has_lost_its_home_stops_lending(pair, lose):
+    den, laptop = pair
+    with pytest.raises(neargpu.LenderLost, match="shut NearGPU down"), laptop.borrow() as gpu:
+        old = den.node
+        lose(den.home)
+        den.start("--port", "0")
+        assert old.wait(HANG_S) == 0
+        gpu.xp.ones(1).get()
+    assert den.running() and not den.ask(api.GetStatus()).shared
