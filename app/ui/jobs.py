@@ -29,7 +29,8 @@ def _visible(line: str) -> str:
 
 
 class Job:
-    def __init__(self, home: Path, arguments: list[str], folder: Path | None = None) -> None:
+    def __init__(self, home: Path, arguments: list[str], folder: Path | None = None, whole_lines: bool = False) -> None:
+        self._longest = sys.maxsize if whole_lines else _LONGEST_LINE
         self.code: int | None = None  # set once it has ended and its output has been read
         self.stopped = False
         self._lines: deque[str] = deque(maxlen=KEPT_LINES)
@@ -52,7 +53,7 @@ class Job:
             while chunk := os.read(output.fileno(), 65536):
                 *lines, partial = (self._partial + decode(chunk)).split("\n")
                 partial = partial[partial.rstrip("\r").rfind("\r") + 1 :]
-                if len(partial) > _LONGEST_LINE:
+                if len(partial) > self._longest:
                     lines, partial = [*lines, partial], ""
                 with self._lock:
                     self._lines.extend(lines)
@@ -65,9 +66,9 @@ class Job:
         with self._lock:
             while self._lines and characters > 0:
                 line = _visible(self._lines.popleft())
-                if len(line) > _LONGEST_LINE:
-                    self._lines.appendleft(line[_LONGEST_LINE:])
-                taken.append(line[:_LONGEST_LINE])
+                if len(line) > self._longest:
+                    self._lines.appendleft(line[self._longest :])
+                taken.append(line[: self._longest])
                 characters -= len(taken[-1]) + 80  # a line costs something, however short
             return taken, None if self._lines else _visible(self._partial)
 

@@ -174,7 +174,9 @@ def test_the_self_test_passes_on_the_cpu_from_troubleshoot_and_its_report_is_sav
         dialog = await until(lambda: troubleshoot.findChild(SelfTestDialog))
         assert await until(dialog.device.currentData) == "cpu" and not dialog.save.isEnabled()
         await user.click(dialog.confirm, "Start")
-        await until(dialog.save.isEnabled, 350)
+        await until(lambda: dialog.rows.widgets, 350)
+        await until(lambda: not dialog.confirm.busy, 350)
+        assert dialog.save.isEnabled(), dialog.message.text()
         checks = [row.check for row in dialog.rows.widgets.values()]
         assert [check for check in checks if not check.passed] == [] and "passed all 21 checks" in dialog.message.text()
         assert sum(bool(check.direct_s and check.borrowed_s) for check in checks) == 5

@@ -53,7 +53,7 @@ class SelfTestDialog(Dialog):
         self.device = QComboBox()
         self.device.setAccessibleName("The device to test")
         self.progress = Bar(6)
-        self.rows = Stack(lambda at: CheckRow(self._found.rows[int(at)]), spacing=6)
+        self.rows = Stack(lambda at: CheckRow(self._found.rows[int(at)]), spacing=5)
         self.save = Button("Save the report…", lambda: self.save.work(model, self._guarded(self._save())))
         self._found = SelfTest()
         area = scrolling(column(_line(COLUMNS, "muted"), self.rows, None, spacing=6))
@@ -66,11 +66,11 @@ class SelfTestDialog(Dialog):
     async def _list_devices(self) -> None:
         devices = await self._model.ask(GetGpus())
         for device in () if self.closed else sorted(devices, key=lambda each: each is not best_device(devices)):
-            self.device.addItem(f"{device.name} ({device.id})", device.id)
+            self.device.addItem(f"{device.id}: {device.name}", device.id)
 
     async def _confirmed(self) -> None:
         chosen = filter(None, [self.device.currentData()])
-        job, last_words = Job(self._model.home, ["selftest", "--progress", *chosen]), ""
+        job, last_words = Job(self._model.home, ["selftest", "--progress", *chosen], whole_lines=True), ""
         ending = asyncio.ensure_future(job.wait())
         self._show_progress(Progress("Starting", 0.0, SelfTest()))
         try:
