@@ -30,11 +30,8 @@ class DriveDialog(Dialog):
         self.confirm.click()
 
     async def _confirmed(self) -> None:
-        job, trial, last_words = (
-            Job(self._model.home, ["bench", "--progress", self._target], whole_lines=True),
-            None,
-            "",
-        )
+        job = Job(self._model.home, ["bench", "--progress", self._target], whole_lines=True)
+        trial, last_words = None, ""
         ending = asyncio.ensure_future(job.wait())
         self.cancel.setText("Cancel")
         self._say("Opening a lease…", "blue")
