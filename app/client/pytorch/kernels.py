@@ -68,14 +68,10 @@ def forwarding(devices: Devices, operator: Operator) -> Kernel:
 
     returned = [str(result.type) for result in operator.returns]
     drawn, indexed = "generator" in operator.names, operator.base.removesuffix("_") in _INDEXING
-    run = _with_outs if operator.outs else _in_pieces if _takes_lists(operator) else _plainly
+    run = _with_outs if operator.outs else _in_pieces if operator.takes_lists else _plainly
     if returned != ["Tensor"] or run is not _plainly or drawn or indexed or "device" in operator.names:
         return general
     return in_place if operator.in_place else one
-
-
-def _takes_lists(operator: Operator) -> bool:
-    return operator.name.startswith(("_foreach_", "_fused_ad", "_fused_sgd", "_amp_foreach"))
 
 
 def _plainly(link: Link, operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -22,6 +22,7 @@ from ..lease import Lease
 from ..uploads import Cached
 from .allocator import Allocator
 from .arguments import Held, Writer, scan
+from .doubts import Doubt, doubt_of
 from .internals import SETTINGS, is_deterministic, only_warns
 from .layout import (
     DTYPES_BY_NAME,
@@ -71,6 +72,7 @@ class _Plan:
     hidden: int = 0  # bytes that its tape goes on holding
     single: Layout | None = None  # the only result, if there is just one
     backward: Backward | None = None  # if it leaves a tape
+    doubt: Doubt | None = None
 
 
 class Link:
@@ -244,6 +246,7 @@ class Link:
             or layouts is None
             or memory.held + needs > memory.safe
             or meter.ops - meter.ops_at_reply > self._ahead
+            or (plan.doubt is not None and plan.doubt(args, kwargs, inputs))
         ):
             return self._run_waiting(plan, inputs, numbers)
         meter.ops += 1
@@ -295,12 +298,14 @@ class Link:
         if family is not None and isinstance(predicted, list):
             predicted = self._in_learnt_order(predicted, family)
         if not isinstance(predicted, Unknown):
-            self._plan(define, [*predicted, TOKEN] if any(leaves) else predicted, key, args, family)
+            plan = self._plan(define, [*predicted, TOKEN] if any(leaves) else predicted, key, args, family)
+            plan.doubt = doubt_of(operator, named, plan.single and plan.single.dtype)
             return self.run(operator, args, kwargs, leaves, known)
         results = self._run_waiting(self._plan(define, None, key, args, family), inputs, numbers)
         if predicted is Unknown.LEARN:
             layouts = [each if each is None else like(each) for each in results]
-            self._plan(define, layouts, key, args, family)
+            plan = self._plan(define, layouts, key, args, family)
+            plan.doubt = doubt_of(operator, named, plan.single and plan.single.dtype)
             if family is not None:
                 self._orders[family] = [each and order_of(each.shape, each.strides) for each in layouts]
         return results

@@ -36,6 +36,7 @@ class Operator:
         self.overload = overload
         self.tuned = next((family for family, names in _TUNED.items() if names.search(self.base)), "")
         self.waits = self.base in _CHECKED
+        self.takes_lists = name.startswith(("_foreach_", "_fused_ad", "_fused_sgd", "_amp_foreach"))
         self.names: list[str] = []
         self.writes: set[str] = set()
         self.outs: list[str] = []

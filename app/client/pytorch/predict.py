@@ -158,15 +158,18 @@ def _run(operator: Operator, args: Any, kwargs: dict[str, Any], change: Callable
     return [] if result is None else [result] if isinstance(result, torch.Tensor) else list(result)
 
 
-def _elementwise(operator: Operator, args: Any, kwargs: dict[str, Any]) -> Layouts:
-    """The CPU's kernel, run on single elements, gives the dtype."""
+def _elementwise(operator: Operator, args: Any, kwargs: dict[str, Any]) -> Layouts | Unknown:
+    """The CPU's kernel, run on single elements, gives the dtype. Meta kernels let pass much that it refuses."""
     tensors = list(tensors_in([*args, *kwargs.values()]))
     shape = _broadcast([tensor.shape for tensor in tensors])
+    try:
+        results = _run(operator, args, kwargs, lambda x: torch.ones((1,)[: x.dim()], dtype=x.dtype, device="cpu"))
+    except RuntimeError:
+        return Unknown.LEARN
     if operator.in_place:
         _require(shape == args[0].shape)
     else:
         _require(all(tensor.stride() == contiguous_strides(tensor.shape) for tensor in tensors if tensor.numel() > 1))
-    results = _run(operator, args, kwargs, lambda each: torch.ones((1,)[: each.dim()], dtype=each.dtype, device="cpu"))
     return [layout_of(result.dtype, shape) for result in results]
 
 
@@ -199,7 +202,7 @@ def predict(operator: Operator, args: Any, kwargs: dict[str, Any], on_cuda: bool
         operator.base in _STATISTICS_DIFFER and args[0].dtype.itemsize < 4 and not on_cuda
     ):
         return Unknown.LEARN
-    ways: list[Callable[[], Layouts]] = []
+    ways: list[Callable[[], Layouts | Unknown]] = []
     if rule := _RULES.get(operator.name):
         ways.append(lambda: rule(*args, **kwargs))
     elif torch.Tag.pointwise in operator.overload.tags and not operator.outs:
