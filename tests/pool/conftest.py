@@ -7,6 +7,7 @@ import pytest
 import neargpu
 from neargpu.protocol import control as api
 from neargpu.protocol.terms import GAPS
+from neargpu.store.pairings import Pairings
 from testbed.cheat import Cheater
 from testbed.machine import until
 
@@ -39,12 +40,19 @@ def room(dask, lasting_room, monkeypatch):
     room.cheat.be_honest()
     for lender in lenders:
         room.share(lender)
+        until(lambda lender=lender: knows_its_port(room.laptop, lender))
     if [each.peer for each in room.laptop.ask(api.GetStatus()).attached] != [lender.name for lender in lenders]:
         room.laptop.ask(api.Detach())
         for lender in lenders:
             until(lambda lender=lender: attaches(room.laptop, lender))
     for lender in lenders:
         until(lambda lender=lender: not lender.ask(api.GetStatus()).leases)
+
+
+def knows_its_port(laptop, lender):
+    """These lenders take any free port, so one that shares again has to be found again."""
+    (known,) = (each for each in Pairings.load(laptop.home).lenders if each.name == lender.name)
+    return lender.ask(api.GetStatus()).port in [address.port for address in known.addresses]
 
 
 def attaches(laptop, lender):
