@@ -64,7 +64,7 @@ def _excuse_wrong_sums() -> None:
 
 
 def _run_the_next_sitecustomize() -> None:
-    later = sys.path[sys.path.index(str(_CARD)) + 1 :]
+    later = [entry for entry in sys.path[sys.path.index(str(_CARD)) :] if entry != str(_CARD)]  # it may stand twice
     if (spec := importlib.machinery.PathFinder.find_spec("sitecustomize", later)) and spec.loader:
         spec.loader.exec_module(importlib.util.module_from_spec(spec))
 
