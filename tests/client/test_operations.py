@@ -117,7 +117,8 @@ PREDICTED += """\
 PREDICTED += """\
     xp.isin(k, i) | xp.append(a, v) | xp.append(a, i, 1) | xp.digitize(a, xp.sort(v)) | xp.polyval(v, a)
     w = xp.zeros(2, 'u8'); w[:] = [2**63 + 1, 1]; w | k[:2] = [2**60 + 1, 1.0]; k
-    xp.put(k, [0, 1], [2**60 + 1, 1.0]); k
+    xp.put(k, [0, 1], [2**60 + 1, 1.0]); k | xp.put(b, [], 0); b
+    xp.putmask(b, b < 0.5, 0); b | xp.putmask(k, k < 1, 7.5); k | xp.place(b, b < 0.5, 2); b
     w = xp.asarray(np.asfortranarray(np.ones((2, 3)))); w.T.ravel()[1] = 5; w
 """
 # Made of other calls, for the array API standard or for NumPy's sake.

@@ -20,6 +20,7 @@ Key = tuple[str, tuple[Token, ...], tuple[tuple[str, Token], ...]]
 
 _INT64 = range(-(2**63), 2**63)
 _ASSIGNED = ("value", "values", "val", "v")
+_PYTHON_NUMBERS = (bool, int, float, complex)
 _NUMBERS = {kind: (NUMBER, kind) for kind in (bool, int, float)}
 
 
@@ -96,9 +97,10 @@ class Tokenizer:
         mark = self._operation.marks[name]
         if type(value) is Array and mark in ("#", "@", "!", "*", "?"):
             return self._array(value)
-        if name in _ASSIGNED and isinstance(value, list | tuple | range) and self._operation.family == "in_place":
-            # Straight to the target's dtype, since one guessed from the list could lose digits.
-            return self._array(self._dispatcher.convert(value, self.arrays[0].dtype))
+        written_out = isinstance(value, list | tuple | range) or (mark == "@" and type(value) in _PYTHON_NUMBERS)
+        if written_out and self._operation.family == "in_place" and name in (*_ASSIGNED, "ind"):
+            # Straight to the right dtype. One guessed from the values could lose digits, or be refused.
+            return self._array(self._dispatcher.convert(value, np.intp if name == "ind" else self.arrays[0].dtype))
         if isinstance(value, np.ndarray) and value.ndim and self._takes_host_data(name):
             return self._array(self._dispatcher.convert(value, None))
         if mark == "#":
