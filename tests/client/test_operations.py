@@ -117,8 +117,7 @@ PREDICTED += """\
 PREDICTED += """\
     xp.isin(k, i) | xp.append(a, v) | xp.append(a, i, 1) | xp.digitize(a, xp.sort(v)) | xp.polyval(v, a)
     w = xp.zeros(2, 'u8'); w[:] = [2**63 + 1, 1]; w | k[:2] = [2**60 + 1, 1.0]; k
-    xp.put(k, [0, 1], [2**60 + 1, 1.0]); k | xp.put(b, [], 0); b
-    xp.putmask(b, b < 0.5, 0); b | xp.putmask(k, k < 1, 7.5); k | xp.place(b, b < 0.5, 2); b
+    xp.put(k, [0, 1], [2**60 + 1, 1.0]); k
     w = xp.asarray(np.asfortranarray(np.ones((2, 3)))); w.T.ravel()[1] = 5; w
 """
 # Made of other calls, for the array API standard or for NumPy's sake.
@@ -214,6 +213,18 @@ def test_ordinary_operations_equal_numpy_and_do_not_wait(gpu, case):
 @pytest.mark.parametrize("case", cases(WAITING))
 def test_data_dependent_operations_equal_numpy(gpu, case):
     assert_equal(evaluate(case, gpu.xp), evaluate(case, np), gpu)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int16"])
+def test_a_python_number_and_an_empty_list_take_the_dtype_that_they_need(gpu, dtype):
+    def changed(xp):
+        a = xp.asarray([-1, 2, 3], dtype)
+        xp.putmask(a, a < 0, 7.5)
+        xp.place(a, a == 2, 0)
+        xp.put(a, [], 0)
+        return a.tolist()
+
+    assert changed(gpu.xp) == changed(np)
 
 
 def test_every_allowlisted_operation_has_a_case():
