@@ -1,6 +1,7 @@
 """Drives real windows, by clicks and keys, against real nodes."""
 
 import asyncio
+import gc
 import os
 from pathlib import Path
 
@@ -26,6 +27,8 @@ def drive(qt, request):
 
     def run(scenario, *machines):
         problems, users, loop = [], [], qasync.QEventLoop(application)
+
+        gc.collect()  # an earlier window that died while Qt held a lock for this one would deadlock
 
         async def main():
             asyncio.get_running_loop().set_exception_handler(lambda _, context: problems.append(context))
