@@ -19,6 +19,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
 
+from .seeds import drawing_as_the_host
+
 DTYPES = ["float32", "float64", "int64", "bool", "complex64", "bfloat16"]
 
 # Their values are unspecified, so only shapes and dtypes are compared.
@@ -111,8 +113,9 @@ def _results(entry: Any, variant: Callable[..., Any], sample: Any, device: str) 
             pinned["chunking_method"] = None if options.batch_chunk_size else "aspect_ratio"
         kwargs["options"] = dataclasses.replace(options, **pinned)
     args = copied(sample.args, "cpu" if entry.name in ON_THE_CPU else device, storages)
-    torch.manual_seed(0)
-    results = _flat(variant(first, *args, **kwargs))
+    with drawing_as_the_host():
+        torch.manual_seed(0)
+        results = _flat(variant(first, *args, **kwargs))
     return [each.detach().cpu() if isinstance(each, torch.Tensor) else each for each in results]
 
 

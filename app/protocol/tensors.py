@@ -32,6 +32,10 @@ CONJUGATE: Final = 1
 NEGATIVE: Final = 2
 LEAF: Final = 4  # the lender keeps a tape that leads back to this tensor
 
+# A CPU lender has the borrower's own algorithm, so it flips these bits of each seed. Or after `manual_seed`, "cuda"
+# would draw the very numbers that the host draws.
+CPU_SEED_MASK: Final = 0x6E475055
+
 NOTHING = Spec("", ())  # among results: None, which takes no handle
 
 DTYPES = """

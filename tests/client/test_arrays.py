@@ -127,6 +127,13 @@ def test_a_seed_repeats_and_generators_are_independent(gpu):
     assert other.random(3).tolist() == drawn != one.random(3).tolist()
 
 
+@pytest.mark.parametrize("seed", [0, 42, [1, 2]])
+def test_the_device_and_the_host_draw_unrelated_numbers_from_one_seed(gpu, seed):
+    gpu.xp.random.seed(seed)
+    drawn = [gpu.xp.random.rand(10_000).get(), np.random.RandomState(seed).rand(10_000)]
+    assert abs(np.corrcoef(drawn)[0, 1]) < 0.05
+
+
 ARGUMENTS = {"beta": (2, 3), "binomial": (10, 0.3), "geometric": (0.3,), "normal": (5, 2), "uniform": (1, 3)}
 ARGUMENTS |= dict.fromkeys(("weibull", "pareto", "gamma", "chisquare", "standard_t", "poisson"), (5,))
 ARGUMENTS |= dict.fromkeys(("power", "zipf", "standard_gamma"), (3,)) | {"logseries": (0.6,), "triangular": (0, 1, 3)}

@@ -100,7 +100,28 @@ def test_seeds_and_states_repeat_and_generators_are_independent():
     assert torch.ones(9, device="cuda").multinomial(9, generator=own).sort()[0].tolist() == list(range(9))
     with pytest.raises(RuntimeError, match="Expected a 'cuda' device type for generator"):
         draw(torch.Generator())
-    assert torch.equal(*(torch.randn(3, generator=own.manual_seed(1)) for _ in range(2)))
+
+
+def test_the_device_and_the_host_draw_unrelated_numbers_from_one_seed():
+    def correlation(first, second):
+        return abs(torch.stack([first, second.cpu()]).corrcoef()[0, 1].item())
+
+    for seed in (0, 42, 2**63 + 5):
+        torch.manual_seed(seed)
+        assert correlation(torch.randn(10_000), torch.randn(10_000, device="cuda")) < 0.05
+        assert torch.cuda.initial_seed() == seed
+    unseeded = [torch.rand(10_000, device=place, generator=torch.Generator(place)) for place in ("cpu", "cuda")]
+    assert correlation(*unseeded) < 0.05
+    assert torch.Generator("cuda").initial_seed() == torch.Generator().initial_seed()
+
+
+@pytest.mark.parametrize("default", [False, True])
+def test_the_host_refuses_a_generator_of_the_device(default):
+    generator, kept = torch.cuda.default_generators[0] if default else torch.Generator("cuda"), torch.ones(3)
+    for draw in (lambda: torch.randperm(9, generator=generator), lambda: kept.normal_(generator=generator)):
+        with pytest.raises(RuntimeError, match=r"Expected a 'cpu' .* but found 'cuda'"):
+            draw()
+    assert kept.tolist() == [1, 1, 1]
 
 
 def test_the_default_dtype_reaches_the_lender_and_the_key():

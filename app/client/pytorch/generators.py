@@ -8,6 +8,7 @@ from typing import Any, Self
 import torch
 
 from ...protocol.errors import OperationFailed, blended
+from ..environment import untested_refusal
 from . import internals
 from .arguments import Held
 from .devices import Devices
@@ -24,6 +25,8 @@ class Generator(internals.HostGenerator):
 
     def __new__(cls, device: Any = "cuda", default: bool = False) -> Self:
         generator: Self = super().__new__(cls, "cpu")
+        if not internals.claim_generator(generator):
+            raise untested_refusal(torch.__version__, "its generators are laid out otherwise")
         return generator
 
     def __init__(self, device: Any = "cuda", default: bool = False) -> None:
@@ -63,7 +66,7 @@ class Generator(internals.HostGenerator):
     def manual_seed(self, seed: int) -> Self:
         if self._default and not self.devices.within_reach(self._index):
             return self
-        super().manual_seed(seed)  # checks it, and seeds what the CPU draws if it is given this generator
+        super().manual_seed(seed)  # checks it
         self._unsent_seed = super().initial_seed()
         if link := self.devices.working(self._index):
             self.on_lender(link)
@@ -138,4 +141,5 @@ def install(devices: Devices) -> None:
     defaults = _Defaults()
     devices.on_open.append(lambda link: defaults[link.device.index].on_lender(link))
     internals.replace("cuda.default_generators", defaults)
+    internals.break_graphs_at(Generator)
     stand_in("Generator", Generator, "cpu")

@@ -4,9 +4,11 @@ Borrowed tensors are plain tensors of the PrivateUse1 back end. It is given the 
 its C++ included, takes that name to mean them.
 """
 
+import ctypes
 import functools
 import re
 import sys
+import threading
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from importlib import import_module
@@ -36,6 +38,7 @@ as_subclass = torch.Tensor._make_subclass  # unlike the method of that name, it 
 suggested_format = torch._prims_common.suggest_memory_format
 bump_versions = _C._increment_version
 keeps_its_graph = _C._autograd._get_current_graph_task_keep_graph
+rewrite_graph = _C._jit_pass_custom_pattern_based_rewrite_graph
 without_autocast = _C._DisableAutocast
 # Looked up now, though they are used later or seldom, so that a PyTorch which lacks one fails as it is activated.
 _saved_tensor_hooks = _C._autograd._top_saved_tensors_default_hooks
@@ -109,6 +112,12 @@ _UNDERNEATH = {
 # Where PyTorch calls those, and what it calls that only some versions have or that we add.
 _CALLERS = ("cuda/*.py", "accelerator/*.py", "storage.py", "nn/parallel/comm.py", "_dynamo/device_interface.py")
 _OPTIONAL = {"_C._accelerator_emptyHostCache", "cuda.get_amp_supported_dtype"}
+
+_DEFINE_SCRIPTS = """
+_C._jit_script_compile _C._jit_script_compile_overload _C._jit_script_class_compile
+_C.ConcreteModuleType._create_methods_and_properties _C.ConcreteModuleType._create_hooks
+_C.ScriptModule._define _C.import_ir_module _C.import_ir_module_from_buffer _C._import_ir_module_from_package
+""".split()
 
 _NOT_PLAIN = [_Key.Python, _Key.FuncTorchDynamicLayerBackMode, _Key.Functionalize]
 
@@ -286,6 +295,18 @@ def generator_id(generator: Any) -> int:
     return int(generator._cdata)
 
 
+def claim_generator(generator: Any) -> bool:
+    """Have C++ take a CPU generator for this back end's, so that the CPU's kernels refuse it. Return whether it does.
+
+    Python can make no other kind. The device's type is one byte of the object, and its dispatch keys come next.
+    """
+    head = (ctypes.c_char * 256).from_address(generator_id(generator))  # of some 2,500 bytes
+    keys = re.escape(_CPU.raw_repr().to_bytes(8, sys.byteorder))
+    if found := re.search(rb"\x00\xff.{6}" + keys, head.raw, re.DOTALL):
+        head[found.start()] = bytes([int(DEVICE_TYPE)])
+    return bool(HostGenerator.device.__get__(generator).type == "cuda")
+
+
 def blank_tensor_on(device: Any, dtype: Any) -> Any:
     """A wrapper subclass is the one way to a tensor on another device than 0, and its view is a plain tensor."""
 
@@ -327,6 +348,65 @@ def wrap_inductor(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> N
         module.compile_fx = wrap(module.compile_fx)
 
     after_import("torch._inductor.compile_fx", swap)
+
+
+def break_graphs_at(kind: type) -> None:
+    """The compiler does so at a generator, which it knows by its exact type, and at each of its methods."""
+    for method in vars(kind).values():
+        if isinstance(method, FunctionType):
+            hide_from_compiler(method)._torchdynamo_disable = True
+
+    def swap() -> None:
+        builder = sys.modules["torch._dynamo.variables.builder"].VariableBuilder
+        wrap = builder._wrap
+        builder._wrap = lambda self, value: self.wrap_user_defined(value) if type(value) is kind else wrap(self, value)
+
+    after_import("torch._dynamo.variables.builder", swap)
+
+
+def after_scripting(mend: Callable[[Any], None]) -> None:
+    """Give `mend` each TorchScript graph that is compiled or loaded, before anything runs or inlines it."""
+    nesting = threading.local()
+    python_unit, mended = torch.jit._state._python_cu, set[str]()
+
+    def sweep(unit: Any) -> None:
+        seen = mended if unit is python_unit else set()
+        for function in unit.get_functions():
+            if function.qualified_name not in seen:
+                seen.add(function.qualified_name)
+                mend(function.graph)
+
+    def sweeping(define: Callable[..., Any]) -> Callable[..., Any]:
+        def run(*args: Any, **kwargs: Any) -> Any:
+            nesting.depth = (outer := getattr(nesting, "depth", 0)) + 1
+            try:
+                result = define(*args, **kwargs)
+            finally:
+                nesting.depth = outer
+            if isinstance(args[0], _C.CompilationUnit):
+                sweep(args[0])
+            elif not outer:  # a graph that is still being compiled cannot be looked at
+                sweep(python_unit)
+            return result
+
+        return run
+
+    start, define = _C.CompilationUnit.__init__, _C.CompilationUnit.define
+
+    # These two find a script's free names in their caller's frame, which is now one further up.
+    def start_unit(unit: Any, lang: str = "", _frames_up: int = 0) -> None:
+        start(unit, lang, _frames_up + 1)
+        sweep(unit)
+
+    def define_in_unit(unit: Any, src: str, rcb: Any = None, _frames_up: int = 0) -> None:
+        define(unit, src, rcb, _frames_up + 1)
+        sweep(unit)
+
+    replace("_C.CompilationUnit.__init__", start_unit)
+    replace("_C.CompilationUnit.define", define_in_unit)
+    for path in _DEFINE_SCRIPTS:
+        replace(path, sweeping(functools.reduce(getattr, path.split("."), torch)))
+    sweep(python_unit)
 
 
 def deny_triton() -> None:

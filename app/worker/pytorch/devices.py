@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from ...protocol.devices import Device
-from ...protocol.tensors import Memory, Properties, Usage
+from ...protocol.tensors import CPU_SEED_MASK, Memory, Properties, Usage
 from ...protocol.workers import UNLIMITED
 from ...system import available_memory
 from ..clock import EventClock
@@ -36,6 +36,8 @@ def other_gpus() -> list[Device]:
 
 class Host:
     """The CPU. It computes during the call, and its memory is counted by the lease's handles."""
+
+    seed_mask = CPU_SEED_MASK
 
     def __init__(self, device: Device, handles: Handles, place: Any) -> None:
         self.place = place
@@ -109,6 +111,8 @@ class Host:
 
 class Gpu(Host):
     """What `torch.cuda`, `torch.xpu` and `torch.mps` have in common."""
+
+    seed_mask = 0
 
     def __init__(self, device: Device, handles: Handles, place: Any) -> None:
         super().__init__(device, handles, place)

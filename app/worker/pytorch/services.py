@@ -23,7 +23,12 @@ def services(device: Host) -> dict[str, Callable[..., Any]]:
         return device.default_generator() if chosen is None else chosen
 
     def seed(chosen: Any, value: int) -> None:
-        generator(chosen).manual_seed(value)
+        generator(chosen).manual_seed(value ^ device.seed_mask)
+
+    def new_generator() -> Any:
+        made = torch.Generator(device.place)
+        seed(made, made.initial_seed())  # which is the same for every new one, the host's too
+        return made
 
     def set_state(chosen: Any, state: Any) -> None:
         generator(chosen).set_state(state.cpu().clone())  # it must start its storage
@@ -39,9 +44,9 @@ def services(device: Host) -> dict[str, Callable[..., Any]]:
         "memory.statistics": lambda: Answer(device.statistics()),
         "memory.reset_peak": device.reset_peak,
         "memory.empty_cache": device.release,
-        "generator.new": lambda: torch.Generator(device.place),
+        "generator.new": new_generator,
         "generator.seed": seed,
-        "generator.initial_seed": lambda chosen: Answer(generator(chosen).initial_seed()),
+        "generator.initial_seed": lambda chosen: Answer(generator(chosen).initial_seed() ^ device.seed_mask),
         "generator.state": lambda chosen: Answer(generator(chosen).get_state().numpy().tobytes()),
         "generator.set_state": set_state,
         "generator.offset": lambda chosen: Answer(generator(chosen).get_offset()),

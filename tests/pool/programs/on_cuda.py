@@ -5,7 +5,6 @@ import threading
 import time
 import warnings
 
-import numpy as np
 import torch
 
 import neargpu
@@ -41,6 +40,13 @@ def draw(gpu, seeds, together):
     return torch.rand(3, device="cuda").tolist(), cupy.random.rand(3).tolist()
 
 
+def draw_alone(seed):
+    import cupy
+
+    generator = torch.Generator("cuda").manual_seed(seed)
+    return torch.rand(3, device="cuda", generator=generator).tolist(), cupy.random.RandomState(seed).rand(3).tolist()
+
+
 def train(gpu):
     local = model(gpu)
     local.zero_grad()
@@ -72,13 +78,8 @@ with neargpu.Pool() as pool:
     assert [*pool.each(where).values()] == [{0}, {1}] and torch.cuda.device_count() == 2
 
     for seeds in ((1, 2), (2, 1)):
-        wanted = [
-            (
-                torch.rand(3, generator=torch.Generator().manual_seed(seed)).tolist(),
-                np.random.RandomState(seed).rand(3).tolist(),
-            )
-            for seed in seeds
-        ]
+        wanted = [draw_alone(seed) for seed in seeds]
+        assert wanted[0][0] != wanted[1][0] and wanted[0][1] != wanted[1][1]
         assert [*pool.each(draw, seeds, threading.Barrier(2)).values()] == wanted
     for result in pool.map(lambda gpu, _: train(gpu), range(10)):
         assert (

@@ -15,7 +15,9 @@ import torch
 import transformers
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-EXAMPLES = Path(__file__).parents[3] / "examples"
+ROOT = Path(__file__).parents[3]
+EXAMPLES = ROOT / "examples"
+drawing_as_the_host = runpy.run_path(str(ROOT / "testbed" / "seeds.py"))["drawing_as_the_host"]
 
 
 def example(name):
@@ -134,5 +136,6 @@ if __name__ == "__main__":
     outcomes = {}
     for program in (generation, chat, embeddings, resnet, fine_tuning, diffusion, lightning_fit):
         before = calls()
-        outcomes[program.__name__] = {"result": program(), "calls": calls() - before}
+        with drawing_as_the_host():
+            outcomes[program.__name__] = {"result": program(), "calls": calls() - before}
     print(json.dumps(outcomes))
