@@ -32,6 +32,7 @@ class Prepared(NamedTuple):
     run: Run
     needs: int  # bytes that the results are sure to take
     overwrites: Callable[[Any], bool] | None = None  # whether it replaces all that is in its first input's storage
+    checks_first: bool = False  # so that if it raises an error, it has written nothing
 
 
 class Engine(ABC):

@@ -374,3 +374,33 @@ def test_a_backward_pass_takes_the_hosts_numbers_afresh_each_time(function):
         return function.apply(x).sum()
 
     assert slopes(torch.compile(plain)) == slopes(plain) and len(set(slopes(plain))) == ROUNDS + 2
+
+
+def test_a_generator_of_the_device_is_drawn_from_at_every_call():
+    generator = torch.Generator("cuda")
+
+    def noisy(x):
+        return x * 2 + torch.rand(4, generator=generator, device="cuda") + generator.initial_seed()
+
+    def draws(function):
+        generator.manual_seed(3)
+        return [function(torch.ones(4, device="cuda")) for _ in range(ROUNDS)]
+
+    same(draws(torch.compile(noisy)), draws(noisy))
+
+
+@pytest.mark.parametrize("first_swap", range(ROUNDS))
+def test_data_that_is_replaced_before_backward_is_followed_or_refused_once(first_swap):
+    compiled = torch.compile(lambda x, weight: (x * weight).sum())
+    x, weight = (torch.ones(2, device="cuda", requires_grad=True) for _ in range(2))
+    gradients = []
+    for turn in range(ROUNDS + 2):
+        weight.data = torch.ones(2, device="cuda")
+        loss = compiled(x, weight)
+        if turn >= first_swap:
+            weight.data = torch.arange(4.0, device="cuda")[2:]
+        try:
+            gradients.append(torch.autograd.grad(loss, x)[0].tolist())
+        except neargpu.Unsupported as error:
+            assert ".data was replaced" in str(error) and turn == first_swap > 0
+    assert gradients == [[1, 1]] * first_swap + [[2, 3]] * (ROUNDS + 2 - first_swap - bool(first_swap))

@@ -70,16 +70,11 @@ def test_default_devices_work_and_meta_stays_meta(cuda):
 def test_a_cuda_default_type_reaches_the_factories_until_it_is_undone():
     try:
         torch.set_default_tensor_type(torch.cuda.DoubleTensor)
-        made = [torch.ones(1), torch.tensor([1.0]), torch.nn.Linear(2, 2).weight]
+        made = [torch.ones(1), torch.tensor([1.0]), torch.nn.Linear(2, 2).weight, torch.Tensor(2), torch.Tensor([1])]
     finally:
         torch.set_default_tensor_type(torch.FloatTensor)
     assert all(each.is_cuda and each.dtype == torch.float64 for each in made)
-    assert torch.ones(1).is_cpu and torch.ones(1).dtype == torch.float32
-
-
-def test_torchscript_knows_the_name_too():
-    unit = torch.jit.CompilationUnit('def f(x):\n    return x.to("cuda") + torch.ones(2, device="cuda")\n')
-    assert [unit.f(torch.ones(2)).tolist() for _ in range(4)] == [[2, 2]] * 4
+    assert torch.ones(1).is_cpu and torch.Tensor(1).is_cpu and torch.ones(1).dtype == torch.float32
 
 
 @pytest.mark.parametrize("name", DTYPES)

@@ -13,6 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import neargpu
 from neargpu.client.lease import Lease
+from neargpu.protocol.tensors import CPU_SEED_MASK
 
 pytestmark = pytest.mark.usefixtures("cuda")
 
@@ -22,6 +23,7 @@ def same(work, *tensors, **tolerance):
 
     def on(device):
         torch.manual_seed(0)
+        torch.cuda.manual_seed(CPU_SEED_MASK)  # a CPU lender then draws what the host does
         return work(
             device, *(each.detach().to(device, copy=True).requires_grad_(each.requires_grad) for each in tensors)
         )
@@ -121,6 +123,22 @@ def test_changing_what_a_whole_layer_saved_is_noticed():
     torch._foreach_mul_([saved], 2)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         result.sum().backward()
+
+
+@pytest.mark.parametrize("operator", LAYERS)
+def test_data_that_is_replaced_before_backward_is_followed_where_pytorch_follows_it(operator, on_cpu_lender):
+    make, shape = LAYERS[operator]
+    layer = make().eval() if operator == "batch_norm" else make()
+
+    def work(device, x):
+        moved = copy.deepcopy(layer).to(device)
+        loss = first(moved(x)).square().sum()
+        for tensor in (x, *moved.parameters(), *moved.buffers()):
+            tensor.data = tensor.data * 2
+        return torch.autograd.grad(loss, [x, *moved.parameters()])
+
+    if on_cpu_lender or not isinstance(layer, nn.RNNBase | nn.RNNCellBase):  # whose kernels on CUDA save other tensors
+        same(work, torch.randn(shape, requires_grad=True))
 
 
 def test_hooks_and_custom_functions():

@@ -23,6 +23,7 @@ from . import (
     parallel,
     recurrent,
     saving,
+    scripting,
     self_check,
     streams,
     tensors,
@@ -52,6 +53,7 @@ def install(borrowed: Borrowed) -> None:
     kernels.install(devices, special | layers.install(devices) | encoder.install())
     recurrent.install(devices)
     autocast.install(devices)
+    scripting.install()
     parallel.install()
     foreign.install()
     saving.install(devices)

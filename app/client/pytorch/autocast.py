@@ -1,6 +1,7 @@
 """`torch.autocast("cuda")`, with PyTorch's policy for CUDA. A test holds these lists against PyTorch's own."""
 
 import threading
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -35,6 +36,7 @@ class _Casts(threading.local):
 
     def __init__(self) -> None:
         self.by_id: dict[tuple[int, Any], tuple[Any, Any]] = {}
+        self.scripted_dtype = torch.float16  # as TorchScript sees it
 
 
 _casts = _Casts()
@@ -51,7 +53,7 @@ def _cast(value: Any, dtype: Any, keeping: bool = True) -> Any:
         return [_cast(item, dtype, keeping) for item in value]
     if not _eligible(value) or value.dtype == dtype:
         return value
-    is_weight = value.dtype == torch.float32 and value.requires_grad and value.is_leaf and not internals.is_view(value)
+    is_weight = value.dtype == torch.float32 and value.requires_grad and not internals.is_view(value) and value.is_leaf
     if not (is_weight and keeping and torch.is_autocast_cache_enabled()) or torch.is_inference_mode_enabled():
         return value.to(dtype)
     if (key := (id(value), dtype)) not in _casts.by_id:
@@ -113,15 +115,26 @@ def install(devices: Devices) -> None:
         if internals.has_kernel(name, "AutocastCUDA") or name in (*RECURRENT, *_FLOAT32_INSIDE):
             internals.register(name, _kernel(devices, name), "AutocastPrivateUse1")
     clear, is_enabled, set_enabled = torch.clear_autocast_cache, torch.is_autocast_enabled, torch.set_autocast_enabled
+    set_dtype, set_scripted_dtype = torch.set_autocast_dtype, torch.set_autocast_gpu_dtype
 
     def clear_cache() -> None:
         _casts.by_id.clear()
         clear()
 
+    def change(setter: Callable[[str, Any], None], device_type: str, value: Any) -> None:
+        """TorchScript reads the state of PyTorch's own CUDA back end, so that one follows ours."""
+        setter(device_type, value)
+        set_enabled(enabled := is_enabled("cuda"))
+        if enabled and (dtype := _low_dtype("cuda")) != _casts.scripted_dtype:
+            with warnings.catch_warnings(action="ignore"):  # that it is deprecated
+                set_scripted_dtype(dtype)
+            _casts.scripted_dtype = dtype
+
     internals.replace("clear_autocast_cache", clear_cache)
     internals.replace("cuda.get_amp_supported_dtype", lambda: [torch.float16, torch.bfloat16])
     # With no device named, these mean PyTorch's own CUDA back end.
     internals.replace("is_autocast_enabled", lambda device_type="cuda": is_enabled(device_type))
-    internals.replace("set_autocast_enabled", lambda *args: set_enabled(*("cuda", *args)[-2:]))
+    internals.replace("set_autocast_enabled", lambda *args: change(set_enabled, *("cuda", *args)[-2:]))
+    internals.replace("set_autocast_dtype", lambda device_type, dtype: change(set_dtype, device_type, dtype))
     internals.replace("get_autocast_gpu_dtype", lambda: _low_dtype("cuda"))
     internals.replace("set_autocast_gpu_dtype", lambda dtype: torch.set_autocast_dtype("cuda", dtype))

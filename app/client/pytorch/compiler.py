@@ -170,8 +170,8 @@ class _Compiled:
             and not (torch.is_grad_enabled() and any(args[at].requires_grad for at in plan.changed))
         )
         plan.link, plan.leaves = plan.link if repeatable else None, leaves or []
-        for output in outputs.values() if repeatable else ():
-            output.register_hook(plan.notice_second_derivative)
+        if repeatable:
+            plan.watch(args, outputs.values())
         self._plans.appendleft(plan)
         return returned
 

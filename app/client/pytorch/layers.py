@@ -15,7 +15,7 @@ from . import internals
 from .arguments import tensors_in
 from .devices import Devices
 from .kernels import Kernel, forwarding
-from .layout import like
+from .layout import Place, like, places_of
 from .link import Link
 from .operators import READ_THEIR_OUTPUT, RECURRENT, Operator
 
@@ -80,6 +80,7 @@ class _Taped(torch.autograd.Function):
         *results, token = run()
         ctx.link, ctx.call, ctx.backward_pass = link, call, token.backward_pass
         ctx.token = None if internals.saved_tensors_keep_their_storage() else token
+        ctx.places = places_of(tensors) if call and internals.is_plain_context() else None
         ctx.set_materialize_grads(False)
         read = results[:1] if call and call.operator.name in READ_THEIR_OUTPUT else []
         # Saved so that autograd frees the tape in time, and notices if what the tape reads is changed in place.
@@ -90,6 +91,8 @@ class _Taped(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Any) -> Any:
         token, *tensors = ctx.saved_tensors
         link, wanted = ctx.link, ctx.needs_input_grad[3:]
+        if ctx.places is not None:
+            ctx.places = _follow_data(link, token, ctx.places, tensors[: len(wanted)])
         leaves = [tensor for tensor, want in zip(tensors, wanted, strict=False) if want]
         given = [gradient for gradient in gradients if gradient is not None]
         args, layouts = (token if ctx.token is None else ctx.token, gradients), [like(leaf) for leaf in leaves]
@@ -104,6 +107,15 @@ class _Taped(torch.autograd.Function):
             found = link.call_as(ctx.backward_pass, args, layouts, (False,))
         in_order = iter(found)
         return None, None, None, *(next(in_order) if want else None for want in wanted)
+
+
+def _follow_data(link: Link, token: Any, before: list[Place], tensors: list[Any]) -> list[Place]:
+    """PyTorch differentiates with what a saved tensor holds now, even if its `.data` has been replaced."""
+    if (now := places_of(tensors)) != before:
+        for position, tensor in enumerate(tensors):
+            if now[position] != before[position]:
+                link.tell("tape.set_data", token, position, tensor)
+    return now
 
 
 def _backward_in_parts(call: _Repeatable | None, tensors: list[Any], gradients: Any) -> Any:

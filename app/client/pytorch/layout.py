@@ -77,3 +77,11 @@ def like(tensor: Any, dtype: Any = None, memory_format: Any = None) -> Layout:
 
 def on_meta(tensor: Any) -> Any:
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+
+
+Place = tuple[int, tuple[int, ...]]
+
+
+def places_of(tensors: Sequence[Any]) -> list[Place]:
+    """Return what changes when a tensor is given other `.data`, which moves no version."""
+    return [*zip(map(torch.Tensor.data_ptr, tensors), map(torch.Tensor.stride, tensors), strict=True)]

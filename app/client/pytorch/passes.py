@@ -1,7 +1,8 @@
 """A compiled graph under autograd: its forward and backward passes are recorded together, and then replayed."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,7 +11,7 @@ import torch
 from ...protocol.torch_operations import refusal
 from . import internals
 from .graphs import Replay, Seen, as_tensor, handles_of
-from .layout import Layout, like
+from .layout import Layout, Place, like, places_of
 from .link import Link
 from .recording import Recording, Unrepeatable
 
@@ -45,9 +46,27 @@ class Plan:
         if self.changed:
             internals.bump_versions([args[at] for at in self.changed])
 
-    def notice_second_derivative(self, gradient: Any) -> None:
-        if torch.is_grad_enabled():
+    def check_places(self, tensors: Sequence[Any], before: list[Place]) -> None:
+        if places_of(tensors) != before:
             self.link = None
+            raise refusal(
+                "A tensor's .data was replaced between a compiled graph's forward and backward passes. Run the step "
+                "again, which is then eager, or leave torch.compile off this part of the model."
+            )
+
+    def watch(self, args: Sequence[Any], outputs: Iterable[Any]) -> None:
+        """Stay eager if the backward pass of the first call does what a replay cannot."""
+        weights = [weakref.ref(arg) for arg in args if isinstance(arg, Tensor)]
+        places = places_of([weight() for weight in weights])
+
+        def notice(gradient: Any) -> None:
+            now = [weight() for weight in weights]
+            moved = any(each is not None and places_of([each]) != [old] for each, old in zip(now, places, strict=True))
+            if moved or torch.is_grad_enabled():
+                self.link = None
+
+        for output in outputs:
+            output.register_hook(notice)
 
 
 def _new(layout: Layout, link: Link) -> Any:
@@ -136,10 +155,14 @@ class _Compiled(torch.autograd.Function):
         if not plan.backward or plan.forward is None:
             ctx.eager = _Eager(run, link, plan, args)
             returned, ctx.eager.returned = ctx.eager.returned, []
+            ctx.weights = [arg for arg in args if isinstance(arg, Tensor) and arg.is_leaf]
+            ctx.places = places_of(ctx.weights)
         else:
             returned, token = plan.forward(link, args, as_tensor)
             plan.move_versions(args)
-            ctx.save_for_backward(token, *map([*args, *returned].__getitem__, plan.kept))
+            kept = [*map([*args, *returned].__getitem__, plan.kept)]
+            ctx.save_for_backward(token, *kept)
+            ctx.places = places_of(kept)
         plain = (each for at, each in enumerate(returned) if isinstance(each, Tensor) and at not in plan.gradients)
         ctx.mark_non_differentiable(*plain)
         return tuple(returned)
@@ -158,9 +181,11 @@ class _Compiled(torch.autograd.Function):
             plan.link = None  # this once, unused results get gradients of zero, as they always do under Inductor
             used = tuple(plan.gradients)
         if ctx.eager is not None:
+            plan.check_places(ctx.weights, ctx.places)
             found = ctx.eager.backward(gradients, again)
         else:
             replay, (token, *kept) = plan.backward[used], ctx.saved_tensors
+            plan.check_places(kept, ctx.places)
             inputs = [_laid_out(given[at], plan.gradients[at], link) for at in used]
             found = replay(link, [*inputs, *kept], as_tensor, token, not again)[0]
             for at in replay.sharing:  # autograd would take each for a `.grad` of its own, and add to it

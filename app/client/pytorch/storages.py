@@ -127,16 +127,6 @@ def _install_pinning() -> None:
 
         internals.override(name, allocate, "BackendSelect", with_keys=True)
 
-    new = torch.Tensor.__new__
-
-    def new_tensor(*args: Any, **options: Any) -> Any:  # torch.compile insists on this signature
-        """What passes through a kernel in Python is a plain `Tensor` for good, so a subclass needs an alias of it."""
-        kind, *given = args
-        if kind is torch.Tensor or (given and isinstance(given[0], torch.Tensor)):
-            return new(*args, **options)
-        return internals.as_subclass(kind, new(torch.Tensor, *given, **options))
-
-    internals.replace("Tensor.__new__", staticmethod(internals.hide_from_compiler(new_tensor)))
     allocating("empty.memory_format")
     allocating("empty_strided")
     internals.override("_pin_memory", lambda tensor, device=None: _pinned(tensor.clone()), "CPU")

@@ -43,7 +43,7 @@ def _install_legacy_types() -> None:
         kind = _LegacyType(f"{word}Tensor", (), {"dtype": dtype, "__module__": "torch.cuda"})
         types[kind] = types[f"torch.cuda.{word}Tensor"] = kind
         internals.replace(f"cuda.{word}Tensor", kind)
-    convert, set_default = Tensor.type, torch.set_default_tensor_type
+    convert, set_default, new, new_on_device = Tensor.type, torch.set_default_tensor_type, Tensor.__new__, False
 
     def to_type(tensor: Any, dtype: Any = None, non_blocking: bool = False, **options: Any) -> Any:
         if dtype not in types:
@@ -51,13 +51,25 @@ def _install_legacy_types() -> None:
         return tensor.to(tensor.device if tensor.is_cuda else "cuda", types[dtype].dtype)
 
     def set_default_type(kind: Any) -> None:
-        torch.set_default_device("cuda" if kind in types else None)
-        if kind in types:
+        nonlocal new_on_device
+        new_on_device = kind in types
+        torch.set_default_device("cuda" if new_on_device else None)
+        if new_on_device:
             torch.set_default_dtype(types[kind].dtype)
         else:
             set_default(kind)
 
+    def new_tensor(*args: Any, **options: Any) -> Any:  # torch.compile insists on this signature
+        """What passes through a kernel in Python is a plain `Tensor` for good, so a subclass needs an alias of it."""
+        kind, *given = args
+        if given and isinstance(given[0], Tensor):
+            return new(*args, **options)
+        made = new(Tensor, *given, **options).to(torch.get_default_dtype())  # a pool's loader has its own
+        made = made.cuda() if new_on_device else made
+        return made if kind is Tensor else internals.as_subclass(kind, made)
+
     internals.replace("Tensor.type", to_type)
+    internals.replace("Tensor.__new__", staticmethod(internals.hide_from_compiler(new_tensor)))
     internals.replace("set_default_tensor_type", set_default_type)
 
 

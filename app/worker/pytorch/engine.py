@@ -1,6 +1,7 @@
 """The PyTorch engine."""
 
 import ctypes
+import functools
 import math
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
@@ -53,13 +54,18 @@ class TorchEngine(Engine):
             return Prepared(self._storing(lambda *_: self._zeros(*layouts or ()), layouts), needs)
         if define.operation == "tape.backward":
             return Prepared(self._backward(binding, layouts), needs)
+        if define.operation == "tape.set_data":
+            return Prepared(functools.partial(_set_data, binding), 0)
         operator = Operator(define, self._place, self._lender)
         if any(binding.leaves):
             return Prepared(self._forward(operator.function, binding, layouts), needs)
         call = operator.bind(binding)
         if operator.returns_inputs or layouts == []:
-            return Prepared(lambda inputs, numbers: (call(inputs, numbers), ())[1], 0, _overwriting(define))
-        return Prepared(self._storing(call, layouts), needs)
+            overwrites = _overwriting(define)
+            return Prepared(
+                lambda inputs, numbers: (call(inputs, numbers), ())[1], 0, overwrites, operator.checks_first
+            )
+        return Prepared(self._storing(call, layouts), needs, None, operator.checks_first)
 
     def _prepare_step(self, template: Define | Constant) -> Run:
         if isinstance(template, Constant):
@@ -112,9 +118,7 @@ class TorchEngine(Engine):
     def _backward(self, binding: Binding, layouts: list[Layout | None] | None) -> Run:
         def run(inputs: list[Any], numbers: list[Any]) -> Any:
             _, gradients = binding.args(inputs, numbers)
-            if type(inputs[0].tape) is not tapes.Tape:
-                raise OperationFailed("Its forward pass is no longer there.")
-            found, tape = tapes.backward(inputs[0].tape, gradients, binding.leaves)
+            found, tape = tapes.backward(_tape_of(inputs[0]), gradients, binding.leaves)
             return self._keep_taped(found, tape, layouts) if binding.leaves[0] else self._keep_all(found, layouts)
 
         return run
@@ -187,6 +191,17 @@ class TorchEngine(Engine):
 
     def synchronize(self) -> float | None:
         return self._device.synchronize()
+
+
+def _tape_of(token: Stored) -> tapes.Tape:
+    if type(token.tape) is not tapes.Tape:
+        raise OperationFailed("Its forward pass is no longer there.")
+    return token.tape
+
+
+def _set_data(binding: Binding, inputs: list[Any], numbers: list[Any]) -> None:
+    _, position, data = binding.args(inputs, numbers)
+    _tape_of(inputs[0]).inputs[position].data = data
 
 
 def _overwriting(define: Define) -> Callable[[Stored], bool] | None:

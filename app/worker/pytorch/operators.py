@@ -1,5 +1,6 @@
 """Turns a template into a call of an allowed ATen operator on this engine's device."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +14,9 @@ from ..engine import Run
 from .attention import guarded
 from .binding import Binding
 from .internals import Kernel, find_kernel
+
+# These find a bad index, an integer's division by zero, or a bad item of a list only when they get there.
+_FAILS_HALF_WAY = re.compile(r"index|scatter|put|gather|take|embedding|div|remainder|fmod|bernoulli|foreach|fused")
 
 
 def _tag(item: Any) -> int | None:
@@ -55,6 +59,7 @@ class Operator:
         filled = [each for each in filled if 0 in given[each.name][2]]
         self._kept = [each for each in written if each not in filled and _tag(given[each.name]) == TENSOR]
         self.returns_inputs = not filled and any(result.alias_info for result in kernel.schema.returns)
+        self.checks_first = not _FAILS_HALF_WAY.search(define.operation)
 
     def bind(self, binding: Binding) -> Run:
         function, forced, args = self._with_numbers(self._kernel), self._forced, binding.args

@@ -11,6 +11,7 @@ import torch
 
 
 class Tape(NamedTuple):
+    inputs: list[Any]  # every tensor among the arguments, in order
     leaves: list[Any]
     edges: list[Any]  # to each output that has a gradient, or None. The output itself may be freed long before
     saved: list[Any]  # for its backward pass
@@ -21,51 +22,54 @@ class Tape(NamedTuple):
         return sum(storage.nbytes() for storage in storages.values() if not hasattr(storage, "has_handle"))
 
 
-def _noting(saved: list[Any]) -> Any:
+def _noting(saved: list[Any], inputs: list[Any]) -> Any:
+    """An input is saved itself, as without hooks, so that the backward pass follows a change of its `.data`."""
+
     def pack(tensor: Any) -> Any:
-        saved.append(tensor.detach())  # with its history, an output would keep its own graph alive
+        is_input = any(tensor is each for each in inputs)
+        saved.append(tensor if is_input else tensor.detach())  # with its history, an output would keep itself alive
         return saved[-1]
 
     return torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor)
 
 
-def _with_leaves(values: list[Any], wanted: Iterator[bool], leaves: list[Any]) -> list[Any]:
+def _with_leaves(values: list[Any], wanted: Iterator[bool], inputs: list[Any]) -> list[Any]:
     """`.data` has a version counter of its own. The borrower's autograd is what notices changes in place."""
     taken = []
     for value in values:
         if isinstance(value, list):
-            value = _with_leaves(value, wanted, leaves)
+            value = _with_leaves(value, wanted, inputs)
         elif isinstance(value, torch.Tensor):
-            value = value.data
-            if next(wanted):
-                leaves.append(value.requires_grad_())
+            value = value.data.requires_grad_(next(wanted))
+            inputs.append(value)
         taken.append(value)
     return taken
 
 
-def _taped(leaves: list[Any], outputs: list[Any], saved: list[Any]) -> tuple[list[Any], Tape]:
+def _taped(inputs: list[Any], outputs: list[Any], saved: list[Any]) -> tuple[list[Any], Tape]:
     edges = [torch.autograd.graph.get_gradient_edge(output) if output.requires_grad else None for output in outputs]
-    return [output.data for output in outputs], Tape(leaves, edges, saved)
+    leaves = [each for each in inputs if each.requires_grad]
+    return [output.data for output in outputs], Tape(inputs, leaves, edges, saved)
 
 
 def forward(function: Callable[..., Any], args: list[Any], wanted: list[bool]) -> tuple[list[Any], Tape]:
-    leaves: list[Any] = []
-    args = _with_leaves(args, iter(wanted), leaves)
+    inputs: list[Any] = []
+    args = _with_leaves(args, iter(wanted), inputs)
     saved: list[Any] = []
-    with torch.enable_grad(), _noting(saved):
+    with torch.enable_grad(), _noting(saved, inputs):
         result = function(*args)
-    return _taped(leaves, [result] if isinstance(result, torch.Tensor) else list(result), saved)
+    return _taped(inputs, [result] if isinstance(result, torch.Tensor) else list(result), saved)
 
 
 def backward(tape: Tape, gradients: list[Any], wanted: list[bool]) -> tuple[list[Any], Tape]:
     """Return the gradients of the tape's leaves, and their own tape, which is empty unless `wanted[0]` asks for it."""
-    again, leaves = wanted[0], list(tape.leaves)
-    gradients = _with_leaves(gradients, iter(wanted[1:]), leaves)
+    again, inputs = wanted[0], list(tape.leaves)
+    gradients = _with_leaves(gradients, iter(wanted[1:]), inputs)
     pairs = [pair for pair in zip(tape.edges, gradients, strict=True) if pair[0] is not None and pair[1] is not None]
     if not pairs:
-        return _taped(leaves, [torch.zeros_like(leaf) for leaf in tape.leaves], [])
+        return _taped(inputs, [torch.zeros_like(leaf) for leaf in tape.leaves], [])
     edges, gradients = map(list, zip(*pairs, strict=True))
     saved: list[Any] = []
-    with torch.set_grad_enabled(again), _noting(saved):
+    with torch.set_grad_enabled(again), _noting(saved, inputs):
         found = torch.autograd.grad(edges, tape.leaves, gradients, True, again, materialize_grads=True)
-    return _taped(leaves, list(found), saved)
+    return _taped(inputs, list(found), saved)

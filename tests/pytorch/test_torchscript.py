@@ -1,0 +1,99 @@
+"""TorchScript takes a borrowed device for CUDA, in whichever way a script was made."""
+
+import io
+
+import pytest
+import torch
+from torch import nn
+
+pytestmark = [pytest.mark.usefixtures("cuda"), pytest.mark.filterwarnings("ignore:.*torch.jit")]
+
+RUNS = 4  # the executor profiles the first, and optimises later ones
+
+
+def one_more_on_cuda(x):
+    return x + 1 if x.is_cuda else x
+
+
+class Asker:
+    def __init__(self):
+        pass
+
+    def on_cuda(self, x: torch.Tensor) -> bool:
+        return x.is_cuda
+
+
+class Counting(nn.Module):
+    def forward(self, x):
+        for _ in range(2):
+            if Asker().on_cuda(x) and x.is_cuda and not x.is_cpu:
+                x = x + 1
+        return one_more_on_cuda(x)
+
+
+def reloaded(module):
+    torch.jit.save(module, file := io.BytesIO())
+    return torch.jit.load(io.BytesIO(file.getvalue()))
+
+
+@pytest.mark.parametrize(
+    ("make", "added"),
+    [
+        (lambda: torch.jit.script(one_more_on_cuda), 1),
+        (lambda: torch.jit.script(nn.Sequential(Counting(), Counting())), 6),
+        (lambda: torch.jit.freeze(torch.jit.script(Counting().eval())), 3),
+        (lambda: reloaded(torch.jit.script(Counting())), 3),
+        (lambda: torch.jit.CompilationUnit("def f(x):\n    return x + int(x.is_cuda)\n").f, 1),
+    ],
+)
+def test_is_cuda_is_true_of_a_borrowed_tensor_only(make, added):
+    scripted = make()
+    for _ in range(RUNS):
+        assert [scripted(torch.zeros((), device=place)).item() for place in ("cuda", "cpu")] == [added, 0]
+
+
+def test_a_script_that_was_saved_without_neargpu_is_right_too(script, natively, tmp_path):
+    path = script("""
+        import sys, torch
+
+        class Counting(torch.nn.Module):
+            def forward(self, x):
+                return x + 1 if x.is_cuda else x
+
+        torch.jit.script(torch.nn.Sequential(Counting())).save(sys.argv[1])
+    """)
+    natively(path, tmp_path / "model.pt")
+    assert torch.jit.load(tmp_path / "model.pt")(torch.zeros((), device="cuda")).item() == 1
+
+
+def test_each_way_of_naming_the_gpu_works():
+    unit = torch.jit.CompilationUnit('def f(x):\n    return x.to("cuda") + x.cuda() + torch.ones(2, device="cuda")\n')
+    assert [unit.f(torch.ones(2)).tolist() for _ in range(RUNS)] == [[3, 3]] * RUNS
+
+
+def mixed_precision(x):
+    with torch.autocast("cuda", dtype=torch.bfloat16):
+        product = torch.mm(x, x)
+        return product, product.softmax(0)
+
+
+def test_autocast_inside_a_script_casts():
+    scripted, x = torch.jit.script(mixed_precision), torch.randn(3, 3, device="cuda")
+    for _ in range(RUNS):
+        torch.testing.assert_close(scripted(x), mixed_precision(x))
+
+
+@pytest.mark.parametrize(("low", "width"), [(torch.bfloat16, 16), (torch.float16, 32)])
+def test_a_script_trains_under_autocast_as_its_module_does(low, width):
+    """Modules of the same sizes share a graph, which PyTorch ties to the first dtype that it runs in."""
+    model, x = nn.Sequential(nn.Linear(8, width), nn.ReLU(), nn.Linear(width, 4)).cuda(), torch.randn(5, 8).cuda()
+
+    def step(run):
+        with torch.autocast("cuda", low):
+            scores = run(x)
+        return scores, torch.autograd.grad(scores.float().square().mean(), [*model.parameters()])
+
+    scripted = torch.jit.script(model)
+    for _ in range(RUNS):
+        torch.testing.assert_close(step(scripted), step(model), rtol=2e-2, atol=2e-3)
+    assert scripted(x).dtype == torch.float32
