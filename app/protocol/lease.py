@@ -87,7 +87,7 @@ class Define(msgspec.Struct, tag=0, array_like=True):
     args: list[Any]  # encoded as in arguments.py
     kwargs: dict[str, Any]
     results: Specs | None  # None where they depend on the data: the call is then a question
-    written: list[Count]  # which of a call's inputs it changes, and so poisons if it fails
+    written: list[Count]  # which of a call's inputs it changes, and so may poison
 
 
 class Call(msgspec.Struct, tag=1, array_like=True, gc=False, omit_defaults=True):

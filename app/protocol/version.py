@@ -17,7 +17,11 @@ class Versions(msgspec.Struct, frozen=True):
 
 VERSIONS = Versions(1, 1)
 MEASURES = "measures"  # the PyTorch engine says what a call took of the device's memory, and how it lays out weights
-FEATURES = ("resume", MEASURES)
+WHOLE_TOTALS = "whole totals"  # the WebGPU engine refuses a total of integers that does not fit int32
+FEATURES = ("resume", MEASURES, WHOLE_TOTALS)  # of a lease
+OWN_CACHE = "own cache"  # a probe may ask what the upload cache holds for its pairing, and clear that
+PROBE_FEATURES = (OWN_CACHE,)
+MAX_FEATURES = 64
 
 
 def agree(ours: Versions, theirs: Versions, we: str, they: str) -> int:

@@ -9,7 +9,7 @@ from .errors import Error, Unsupported, blended
 REQUIREMENT, VERSION = "wgpu>=0.33,<0.34", "0.33."
 
 DTYPES: Final = {"f": "float32", "i": "int32", "b": "bool"}  # by NumPy's kind
-_ACCEPTED = (*DTYPES.values(), "float64", "int64")  # NumPy's defaults are narrowed
+_ACCEPTED = (*DTYPES.values(), "float64", "int64")  # the borrower decides where 32 bits may stand for these
 INT32 = range(-(2**31), 2**31)
 
 MAX_AXES = 16  # so that every operand's strides fit in one dispatch's parameters
@@ -37,6 +37,7 @@ _OTHERS = """allclose around array_equal clip divmod isclose nan_to_num reciproc
     random.choice random.exponential random.normal random.permutation random.randint random.random_sample
     random.standard_exponential random.standard_normal random.state random.uniform
 """.split()
+TOTALS = ("cumprod", "cumsum", "nansum", "prod", "sum", "trace")  # of int32, NumPy's are int64
 _EXACT = [exact.PREFIX + name for names in exact.TABLE["exact"].values() for name in names.split()]
 NAMES = frozenset(UFUNCS + _OTHERS + _EXACT)
 

@@ -44,6 +44,14 @@ def _layout(backend: Backend, array: Any) -> tuple[object, ...]:
     return backend.address(array), array.shape, array.strides, array.dtype
 
 
+@_adapts("diagonal diag broadcast_to")
+def _writable(backend: Backend, view: Function, *args: Any, **options: Any) -> Any:
+    result = view(*args, **options)
+    if isinstance(result, np.ndarray):  # which NumPy makes read-only, and CuPy does not
+        result.flags.writeable = True
+    return result
+
+
 @_adapts("random.state")
 def _state(backend: Backend, make: Function, seed: int) -> Any:
     return make(backend.spread_seed(seed))
@@ -72,7 +80,14 @@ def _linspace(backend: Backend, linspace: Function, start: Any, stop: Any, **opt
     return linspace(start.real, stop.real, **options) + 1j * linspace(start.imag, stop.imag, **options)
 
 
-@_adapts("put ravel_multi_index")
+@_adapts("put")
+def _put(backend: Backend, put: Function, a: Any, ind: Any, v: Any, mode: Any = "raise") -> None:
+    if mode == "raise" and isinstance(a, np.ndarray):
+        a.take(ind)  # NumPy would write as far as the first index that is out of range
+    put(a, ind, v, mode=mode)  # by default CuPy would wrap it
+
+
+@_adapts("ravel_multi_index")
 def _strict(backend: Backend, function: Function, *args: Any, mode: Any = "raise", **options: Any) -> Any:
     return function(*args, mode=mode, **options)  # by default CuPy would wrap an index that is out of range
 

@@ -22,6 +22,8 @@ from .kernels import Kernels
 from .permit import Permit
 from .scientific import scipy_function
 
+_FAIL_HALF_WAY = ("pow", "power")  # in NumPy, at an integer's negative exponent
+
 
 def _method(function: Callable[..., Any], owner: type) -> Callable[..., Any]:
     """A method compiled by Cython takes any object for its own, and would read that memory as such."""
@@ -68,7 +70,7 @@ class ArrayEngine(Engine):
         if define.results is None:
             return Prepared(lambda inputs, numbers: self._as_arrays(call(inputs, numbers)), 0)
         needs = 0 if operation.family == "view" else sum(map(size_of, define.results))
-        return Prepared(self._checked(call, define.results), needs)
+        return Prepared(self._checked(call, define.results), needs, checks_first=operation.name not in _FAIL_HALF_WAY)
 
     @staticmethod
     def _bind(function: Callable[..., Any], define: Define) -> Run:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from ..protocol import services
 from ..protocol.codec import encode
-from ..protocol.errors import Error, Failure, OperationFailed, OutOfMemory, ProtocolError, familiar_type
+from ..protocol.errors import Error, Failure, OperationFailed, OutOfMemory, ProtocolError, Unsupported, familiar_type
 from ..protocol.lease import (
     Abandon,
     Call,
@@ -26,12 +26,16 @@ from ..protocol.lease import (
     Synchronize,
     Upload,
 )
-from ..protocol.limits import INLINE_BYTES, MAX_TEMPLATE_BYTES, MAX_UNREPORTED_FAILURES
+from ..protocol.limits import INLINE_BYTES, MAX_TEMPLATE_BYTES
 from .budget import Budget
 from .engine import Answer, DeviceFault, Engine, Prepared
 from .handles import Handles, Poisoned
 from .services import Services
+from .unreported import Unreported
 from .uploads import Keeping, UploadCache
+
+# Memory can run out half way through a call, and a result is held to its prediction once it is there.
+_AFTER_WRITING = (OutOfMemory.__name__, Unsupported.__name__)
 
 
 class _Template(NamedTuple):
@@ -66,7 +70,7 @@ class Session:
         self._handles = Handles(budget)
         self._templates: dict[int, _Template] = {}
         self._thread = 0
-        self._unreported: dict[int, Failure] = {}
+        self._unreported = Unreported()
         self._arriving: _Arriving | None = None
         self._answered: tuple[Reply, Question, int] | None = None  # the latest, with its thread
         self._steps: dict[type, Callable[[Any], object]] = {
@@ -127,7 +131,9 @@ class Session:
         """Return the reply, and the chunks that follow it."""
         reply, chunks = Reply(request), None
         try:
-            self._raise_unreported(isinstance(question, Synchronize) and question.every_thread)
+            every_thread = isinstance(question, Synchronize) and question.every_thread
+            if failure := self._unreported.take(self._thread, every_thread):
+                raise Poisoned(failure)
             if isinstance(question, Call):
                 self._answer_call(question, reply)
             elif isinstance(question, Recall | Hints):  # which need not wait for the device
@@ -158,17 +164,12 @@ class Session:
             self._handles.put(recall.handle, array, *engine.storage(array))
         return found
 
-    def _raise_unreported(self, every_thread: bool) -> None:
-        thread = next(iter(self._unreported), self._thread) if every_thread else self._thread
-        if failure := self._unreported.pop(thread, None):
-            raise Poisoned(failure)
-
     def _answer_call(self, call: Call, reply: Reply) -> None:
         self._mark(True)
         result = self._call(call, unseen=False)
         self._mark(False)
         if isinstance(result, Failure):
-            self._unreported.pop(self._thread, None)
+            self._unreported.take(self._thread)
             raise Poisoned(result)
         engine, values = result
         if type(values) is Answer:
@@ -231,13 +232,13 @@ class Session:
         template = self._templates.get(call.slot)
         if template is None:
             raise ProtocolError(f"Template {call.slot} was never defined.")
-        handles, stored, inputs = self._handles, 0, []
+        handles, stored, inputs, checks_first = self._handles, 0, [], False
         for handle in call.frees:
             handles.free(handle)
         try:
             if isinstance(template.ready, Failure):
                 raise Poisoned(self._keep(template.ready))
-            engine, (run, needs, overwrites) = template.ready
+            engine, (run, needs, overwrites, checks_first) = template.ready
             if overwrites and call.inputs and call.inputs[0] not in call.inputs[1:]:
                 handles.cure(call.inputs[0], overwrites)
             inputs = handles.values(call.inputs)
@@ -256,15 +257,19 @@ class Session:
             return engine, result
         except Poisoned as poisoned:
             failure = poisoned.failure  # not news: it was kept when it first happened
+            refused = isinstance(template.ready, Failure)
         except Exception as error:
             shapes = ", ".join(str(getattr(value, "shape", "")) for value in inputs[:3])
             failure = self._note(f"{template.operation} of {shapes}" if shapes else template.operation, error)
+            refused = checks_first and failure.kind not in _AFTER_WRITING
         for offset in range(stored):
             handles.free(call.output + offset)
         if not unseen:
             return failure
         for offset in range(template.results or 0):
             handles.put_poison(call.output + offset, failure)
+        if template.written and refused and self._unreported.keep_refusal(self._thread, failure):
+            return failure
         for position in template.written:
             if position < len(call.inputs):
                 handles.poison(call.inputs[position], failure)
@@ -295,7 +300,7 @@ class Session:
             return
         (reply, question, thread), self._answered = self._answered, None
         if reply.failure is not None:
-            self._unreported[thread] = reply.failure
+            self._unreported.put_back(thread, reply.failure)
         if isinstance(question, Call):
             for offset in range(len(reply.results or ())):
                 self._handles.free(question.output + offset)
@@ -307,9 +312,7 @@ class Session:
         return self._keep(self._failure(what, error))
 
     def _keep(self, failure: Failure) -> Failure:
-        """Keep a thread's first failure for that thread's next wait."""
-        if len(self._unreported) < MAX_UNREPORTED_FAILURES:
-            self._unreported.setdefault(self._thread, failure)
+        self._unreported.keep(self._thread, failure)
         return failure
 
     def _failure(self, what: str, error: Exception) -> Failure:

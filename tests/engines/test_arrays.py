@@ -1,5 +1,7 @@
 """Views, assignment, reductions, products and whole programs give NumPy's answers on every engine."""
 
+import operator
+
 import numpy as np
 import pytest
 
@@ -26,7 +28,7 @@ def test_transfers_keep_every_bit(xp):
 def test_creation(check):
     check(
         lambda xp: (
-            *(xp.zeros(5), xp.ones((2, 3), int), xp.full((2, 2), 7), xp.full(3, 0.5), xp.full(2, True), xp.zeros(())),
+            *(xp.zeros(5), xp.ones((2, 3), "i4"), xp.full((2, 2), 7), xp.full(3, 0.5), xp.full(2, True), xp.zeros(())),
             *(xp.arange(10), xp.arange(9, -4, -3), xp.arange(0, 1, 0.125), xp.linspace(1, 3, 7), xp.linspace(2, 3, 1)),
             *(xp.eye(3, 4, 1), xp.identity(2), xp.asarray([1.5]), xp.asarray([[1, 2]]), xp.zeros_like(xp.arange(3))),
             *(xp.full_like(xp.ones(2), 3), *xp.meshgrid(xp.arange(2), xp.arange(3))),
@@ -283,12 +285,21 @@ def test_memory_counts_a_view_with_its_array_and_is_given_back(lease, xp):
     assert lease.memory_used() == before
 
 
+def test_a_number_that_does_not_fit_is_refused_at_its_line_and_harms_nothing(xp):
+    counts = xp.arange(3, dtype="int32")
+    for change in (operator.iadd, operator.imul, lambda a, number: a.fill(number)):
+        change(counts.copy(), 1)
+        with pytest.raises(OverflowError):
+            change(counts, 2**40)
+    assert counts.tolist() == [0, 1, 2]
+
+
 def test_a_failure_poisons_what_it_flows_into_and_nothing_else(xp):
     sound = xp.arange(3) + 1
     spoilt = xp.zeros(3, "int32")
-    spoilt += sound.astype("int32") + 2**40
+    spoilt += xp.random.normal(0, -1.0, 3).astype("int32")
     for array in (spoilt, spoilt[1:] * 2):
-        with pytest.raises(OverflowError, match="add of") as caught:
+        with pytest.raises(ValueError, match=r"random\.normal") as caught:
             array.get()
         assert isinstance(caught.value, neargpu.Error)
     assert sound.tolist() == [1, 2, 3]

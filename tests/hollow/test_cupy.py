@@ -54,6 +54,7 @@ CASES = [*arrays.UFUNCS, *arrays.REDUCTIONS, *arrays.TRANSFORMS, *arrays.cases(a
 
 @pytest.mark.parametrize("case", [case for case in CASES if not re.search(f"{NEED_VALUES}|{CUPY_REFUSES}", case)])
 def test_the_real_cupy_takes_each_call_and_gives_what_was_predicted(card, case):
+    card._dispatcher.services.tell(services.TIDY)  # no kernel writes a status, so CuPy must find fresh zeros there
     if case in scientific.PREDICTED:
         found = scientific.evaluate(case, card.xp._scipy, card.xp.array)
         expected = scientific.evaluate(case, scientific.scipy, np.array)

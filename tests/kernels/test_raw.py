@@ -127,13 +127,12 @@ def test_what_a_lender_does_not_do_is_named(cp):
     assert a.tolist() == [0] * 4
 
 
-def test_a_failed_launch_poisons_what_it_may_write_and_nothing_else(gpu, cp):
+def test_a_failed_launch_is_raised_at_the_next_wait_and_harms_nothing(gpu, cp):
     source, target = gpu.xp.ones(2, "float32"), gpu.xp.ones(2, "float32")
     cp.RawKernel(SCALE, "scale")((1,), (2,), (source, target, np.float32(2)), shared_mem=2**24)
-    for wait in (gpu.synchronize, target.get, (target + 1).get):
-        with pytest.raises(neargpu.OperationFailed, match=r"kernel.launch scale of \(2,\), \(2,\) failed.*INVALID"):
-            wait()
-    assert source.tolist() == [1, 1]
+    with pytest.raises(neargpu.OperationFailed, match=r"kernel.launch scale of \(2,\), \(2,\) failed.*INVALID"):
+        target.get()
+    assert source.tolist() == target.tolist() == [1, 1]
 
 
 def test_the_grant_comes_and_goes_under_a_running_lease(borrower):

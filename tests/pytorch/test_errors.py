@@ -8,6 +8,7 @@ import subprocess
 import sys
 import sysconfig
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -33,21 +34,36 @@ def test_linear_algebra_fails_with_pytorchs_own_type_at_its_line(cuda):
 
 
 def fail_late():
-    """No device has this kernel, which shows only when it runs."""
-    return torch.ones(2, 2, device="cuda").to(torch.float8_e5m2).cumsum(0)
+    """Only the kernel looks at this number, once a call of its kind has been right."""
+    x = torch.ones(2, 2, device="cuda")
+    return [x.renorm(power, 0, 1.0) for power in (2.0, -2.0)][1]
 
 
 def test_a_late_error_names_its_operation_and_what_it_touched_is_never_read(cuda):
     kept, touched = torch.ones(2, device="cuda"), torch.zeros(2, device="cuda")
     touched += fail_late().float()[0]
     for read in (kept.cpu, touched.cpu, touched[:1].sum().item):
-        with pytest.raises(RuntimeError, match=r"cumsum of \(2, 2\) failed on lender"):
+        with pytest.raises(RuntimeError, match=r"renorm of \(2, 2\) failed on lender"):
             read()
     assert kept.tolist() == [1, 1]
     touched[:1].copy_(kept[:1])
-    with pytest.raises(RuntimeError, match="cumsum"):
+    with pytest.raises(RuntimeError, match="renorm"):
         touched.cpu()
     assert touched.copy_(torch.tensor([4.0, 5.0])).tolist() == [4, 5]  # as load_state_dict does
+
+
+def test_a_late_refusal_leaves_its_target_alone_and_is_raised_in_each_thread_that_could_miss_it(cuda):
+    x, other = torch.ones(2, 2, device="cuda"), torch.ones(3, 3, device="cuda")
+    for power in (2.0, -2.0):
+        x.renorm_(power, 0, 9.0)
+        other.renorm_(power, 0, 9.0)
+    with ThreadPoolExecutor(1) as thread:
+        for wait in (lambda: thread.submit(x.cpu).result(), x.cpu):
+            for shape in ("2, 2", "3, 3"):
+                with pytest.raises(RuntimeError, match=rf"renorm_ of \({shape}\)"):
+                    wait()
+            assert wait().tolist() == [[1, 1], [1, 1]]
+    assert other.sum().item() == 9
 
 
 def test_a_late_error_goes_to_the_thread_that_caused_it(cuda):
@@ -57,14 +73,14 @@ def test_a_late_error_goes_to_the_thread_that_caused_it(cuda):
     thread.start()
     thread.join()
     assert seen == [1]
-    with pytest.raises(RuntimeError, match="cumsum"):
+    with pytest.raises(RuntimeError, match="renorm"):
         torch.cuda.synchronize()
 
 
 def test_sync_pins_a_late_error_to_its_line(borrower, script):
     path = script("""\
         import torch
-        x = torch.ones(2, device="cuda").to(torch.float8_e5m2).cumsum(0)
+        x = [torch.ones(2, 2, device="cuda").renorm(power, 0, 1.0) for power in (2.0, -2.0)]
         print(x)
     """)
     assert 'job.py", line 2' in borrower.attempt("run", "--sync", path).stderr

@@ -1,9 +1,13 @@
 """A call that PyTorch refuses is refused at its line, and leaves the data alone."""
 
+import os
+
 import pytest
 import torch
 
 import neargpu
+from testbed.differential.__main__ import run
+from testbed.effort import turns
 
 pytestmark = pytest.mark.usefixtures("cuda")
 
@@ -32,6 +36,17 @@ MISTAKES = [
     (torch.int8, "x.fill_(300)"),
     (torch.int8, "x.index_fill_(0, at, 300)"),
     (torch.int32, "x.fill_(float('nan'))"),
+    (torch.int8, "x[1] = 70000"),
+    (torch.int64, "x.pow_(-1)"),
+    (torch.int64, "x.uniform_()"),
+    (torch.int64, "x.softmax(0)"),
+    (torch.float32, "x.bernoulli_(1.5)"),
+    (torch.float32, "x.normal_(0, -1.0)"),
+    (torch.float32, "x[x > 1] = x[0].clone()"),
+    (torch.float32, "x[0].lt_(x.clone())"),
+    (torch.float32, "x.index_add_(0, at, x[:3].clone())"),
+    (torch.float32, "torch.add(x, row := x[0].clone(), out=row)"),
+    (torch.int64, "torch._foreach_mul_([x], 0.5)"),
 ]
 
 
@@ -73,3 +88,11 @@ def test_calls_that_only_resemble_mistakes_do_not_wait():
     x, before = values(torch.float16, "cuda"), neargpu.report().waits
     work(x)
     assert neargpu.report().waits == before and torch.equal(x.cpu(), work(values(torch.float16, "cpu")))
+
+
+@pytest.mark.timeout(900)
+def test_random_programs_give_pytorchs_values_and_fail_at_its_lines(borrower, on_cpu_lender):
+    if not on_cpu_lender or os.environ.get("NEARGPU_TEST_LENDER_PYTHON"):
+        pytest.skip("needs this very PyTorch's CPU kernels on the lender, to compare bit for bit")
+    same, printed = run(borrower, "tensors", 0, count := turns(120, 2000))
+    assert same and f"0 of {count:,} programs differ" in printed, printed

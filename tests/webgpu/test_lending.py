@@ -22,18 +22,74 @@ def test_a_software_adapter_is_one_device_that_says_what_it_is_and_computes_in_t
         webgpu_laptop.lender.ask(api.Share("gpu"))
 
 
-def test_defaults_narrow_to_32_bits(xp):
-    floats = xp.zeros(5), xp.asarray([1.5]), xp.arange(3) / 2, xp.ones(2).astype(float), xp.random.rand(2)
-    integers = xp.arange(10), xp.ones(3).argmax(), xp.arange(4).sum(), xp.asarray(np.arange(3)), xp.random.randint(5)
+def test_gpu_xps_defaults_are_of_32_bits(xp):
+    floats = xp.zeros(5), xp.asarray([1.5]), xp.arange(3) / 2, xp.random.rand(2), xp.random.normal(size=2)
+    integers = xp.arange(10), xp.ones(3).argmax(), xp.arange(4).sum(), xp.asarray([1, 2]), xp.random.randint(5)
     assert {(each.dtype.name, each.get().dtype.name) for each in floats} == {("float32", "float32")}
     assert {(each.dtype.name, each.get().dtype.name) for each in integers} == {("int32", "int32")}
 
 
-def test_asking_for_the_dtype_that_an_array_stands_for_makes_no_copy(xp):
-    floats, integers = xp.zeros(2), xp.arange(2)
-    assert xp.asarray(floats, float) is floats and xp.asarray(integers, "int64", copy=False) is integers
-    assert floats.astype(float, copy=False) is floats
-    assert xp.array(floats, float) is not floats and xp.asarray(integers, float).dtype == "float32"
+def test_float64_that_is_asked_for_or_uploaded_is_refused_with_the_next_step(xp):
+    for work in (
+        lambda: xp.asarray(np.array([1_700_000_030.0])),
+        lambda: xp.asarray([1.5], float),
+        lambda: xp.zeros(2, np.float64),
+        lambda: xp.ones(2).astype(float, copy=False),
+        lambda: xp.ones(2).sum(dtype="float64"),
+        lambda: xp.random.rand(2, dtype=float),
+        lambda: xp.asarray(np.arange(3)) / 2,
+    ):
+        with pytest.raises(neargpu.Unsupported, match=r"needs float64.*only WebGPU.*dtype=float32"):
+            work()
+    assert xp.asarray(np.array([1.5]), "float32").tolist() == [1.5]
+
+
+def test_int64_that_is_asked_for_or_uploaded_is_right_or_refused(xp):
+    host = np.array([[3, -(2**31)], [2**31 - 1, 0]])
+    for work in (
+        lambda xp, a: a.T[::-1].copy(),
+        lambda xp, a: a[a > 0],
+        lambda xp, a: xp.where(a > 0, a % 7, 5).cumsum(0),
+        lambda xp, a: a.sum(),
+        lambda xp, a: xp.arange(4, dtype="float32")[a.clip(0, 3)],
+        lambda xp, a: xp.arange(5, dtype="int64").astype("int32").sum(dtype="int64"),
+    ):
+        found, expected = work(xp, xp.asarray(host)).get(), work(np, host)
+        assert (found.dtype, found.tolist()) == (expected.dtype, expected.tolist())
+    a = xp.asarray(host)
+    assert a.strides == host.strides and a.flags.c_contiguous
+    for work in (lambda: a + 1, lambda: a @ a, lambda: -a, lambda: xp.ones(2).astype(int), lambda: a.fill(1e10)):
+        with pytest.raises(neargpu.Unsupported, match=r"needs all of int64.*astype\(int32\)"):
+            work()
+
+
+@pytest.mark.parametrize("total", ["sum", "cumsum", "prod", "cumprod"])
+def test_a_total_that_numpy_would_widen_never_wraps(xp, total):
+    fitting, too_large = np.array([46_340, -46_340], "int32"), np.arange(1, 100_000, dtype="int32")
+    assert getattr(xp.asarray(fitting), total)().tolist() == getattr(fitting, total)().tolist()
+    with pytest.raises(OverflowError, match="does not fit int32"):
+        getattr(xp.asarray(too_large), total)().get()
+    wrapped = getattr(xp.asarray(too_large), total)(dtype="int32")
+    assert wrapped.tolist() == getattr(too_large, total)(dtype="int32").tolist()
+
+
+def test_under_cupy_nothing_is_narrowed(webgpu_laptop):
+    program = """if True:
+        import cupy as cp, neargpu
+        x = cp.random.rand(100, dtype=cp.float32) + cp.arange(100, dtype=cp.float32)
+        for array in (x.argmax(), (x >= 90).sum(), cp.nonzero(x >= 99.0)[0], x[cp.arange(100)][-1] >= 99):
+            print(array.dtype, array.tolist())
+        for line in "zeros(2)|asarray([1.5])|random.randn(2)|arange(3) * 2**30|ones(2, 'i4') > 0.5".split("|"):
+            try:
+                eval(f"cp.{line}")
+            except neargpu.Unsupported as error:
+                print(str(error).partition(",")[0])
+    """
+    assert webgpu_laptop.cli("run", "-c", program).splitlines() == [
+        *("int64 99", "int64 10", "int64 [99]", "bool True"),
+        *("zeros needs float64", "This upload needs float64", "astype needs float64"),
+        *("multiply needs all of int64", "greater needs float64"),
+    ]
 
 
 def test_no_integer_is_lost_on_its_way_there(xp):

@@ -11,7 +11,6 @@ import numpy as np
 
 from ...protocol.errors import BadInput, OperationFailed, Unsupported, blended, unknown_operation
 from ...protocol.operations import OPERATIONS
-from ...protocol.services import STRIDES
 from .interop import Interop
 from .signature import ArrayType, Shape
 from .views import Flags, Flat, flags_of
@@ -60,7 +59,7 @@ class Array(Interop):
     def strides(self) -> tuple[int, ...]:
         """Only the lender knows them, so the first look waits."""
         if not getattr(self, "_strides", ()) and self.shape:
-            self._strides = self._dispatcher.services.ask(STRIDES, tuple[int, ...], self)
+            self._strides = self._dispatcher.strides_of(self)
         return self._strides if self.shape else ()
 
     @property
@@ -190,16 +189,7 @@ class Array(Interop):
         return self._call("getitem", index)
 
     def __setitem__(self, index: Any, value: Any) -> None:
-        self._check_fits(value)
         self._call("setitem", index, value)
-
-    def _check_fits(self, value: Any) -> None:
-        """Refuse a number that an integer array cannot hold. Found by the lender, that would poison the array."""
-        if type(value) in (int, float) and self.dtype.kind in "iu":
-            try:
-                np.array(value, self.dtype)
-            except (OverflowError, ValueError) as error:
-                raise blended(OperationFailed, type(error).__name__, str(error)) from None
 
     def __iter__(self) -> Iterator["Array"]:
         return (self[row] for row in range(len(self)))
@@ -279,9 +269,7 @@ class Array(Interop):
 
     def set(self, host: Any, stream: Any = None) -> None:
         """Copy host data into this array."""
-        if isinstance(host, np.ndarray) and (
-            host.shape != self.shape or (host.dtype.name != self.dtype.name and self._dispatcher.holds(host.dtype.name))
-        ):
+        if isinstance(host, np.ndarray) and (host.shape, host.dtype.name) != (self.shape, self.dtype.name):
             raise BadInput(f"set takes {self.dtype} of shape {self.shape}, not {host.dtype} of {host.shape}.")
         self[...] = self._dispatcher.lease.within(self._dispatcher.convert, host, None)
 
@@ -336,12 +324,6 @@ def _operator(name: str, arrange: Callable[[Array, Any], tuple[Any, ...]]) -> Ca
     return method
 
 
-def _in_place(self: Array, other: Any) -> tuple[Any, ...]:
-    if type(other) is int:
-        self._check_fits(other)
-    return self, other, self
-
-
 _METHODS = """all any argmax argmin argpartition argsort choose conj conjugate cumprod cumsum diagonal dot flatten max
     mean min nonzero prod ptp put repeat round searchsorted squeeze std sum swapaxes take trace var"""
 _UNARY = {"neg": "negative", "pos": "positive", "abs": "absolute", "invert": "invert"}
@@ -380,7 +362,7 @@ def _add_methods() -> None:
     for symbol, name in (_ARITHMETIC | _NOT_IN_PLACE).items():
         setattr(Array, f"__r{symbol}__", _operator(name, lambda self, other: (other, self)))
     for symbol, name in _ARITHMETIC.items():
-        setattr(Array, f"__i{symbol}__", _operator(name, _in_place))
+        setattr(Array, f"__i{symbol}__", _operator(name, lambda self, other: (self, other, self)))
 
 
 _add_methods()

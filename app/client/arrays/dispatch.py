@@ -10,11 +10,13 @@ import numpy as np
 from ...protocol.arrays import blocks, bytes_of, wire_dtype
 from ...protocol.devices import ARRAYS
 from ...protocol.errors import Error, OperationFailed, OutOfMemory, ProtocolError, Unsupported, blended, familiar_type
-from ...protocol.lease import Call, Define, Fetch, Upload
+from ...protocol.lease import Call, Define, Fetch, Spec, Upload
 from ...protocol.limits import INLINE_BYTES, MAX_DIMENSIONS, MAX_RESULTS
 from ...protocol.operations import OPERATIONS, Operation
+from ...protocol.services import STRIDES
 from ..lease import Lease
 from .array import Array, new_array
+from .doubts import Doubt, Reaches, doubt_of
 from .place import Device
 from .predict import predict
 from .services import Services
@@ -24,6 +26,7 @@ from .tokens import Key, Tokenizer, plain_operands
 EigResult = namedtuple("EigResult", "eigenvalues eigenvectors")
 
 _handle_of = attrgetter("_handle")
+_NO_REACHES: Reaches = {}
 
 
 class _Template(NamedTuple):
@@ -31,6 +34,7 @@ class _Template(NamedTuple):
     results: list[ArrayType] | None  # None if the call must wait for them
     gather: Callable[[list[Array]], Any] | None  # None for a single result
     out: int | None  # the input that is returned in place of results
+    doubt: Doubt | None
 
 
 class Dispatcher:
@@ -53,6 +57,22 @@ class Dispatcher:
     def holds(self, dtype: str) -> bool:
         return True
 
+    def default(self, dtype: Any) -> np.dtype[Any]:
+        """Return what a new array gets where NumPy's would be of this dtype, float64 or int64."""
+        found: np.dtype[Any] = np.dtype(dtype)
+        return found
+
+    def spec_of(self, array: ArrayType) -> Spec:
+        """Return how the lender holds an array."""
+        return array.spec
+
+    def described(self, name: str, inputs: list[Array], spec: Spec) -> ArrayType:
+        """Return the type of a result that the lender has described."""
+        return array_type(spec.shape, wire_dtype(spec.dtype))
+
+    def strides_of(self, array: Array) -> tuple[int, ...]:
+        return self.services.ask(STRIDES, tuple[int, ...], array)
+
     def foreign(self, operation: str) -> Error:
         where, how = ("device", "cupy.asarray(a)") if self.stands_in else ("lease", "gpu.xp.asarray(a.get())")
         return blended(
@@ -70,15 +90,16 @@ class Dispatcher:
         if operands is None or (template := self._templates.get(operands[0])) is None:
             tokenizer = Tokenizer(self, operation)
             key = tokenizer.key(args, kwargs)
-            inputs, numbers = tokenizer.arrays, tokenizer.numbers
+            inputs, numbers, reaches = tokenizer.arrays, tokenizer.numbers, tokenizer.reaches
             known_as = key if operands is None else operands[0]
             template = self._templates.get(known_as) or self._define(operation, key, known_as)
         else:
-            _, inputs, numbers = operands
-        slot, results, gather, out = template
+            (_, inputs, numbers), reaches = operands, _NO_REACHES
+        slot, results, gather, out, doubt = template
+        waits = lease.sync or (doubt is not None and doubt(numbers, reaches))
         first = lease.new_handles(MAX_RESULTS if results is None else len(results))
         lease.meter.ops += 1
-        if results is not None and gather is None and not lease.sync:  # the usual call, kept short
+        if results is not None and gather is None and not waits:  # the usual call, kept short
             result = new_array(self, first, results[0])
             lease.send_call(Call(slot, [*map(_handle_of, inputs)], numbers, first))
             return result
@@ -88,13 +109,15 @@ class Dispatcher:
             reply = lease.ask(call)
             if reply.results is None or not (reply.sequence or len(reply.results) == 1):
                 raise ProtocolError(f"{lease.lender.name} did not describe the results of {operation.name}.")
-            results = [array_type(spec.shape, wire_dtype(spec.dtype)) for spec in reply.results]
+            results = [self.described(operation.name, inputs, spec) for spec in reply.results]
             gather = (EigResult._make if operation.name == "linalg.eig" else tuple) if reply.sequence else None
             arrays = [new_array(self, first + offset, result) for offset, result in enumerate(results)]
         else:
             # Made before the call is queued, so that an interruption cannot leave results that nothing frees.
             arrays = [new_array(self, first + offset, result) for offset, result in enumerate(results)]
-            (lease.ask if lease.sync else lease.send)(call)
+            (lease.ask if waits else lease.send)(call)
+            if doubt is not None:
+                doubt.untried = False
         if out is not None:
             return inputs[out]
         return arrays[0] if gather is None else gather(arrays)
@@ -108,6 +131,7 @@ class Dispatcher:
         out = signature.written[0] if "out" in signature.kwargs else None
         try:
             prediction = self.predict(signature)
+            doubt = None if prediction is None else doubt_of(signature)
             if out is not None and prediction is not None and prediction.shape != signature.arrays[out].shape:
                 raise ValueError(f"a result of shape {prediction.shape} does not fit {signature.arrays[out].shape}")
         except Error:
@@ -124,12 +148,12 @@ class Dispatcher:
             results = [prediction]
         else:
             results, gather = list(prediction), getattr(prediction, "_make", type(prediction))
-        specs = None if results is None else [result.spec for result in results]
+        specs = None if results is None else [*map(self.spec_of, results)]
         define = Define(0, self.engine, operation.name, signature.args, signature.kwargs, specs, signature.written)
         for result in results or ():
             _check_dimensions(result)
         slot = self.lease.define(define, self._templates, known_as)
-        template = self._templates[known_as] = _Template(slot, results, gather, out)
+        template = self._templates[known_as] = _Template(slot, results, gather, out, doubt)
         return template
 
     def convert(self, value: Any, dtype: Any) -> Array:

@@ -4,10 +4,11 @@ A rule returns one type, a tuple of types, or None where the result depends on t
 lender describes it. A rule raises what NumPy would for bad arguments. The lender checks every prediction.
 """
 
+import contextlib
 import math
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -24,11 +25,17 @@ _RULES: dict[str, Rule] = {}  # by operation, or else by family
 _quiet = threading.Lock()  # catch_warnings changes state that threads share
 
 
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    with _quiet, warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
+        yield
+
+
 def predict(call: Signature) -> Prediction:
     rule = _RULES.get(call.name) or _RULES.get(call.operation.family)
     if rule is None:
         return None
-    with _quiet, warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
+    with quietly():
         prediction = rule(call)
     for result in (prediction,) if isinstance(prediction, ArrayType) else prediction or ():
         wire_dtype(result.dtype.name)
@@ -77,7 +84,9 @@ def _scan(call: Signature) -> Prediction:
     shape = (a.size,) if axis is None else a.shape
     if "partition" not in call.name:
         return call.shaped(shape)
-    shapes.axis_index(axis or 0, a.ndim)
+    length = shape[shapes.axis_index(axis or 0, a.ndim)]
+    if a.size and not all(-length <= kth < length for kth in np.ravel(call.positional[1])):
+        raise ValueError(f"kth({call.positional[1]}) out of bounds ({length})")
     return array_type(shape, np.int64 if call.name == "argpartition" else a.dtype)
 
 
@@ -124,7 +133,6 @@ def _getitem(call: Signature) -> Prediction:
 
 @_rule("in_place")
 def _in_place(call: Signature) -> Prediction:
-    # Checked here where possible: an error that the lender finds poisons the target.
     if call.name == "setitem" or call.name.endswith(".at"):
         a, index, value = call.positional
         if (shape := shapes.indexed(a.shape, index)) is not None:

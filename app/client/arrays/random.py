@@ -18,6 +18,7 @@ from .dispatch import Dispatcher
 from .place import Place
 
 _APART = 0x9E3779B9
+_SEED_MASK = 0x43755079  # or a CPU lender, which draws with NumPy, would repeat the host's numbers for the same seed
 _SPECIAL = ("state", "randint", "choice", "permutation", "random_sample")
 DISTRIBUTIONS = [
     name.removeprefix("random.")
@@ -34,7 +35,7 @@ def _as_word(seed: Any) -> int:
     except (ValueError, TypeError) as error:
         message = f"{seed!r} is not a seed. Give a whole number that is not negative, or a list of them."
         raise blended(BadInput, familiar_type(error), message) from None
-    return int(seed if small else sequence.generate_state(1)[0])
+    return int(seed if small else sequence.generate_state(1)[0]) ^ _SEED_MASK
 
 
 class _Source:
@@ -73,15 +74,22 @@ class _Source:
         if any(isinstance(each, list | tuple) or getattr(each, "ndim", 0) for each in bounds):
             raise blended(Unsupported, "TypeError", "Random integers take one low and one high. Draw for each pair.")
         low, high = map(int, bounds)  # as NumPy and CuPy do, for a bound such as 1e6
+        dtype = self._place.current().default(np.int64) if dtype is None else dtype
         return self._draw("randint", low, high + endpoint, () if size is None else size, dtype)
 
-    def random(self, size: Any = None, dtype: Any = float, out: Array | None = None) -> Array:
+    def _as(self, drawn: Array, dtype: Any) -> Array:
+        """An engine that has no float64 draws float32, which must not pass for it."""
+        if dtype is None and drawn.dtype.kind != "f":
+            return drawn
+        return drawn.astype(drawn._dispatcher.default(float) if dtype is None else dtype, copy=False)
+
+    def random(self, size: Any = None, dtype: Any = None, out: Array | None = None) -> Array:
         if out is not None:
             out[...] = self.random(out.shape, out.dtype)
             return out
         drawn = self._draw("random_sample", size)
-        if np.dtype(dtype) == drawn.dtype:
-            return drawn
+        if dtype is None or np.dtype(dtype) == drawn.dtype:
+            return self._as(drawn, dtype)
         # Rounding could otherwise give exactly 1.
         return drawn.clip(None, 1 - float(np.finfo(dtype).epsneg)).astype(dtype)
 
@@ -151,8 +159,7 @@ def _distribution(name: str) -> Callable[..., Array]:
         if out is not None:
             out[...] = self._draw(name, *args, **kwargs if len(args) == ordered else kwargs | {"size": out.shape})
             return out
-        drawn = self._draw(name, *args, **kwargs)
-        return drawn if dtype is None else drawn.astype(dtype, copy=False)
+        return self._as(self._draw(name, *args, **kwargs), dtype)
 
     draw.__name__ = name
     return draw
@@ -170,24 +177,24 @@ class RandomState(_Source):
         else:
             self._reseed(seed)
 
-    def random_sample(self, size: Any = None, dtype: Any = float) -> Array:
+    def random_sample(self, size: Any = None, dtype: Any = None) -> Array:
         return self.random(size, dtype)
 
     ranf = sample = random_sample
 
-    def rand(self, *shape: int, dtype: Any = float) -> Array:
+    def rand(self, *shape: int, dtype: Any = None) -> Array:
         return self.random(shape, dtype)
 
-    def randn(self, *shape: int, dtype: Any = float) -> Array:
-        return self._draw("standard_normal", shape).astype(dtype, copy=False)
+    def randn(self, *shape: int, dtype: Any = None) -> Array:
+        return self._as(self._draw("standard_normal", shape), dtype)
 
-    def randint(self, low: int, high: int | None = None, size: Any = None, dtype: Any = np.int64) -> Array:
+    def randint(self, low: int, high: int | None = None, size: Any = None, dtype: Any = None) -> Array:
         return self._integers(low, high, size, dtype, endpoint=False)
 
 
 class Generator(_Source):
     def integers(
-        self, low: int, high: int | None = None, size: Any = None, dtype: Any = np.int64, endpoint: bool = False
+        self, low: int, high: int | None = None, size: Any = None, dtype: Any = None, endpoint: bool = False
     ) -> Array:
         return self._integers(low, high, size, dtype, endpoint)
 

@@ -50,6 +50,29 @@ def check_fits(value: Shape, target: Shape) -> None:
         raise ValueError(f"could not broadcast input array from shape {value} into shape {target}")
 
 
+def covered_by_arrays(shape: Shape, index: tuple[Any, ...]) -> list[Shape]:
+    """Return the lengths of the axes that each array in an index selects from. A mask covers as many as it has."""
+
+    def width(part: Any) -> int:
+        if isinstance(part, np.ndarray):
+            return part.ndim if part.dtype.kind == "b" else 1
+        return int(not (part is None or part is ... or type(part) is bool))
+
+    covered, axis, spare = [], 0, len(shape) - sum(map(width, index))
+    if spare < 0:
+        raise IndexError(f"too many indices for an array of shape {shape}")
+    for part in index:
+        if isinstance(part, np.ndarray):
+            covered.append(shape[axis : axis + width(part)])
+            lengths = zip(part.shape, covered[-1], strict=False)
+            if part.dtype.kind == "b" and any(given not in (0, wanted) for given, wanted in lengths):
+                raise IndexError(f"a boolean index of shape {part.shape} does not match axes of {covered[-1]}")
+        elif type(part) is int and not -shape[axis] <= part < shape[axis]:
+            raise IndexError(f"index {part} is out of bounds for axis {axis} with size {shape[axis]}")
+        axis += spare if part is ... else width(part)
+    return covered
+
+
 def indexed(shape: Shape, index: tuple[Any, ...]) -> Shape | None:
     """Return the shape that an index selects, or None where a mask makes it depend on the data."""
     arrays = [part for part in index if isinstance(part, np.ndarray)]

@@ -44,7 +44,7 @@ class Signature:
         self.name = operation.name
         self.arrays: list[ArrayType] = []
         self.written: list[int] = []
-        self._numbers: list[Any] = []
+        self.numbers: list[Any] = []  # a 1 of each one's type
         names = [*operation.required, *operation.required[-1:] * len(args)]
         self.args = [self._wire(name, token) for name, token in zip(names, args, strict=False)]
         self.kwargs = {name: self._wire(name, token) for name, token in kwargs}
@@ -58,12 +58,12 @@ class Signature:
             self.arrays.append(token)
             return [ARRAY]
         if token[0] == NUMBER:
-            self._numbers.append(token[1](1))
+            self.numbers.append(token[1](1))
             return [NUMBER]
         return token[1] if token[0] == EXACT else [token[0], *(self._wire(parameter, part) for part in token[1:])]
 
-    def _with(self, arrays: list[Any]) -> tuple[list[Any], dict[str, Any]]:
-        decode = Operands(arrays, self._numbers).decode
+    def _with(self, arrays: list[Any], numbers: list[Any] | None = None) -> tuple[list[Any], dict[str, Any]]:
+        decode = Operands(arrays, numbers or self.numbers).decode
         return [decode(arg) for arg in self.args], {name: decode(arg) for name, arg in self.kwargs.items()}
 
     @cached_property
@@ -82,9 +82,10 @@ class Signature:
         """Run the operation in NumPy at full size. This is only for those that copy nothing."""
         return resolve(np, self.name)(*self._phantoms[0], **self._phantoms[1])
 
-    def in_miniature(self, **changes: Any) -> Any:
-        """Run the operation in NumPy on arrays of at most one element, for its dtypes and its checks."""
-        args, kwargs = self._with([np.ones([min(n, 1) for n in array.shape], array.dtype) for array in self.arrays])
+    def in_miniature(self, numbers: list[Any] | None = None, most: int = 1, /, **changes: Any) -> Any:
+        """Run the operation in NumPy on arrays of at `most` one element an axis, for its dtypes and its checks."""
+        arrays = [np.ones([min(n, most) for n in array.shape], array.dtype) for array in self.arrays]
+        args, kwargs = self._with(arrays, numbers)
         return resolve(np, self.name)(*args, **(kwargs | changes))
 
     def shaped(self, shape: Any) -> ArrayType:

@@ -1,5 +1,6 @@
 """Takes a call's arguments apart into tokens, which key its template, and the operands that vary between calls."""
 
+import contextlib
 import operator
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +12,7 @@ from ...protocol.errors import Error, Unsupported, blended
 from ...protocol.limits import MAX_NESTING
 from ...protocol.operations import Operation
 from .array import Array
+from .doubts import Reaches
 from .signature import EXACT, Token
 
 if TYPE_CHECKING:
@@ -50,11 +52,12 @@ def plain_operands(
 
 
 class Tokenizer:
-    __slots__ = ("_dispatcher", "_operation", "arrays", "numbers")
+    __slots__ = ("_dispatcher", "_operation", "arrays", "numbers", "reaches")
 
     def __init__(self, dispatcher: "Dispatcher", operation: Operation) -> None:
         self.arrays: list[Array] = []  # holds uploaded temporaries until the call is queued
         self.numbers: list[Any] = []
+        self.reaches: Reaches = {}
         self._dispatcher = dispatcher
         self._operation = operation
 
@@ -98,9 +101,11 @@ class Tokenizer:
         if type(value) is Array and mark in ("#", "@", "!", "*", "?"):
             return self._array(value)
         written_out = isinstance(value, list | tuple | range) or (mark == "@" and type(value) in _PYTHON_NUMBERS)
-        if written_out and self._operation.family == "in_place" and name in (*_ASSIGNED, "ind"):
+        if written_out and name in ("indices", "ind"):
+            return self._written_index(value, np.intp if name == "ind" else None)
+        if written_out and self._operation.family == "in_place" and name in _ASSIGNED:
             # Straight to the right dtype. One guessed from the values could lose digits, or be refused.
-            return self._array(self._dispatcher.convert(value, np.intp if name == "ind" else self.arrays[0].dtype))
+            return self._array(self._dispatcher.convert(value, self.arrays[0].dtype))
         if isinstance(value, np.ndarray) and value.ndim and self._takes_host_data(name):
             return self._array(self._dispatcher.convert(value, None))
         if mark == "#":
@@ -169,11 +174,18 @@ class Tokenizer:
         if isinstance(part, Array):
             return self._array(part)
         if isinstance(part, list | tuple | range | np.ndarray):
-            empty = not isinstance(part, np.ndarray) and not part
-            return self._array(self._dispatcher.convert(part, np.int64 if empty else None))
+            return self._written_index(part)
         if isinstance(part, slice):
             return SLICE, self._constant(part.start), self._constant(part.stop), self._constant(part.step)
         return (ELLIPSIS,) if part is ... else self._constant(part)
+
+    def _written_index(self, index: Any, dtype: Any = None) -> Token:
+        """Upload an index from this machine, whose range can still be checked without waiting."""
+        with contextlib.suppress(Unsupported, ValueError):  # it holds arrays on the device, or `convert` will refuse it
+            index = np.asarray(index, np.int64 if isinstance(index, list | tuple | range) and not index else dtype)
+            if index.size and index.dtype.kind in "iu":
+                self.reaches[len(self.arrays)] = max(int(index.max()) + 1, -int(index.min()))
+        return self._array(self._dispatcher.convert(index, None))
 
     def _constant(self, value: Any, depth: int = 0) -> Token:
         if value is None or type(value) is str:

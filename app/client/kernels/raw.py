@@ -120,7 +120,7 @@ class RawKernel(_Raw):
     ) -> None:
         remote, source, name = remote_of(dispatcher), self._source, self.name
         most = remote.function(source, name)["max_threads_per_block"]
-        if (threads := math.prod(numbers[3:6])) > most:  # found by the lender, this would poison the arrays
+        if (threads := math.prod(numbers[3:6])) > most:
             lender = remote.lease.lender.name
             raise mistake(
                 RuntimeError, f"A block of {name} takes {most} threads on {lender}, not {threads}. Use fewer."

@@ -6,9 +6,11 @@ from typing import Any
 
 import torch
 
+from ...protocol.errors import OperationFailed, blended
 from ...protocol.torch_operations import allowed, refusal
 from . import internals
 from .devices import Devices
+from .doubts import check_resizable
 from .generators import held_generator
 from .link import Link, Misfit
 from .operators import Operator
@@ -99,6 +101,8 @@ def _with_outs(link: Link, operator: Operator, args: Any, kwargs: dict[str, Any]
             return outs
     blanks = {name: out.new_empty(0) for name, out in zip(operator.outs, outs, strict=True)}
     for out, result in zip(outs, _plainly(link, operator, args, kwargs | blanks), strict=True):
+        if out.shape != result.shape:
+            check_resizable(operator, out, args)
         if not out.untyped_storage().nbytes() and not (out.is_conj() or out.is_neg()):
             out.set_(result)
         else:
@@ -119,6 +123,9 @@ def _in_pieces(link: Link, operator: Operator, args: Any, kwargs: dict[str, Any]
             results += _plainly(link, operator, piece, kwargs)
     if operator.name.startswith("_foreach") and operator.in_place:
         internals.bump_versions(args[0])  # PyTorch leaves that to these kernels
+        if not torch.is_inference_mode_enabled() and any(map(torch.Tensor.is_inference, args[0])):
+            message = "Inplace update to inference tensor outside InferenceMode is not allowed. Clone it first."
+            raise blended(OperationFailed, "RuntimeError", message)
     return results
 
 

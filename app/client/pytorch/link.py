@@ -22,7 +22,7 @@ from ..lease import Lease
 from ..uploads import Cached
 from .allocator import Allocator
 from .arguments import Held, Writer, scan
-from .doubts import Doubt, doubt_of
+from .doubts import Doubt, always, doubt_of, trial_of
 from .internals import SETTINGS, is_deterministic, only_warns
 from .layout import (
     DTYPES_BY_NAME,
@@ -73,6 +73,7 @@ class _Plan:
     single: Layout | None = None  # the only result, if there is just one
     backward: Backward | None = None  # if it leaves a tape
     doubt: Doubt | None = None
+    trial: tuple[Hashable, Doubt | None] | None = None  # its untried family, and the doubt that is left afterwards
 
 
 class Link:
@@ -87,6 +88,7 @@ class Link:
         self._settings: dict[str, list[Any]] = {}  # by family
         self._settings_keys = {"": ""}  # the same, for the keys of plans
         self._orders: dict[Hashable, list[Order | None]] = {}
+        self._tried: set[Hashable] = set()
         self._answers: dict[Hashable, Any] = {}
         self._ahead = _FIRST_AHEAD
         self._cached = Cached(lease, ENGINE)
@@ -297,11 +299,15 @@ class Link:
         family = family_of(operator, args, kwargs, leaves, settings) if predicted else None
         if family is not None and isinstance(predicted, list):
             predicted = self._in_learnt_order(predicted, family)
+        trial = trial_of(operator, named)
         if not isinstance(predicted, Unknown):
             plan = self._plan(define, [*predicted, TOKEN] if any(leaves) else predicted, key, args, family)
             plan.doubt = doubt_of(operator, named, plan.single and plan.single.dtype)
+            if trial is not None and trial not in self._tried:
+                plan.doubt, plan.trial = always, (trial, plan.doubt)
             return self.run(operator, args, kwargs, leaves, known)
         results = self._run_waiting(self._plan(define, None, key, args, family), inputs, numbers)
+        self._tried.add(trial)
         if predicted is Unknown.LEARN:
             layouts = [each if each is None else like(each) for each in results]
             plan = self._plan(define, layouts, key, args, family)
@@ -352,6 +358,9 @@ class Link:
         call = Call(plan.slot, inputs, numbers, first)
         self._note(plan, call)
         reply = self._wait(call)
+        if plan.trial is not None:
+            (family, plan.doubt), plan.trial = plan.trial, None
+            self._tried.add(family)
         if far_ahead:
             fitting = self._ahead * min(2.0, _BACKLOG_S / (perf_counter() - started))
             self._ahead = int(min(max(fitting, _FEWEST_AHEAD), _MOST_AHEAD))

@@ -20,6 +20,7 @@ Order = tuple[int, ...]
 
 _ATTENTION = "scaled_dot_product_attention"
 _SAME_EVERYWHERE = {"_to_copy", "clone", "cat"}
+_FOLLOW_THE_FIRST = {"add", "sub", "mul", "div"}  # in their meta kernels too
 _LARGEST_CHOICE = 5  # an integer up to this may name a dimension or a mode. A larger one is taken for a size
 
 
@@ -58,7 +59,11 @@ def _depends_on_the_kernel(operator: Operator, args: Any) -> bool:
     pointwise = torch.Tag.pointwise in operator.overload.tags
     if operator.outs:  # which are empty, and take whatever order the kernel likes
         return not (pointwise and all(tensor.is_contiguous() for tensor in tensors_in(args)))
-    if pointwise or operator.base in _SAME_EVERYWHERE or operator.tuned == "matmul":
+    if pointwise:  # if its inputs disagree, a meta kernel may follow another of them than the real one does
+        whole = [tensor for tensor in tensors_in(args) if tensor.dim() > 1 and min(*tensor.shape, *tensor.stride()) > 0]
+        mixed = len({tensor.is_contiguous() for tensor in whole}) > 1
+        return mixed and operator.base not in _FOLLOW_THE_FIRST
+    if operator.base in _SAME_EVERYWHERE or operator.tuned == "matmul":
         return False
     return any(tensor.dim() > 2 and tensor.stride() != contiguous_strides(tensor.shape) for tensor in tensors_in(args))
 

@@ -74,7 +74,7 @@ def _cat(tensors: list[Any], dim: int = 0) -> Layouts:
 
 
 def _batch_norm(source: Any, *per_channel: Any) -> Layouts:
-    _require(all(tensor.shape == source.shape[1:2] for tensor in tensors_in(per_channel)))
+    _require(source.is_floating_point() and all(each.shape == source.shape[1:2] for each in tensors_in(per_channel)))
     _require(source.is_contiguous() or source.is_contiguous(memory_format=torch.channels_last))
     return [like(source)]
 
@@ -166,9 +166,9 @@ def _elementwise(operator: Operator, args: Any, kwargs: dict[str, Any]) -> Layou
         results = _run(operator, args, kwargs, lambda x: torch.ones((1,)[: x.dim()], dtype=x.dtype, device="cpu"))
     except RuntimeError:
         return Unknown.LEARN
-    if operator.in_place:
-        _require(shape == args[0].shape)
-    else:
+    if operator.in_place and shape != args[0].shape:
+        return Unknown.LEARN
+    if not operator.in_place:
         _require(all(tensor.stride() == contiguous_strides(tensor.shape) for tensor in tensors if tensor.numel() > 1))
     return [layout_of(result.dtype, shape) for result in results]
 
@@ -202,6 +202,11 @@ def predict(operator: Operator, args: Any, kwargs: dict[str, Any], on_cuda: bool
         operator.base in _STATISTICS_DIFFER and args[0].dtype.itemsize < 4 and not on_cuda
     ):
         return Unknown.LEARN
+    if (
+        operator.base.endswith("loss_backward")
+        and len({x.dtype for x in tensors_in(args) if x.is_floating_point()}) > 1
+    ):
+        return Unknown.LEARN  # their meta kernels promote otherwise
     ways: list[Callable[[], Layouts | Unknown]] = []
     if rule := _RULES.get(operator.name):
         ways.append(lambda: rule(*args, **kwargs))

@@ -65,7 +65,7 @@ class Kernels:
             check()
             return run(inputs, numbers)
 
-        return Prepared(permitted, sum(map(size_of, results)))
+        return Prepared(permitted, sum(map(size_of, results)), checks_first=True)
 
     def _add(self, results: list[Spec], number: int, source: wire.Source) -> Run:
         if len(encode(source)) > MAX_KERNEL_BYTES:

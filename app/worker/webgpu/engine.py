@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from ...protocol.arguments import ARRAY, filler
+from ...protocol.arguments import ARRAY, DTYPE, filler
 from ...protocol.arrays import bytes_of, size_of
 from ...protocol.errors import Unsupported
 from ...protocol.lease import Define, Spec
 from ...protocol.limits import CHUNK_BYTES, MAX_RESULTS
 from ...protocol.operations import OPERATIONS
-from ...protocol.webgpu import COMPILE, DTYPES, LAUNCH, check_operation, check_shape, kind_of
+from ...protocol.webgpu import COMPILE, DTYPES, LAUNCH, TOTALS, check_operation, check_shape, kind_of
 from ..budget import Budget
 from ..engine import Engine, Prepared, Run
 from ..permit import Permit
@@ -63,6 +63,8 @@ def _arguments(define: Define) -> tuple[list[Any], dict[str, Any]]:
     """Check a template's arguments against the allowlist, and put each dtype as its kind."""
     operation, kwargs = OPERATIONS[define.operation], define.kwargs
     operation.check(define.args, kwargs)
+    if operation.name in TOTALS and kwargs.get("dtype") == [DTYPE, "int64"]:  # which is their default
+        kwargs = {name: value for name, value in kwargs.items() if name != "dtype"}
 
     def checked(name: str, argument: Any) -> Any:
         if operation.marks[name] in _MARKS_OF_ARRAYS and argument != [ARRAY]:
@@ -86,7 +88,7 @@ class WebGpuEngine(Engine):
     def prepare(self, define: Define) -> Prepared:
         if define.operation in (COMPILE, LAUNCH):
             call = self._kernels.prepare(define)
-            return Prepared(lambda inputs, numbers: call(_opened(inputs), numbers), 0)
+            return Prepared(lambda inputs, numbers: call(_opened(inputs), numbers), 0, checks_first=True)
         check_operation(define.operation, define.kwargs)
         call = self._bind(define)
         if define.operation == "random.state":
@@ -113,7 +115,8 @@ class WebGpuEngine(Engine):
             return held[0] if isinstance(result, View) else held
 
         viewing = OPERATIONS[define.operation].family == "view" or define.operation == "diag"
-        return Prepared(run, 0 if viewing else WORD * sum(math.prod(shape) for _, shape in expected))
+        needs = 0 if viewing else WORD * sum(math.prod(shape) for _, shape in expected)
+        return Prepared(run, needs, checks_first=True)
 
     def _bind(self, define: Define) -> Run:
         function, fusion, (args, kwargs) = FUNCTIONS[define.operation], self.fusion, _arguments(define)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ...protocol.webgpu import UFUNCS
+from ...protocol.webgpu import TOTALS, UFUNCS
 from . import arranging, creation, elementwise, exact, indexing, products, reductions
 from .fusion import Fusion
 from .views import View
@@ -92,3 +92,4 @@ _BY_NAMES: dict[str, Function] = {
     **exact.FUNCTIONS,
 }
 FUNCTIONS = {name: function for names, function in _BY_NAMES.items() for name in names.split()}
+FUNCTIONS |= {name: partial(reductions.unwrapped, FUNCTIONS[name]) for name in TOTALS}

@@ -2,6 +2,7 @@
 
 import math
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -59,6 +60,19 @@ def reduce(fusion: Fusion, ufunc: str, a: View, axis: Any = None, keepdims: bool
 
 def total(ufunc: str, fusion: Fusion, a: View, axis: Any = None, dtype: str = "", keepdims: bool = False) -> View:
     return reduce(fusion, ufunc, fusion.cast(a, dtype or a.kind.replace("b", "i")), axis, keepdims)
+
+
+def unwrapped(function: Callable[..., View], fusion: Fusion, a: View, **options: Any) -> View:
+    """Refuse a total of integers that has wrapped, which shows as a gap of 2**32 from the same total in float32."""
+    result = function(fusion, a, **options)
+    if a.kind == "i" and "dtype" not in options and result.size:
+        floats = fusion.cast(a, "f")
+        rounding = fusion.apply("multiply", function(fusion, fusion.apply("absolute", floats), **options), 2.0**-16)
+        gap = fusion.apply("absolute", fusion.apply("subtract", function(fusion, floats, **options), result))
+        near = fusion.apply("less", fusion.apply("add", gap, rounding), 2.0**31)
+        if not fusion.download(verdict("multiply", fusion, near)):
+            raise OverflowError("The total does not fit int32, the WebGPU engine's only integer. Give dtype=float32.")
+    return result
 
 
 def extreme(ufunc: str, fusion: Fusion, a: View, axis: Any = None, keepdims: bool = False) -> View:
