@@ -43,6 +43,7 @@ from neargpu.pool.diloco.batches import Batches  # noqa: E402
 
 SAMPLE = Path(__file__).with_name("diloco-1.checkpoint")
 SCENES = {}
+PUBLISHED = {"outer_lr": 0.7, "outer_momentum": 0.9}
 
 
 @pytest.fixture(scope="module")
@@ -133,10 +134,10 @@ def adam(model):
     return AdamW(model.parameters(), 0.01)
 
 
-def by_hand(model, rounds, optimizer=adam, lr=0.7, momentum=0.9):
+def by_hand(model, rounds, optimizer=adam, outer_lr=1.0, outer_momentum=0.0):
     """DiLoCo as its paper has it. A round is a dict of each lender's batches."""
     model, lenders = copy.deepcopy(model), {}
-    outer = SGD(model.parameters(), lr, momentum, nesterov=True)
+    outer = SGD(model.parameters(), outer_lr, outer_momentum, nesterov=outer_momentum > 0)
     for work in rounds:
         for name, own in work.items():
             if name not in lenders:
@@ -211,11 +212,28 @@ def test_rounds_follow_the_paper_and_average_batch_norms_statistics(room):
 
     model, data = network(nn.BatchNorm1d(8)), batches(14)
     work = [{"den": data[at : at + 6 : 2], "lab": data[at + 1 : at + 6 : 2]} for at in (0, 6, 12)]
-    expected = by_hand(model, work, optimizer)
-    rounds = neargpu.DiLoCo(room.fill(), model, data, squared_error, optimizer=optimizer).train(7, local_steps=3)
+    expected = by_hand(model, work, optimizer, **PUBLISHED)
+    training = neargpu.DiLoCo(room.fill(), model, data, squared_error, optimizer=optimizer, **PUBLISHED)
+    rounds = training.train(7, local_steps=3)
     assert [(record.step, record.local_steps) for record in rounds] == [(3, 3), (6, 3), (7, 1)]
     assert model[1].num_batches_tracked == 7
     assert_alike(model, expected)
+
+
+@borrowing
+def test_the_defaults_do_as_well_as_plain_training_at_any_length_and_the_record_is_of_the_model(room):
+    inputs = samples(256)[0]
+    everything = inputs, inputs @ torch.tensor([[2.0], [-1], [0.5], [3]]) + 0.1 * samples(256, 1)[0][:, :1]
+
+    def losses(**outer):
+        model, true = nn.Linear(4, 1), []
+        options = {"optimizer": lambda model: SGD(model.parameters(), 0.05), **outer}
+        training = neargpu.DiLoCo(room.fill(), model, [everything], squared_error, **options)
+        rounds = training.train(300, on_round=lambda _: true.append(squared_error(model, everything).item()))
+        assert [record.loss for record in rounds] == pytest.approx(true, rel=1e-3)
+        return true
+
+    assert max(losses()) < 0.012 and min(losses(**PUBLISHED)[:2]) > 0.1  # the noise alone is 0.01
 
 
 @borrowing
@@ -245,8 +263,9 @@ def test_only_trained_weights_cross_in_a_round_and_the_cache_keeps_only_frozen_o
     before = moved()
     (plain, rounds), (rounded, small_rounds) = trained(False), trained(True)
     assert sum(record.all_bytes for record in rounds + small_rounds) == moved() - before
-    assert [record.sync_bytes for record in rounds] == pytest.approx([2 * 2 * size] * 10, abs=16)
-    assert [record.sync_bytes for record in small_rounds] == pytest.approx([2 * 1.26 * size] * 10, rel=0.005)
+    for records, down, within in ((rounds, 1, {"abs": 24}), (small_rounds, 0.26, {"rel": 0.005})):
+        ups = [2, 2] + [1] * 8  # each call of `train` begins by sending the weights
+        assert [each.sync_bytes for each in records] == pytest.approx([2 * (up + down) * size for up in ups], **within)
     assert 0 < (rounded - plain).norm() < 0.01 * plain.norm()
     assert 4 * 256 * 256 <= cached() < 1.1 * 4 * 256 * 256
 
@@ -292,6 +311,7 @@ class Noisy(TensorDataset):
 def chancy_run(pool, path, loss=squared_error, seed=0):
     model = network(nn.BatchNorm1d(8), nn.Dropout(0.2))
     options = {"optimizer": adam, "scheduler": lambda optimizer: lr_scheduler.ExponentialLR(optimizer, 0.9)}
+    options |= PUBLISHED
     return model, neargpu.DiLoCo(
         pool, model, Noisy(*samples(40)), loss, batch_size=8, checkpoint=path, seed=seed, **options
     )
@@ -355,10 +375,12 @@ def test_the_suggestion_follows_the_measured_times_and_trains_nothing(room):
 def test_a_checkpoint_of_the_first_format_resumes(room):
     """It holds two rounds of this run."""
     model, data = network(), batches(12)
-    expected = by_hand(model, [{"den": data[at : at + 4 : 2], "lab": data[at + 1 : at + 4 : 2]} for at in (0, 4, 8)])
+    work = [{"den": data[at : at + 4 : 2], "lab": data[at + 1 : at + 4 : 2]} for at in (0, 4, 8)]
+    expected = by_hand(model, work, **PUBLISHED)
     nn.init.zeros_(model[0].weight)
     shutil.copy(SAMPLE, room.path)
-    training = neargpu.DiLoCo(room.fill(), model, data, squared_error, optimizer=adam, checkpoint=room.path)
+    options = {"optimizer": adam, "checkpoint": room.path, **PUBLISHED}
+    training = neargpu.DiLoCo(room.fill(), model, data, squared_error, **options)
     assert training.step == 4
     training.train(6, 2)
     assert_alike(model, expected)

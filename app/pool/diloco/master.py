@@ -43,13 +43,17 @@ class Master:
         self.moving: set[str] = set()  # the buffers that have ever changed. Only they are sent in each round
         self.inner = make_optimizer(recipe.optimizer, self.model)
         self.outer = torch.optim.SGD(self.weights.values(), outer_lr, outer_momentum, nesterov=outer_momentum > 0)
+        self._parcel: Parcel[str] | None = None
 
     def tensors(self) -> dict[str, Any]:
         return dict(self.model.named_parameters()) | self.buffers
 
     def parcel(self) -> Parcel[str]:
-        weights = {name: weight.detach().to(self.dtypes[id(weight)]) for name, weight in self.weights.items()}
-        return Parcel(weights | {name: buffer for name, buffer in self.buffers.items() if name in self.moving})
+        """It is the same object until the weights change, so a lender can tell that it has them."""
+        if self._parcel is None:
+            weights = {name: weight.detach().to(self.dtypes[id(weight)]) for name, weight in self.weights.items()}
+            self._parcel = Parcel(weights | {name: each for name, each in self.buffers.items() if name in self.moving})
+        return self._parcel
 
     def is_sound(self, outcome: Outcome) -> bool:
         # A buffer may hold infinities on purpose.
@@ -79,6 +83,7 @@ class Master:
         self.publish()
 
     def publish(self) -> None:
+        self._parcel = None
         with torch.no_grad():
             for name, weight in self.weights.items():
                 self._users.get_parameter(name).copy_(weight)
@@ -88,6 +93,7 @@ class Master:
     def adopt(self) -> None:
         """Take over any weight that the user has changed since it was published."""
         _check(self._users)
+        self._parcel = None
         with torch.no_grad():
             for name, weight in self.weights.items():
                 if not torch.equal(own := self._users.get_parameter(name), weight.to(own.dtype)):

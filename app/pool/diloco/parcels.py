@@ -1,6 +1,6 @@
 """Moves many tensors across the link as one for each dtype.
 
-That costs one wait, not hundreds. And a lone upload between computations is never kept in the lender's upload cache.
+That costs one wait, not hundreds.
 """
 
 from collections.abc import Hashable, Mapping

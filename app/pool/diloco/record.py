@@ -9,7 +9,8 @@ from ...protocol.text import counted
 class Round(msgspec.Struct, frozen=True, kw_only=True):
     step: int  # steps that the model has had by the round's end
     local_steps: int
-    loss: float  # the mean over its steps and `devices`; NaN if it has none
+    loss: float  # of the model as the round left it; with one local step, as it found it. NaN if it is not known
+    local_loss: float | None = None  # the mean over its steps and `devices`, of their own copies
     devices: list[str]  # whose work was averaged, each as "NAME on PEER"
     left_out: list[str]  # lost, or with numbers that are not finite
     sync_bytes: int  # weights up and changes down, by the leases' reports

@@ -16,6 +16,8 @@ from .batches import Batches, on_device, seed_for
 from .models import Settings, lasting_buffers, make_optimizer, restore, take_step, trained, twin, widened
 from .parcels import Parcel
 
+_JUDGED_EVERY, _MOST_JUDGED = 10, 8  # of a round's batches, one in ten is read again with the new weights
+
 State = dict[int, dict[str, Any]]  # an optimiser's, as in its state_dict
 
 
@@ -86,7 +88,7 @@ def _moved(state: State, device: str) -> State:
 class Replica:
     def __init__(self, gpu: Gpu, model: Any, dtypes: dict[int, Any], recipe: Recipe) -> None:
         """`model` is the master's, and `dtypes` has the user's own for each of its trained weights, by id."""
-        self._gpu, self._recipe = gpu, recipe
+        self.gpu, self._recipe = gpu, recipe
         # Each round brings the trained weights. Frozen ones go now, as parameters, which the upload cache keeps.
         self._model = twin(
             model,
@@ -100,24 +102,25 @@ class Replica:
         self._buffers = {name: self._model.get_buffer(name).clone() for name in lasting_buffers(self._model)}
         self._optimizer: Any = None
         self._before: tuple[int, State] | None = None  # a round's number, and the state at its start
-        torch.ones(1, device="cuda").neg_()  # after a computation, an upload is not taken for part of the model
+        self._judged_on: list[Any] = []  # the round's first batches, which its weights remember least
+        self._arrived: tuple[Parcel[str], dict[str, Any]] | None = None  # weights that came early, to be judged
 
     def run(self, plan: Plan) -> Outcome | None:
         """Return None if the round was stopped."""
-        recipe, tally, place = self._recipe, plan.tallies[self._gpu], [*plan.tallies].index(self._gpu)
+        recipe, tally, place = self._recipe, plan.tallies[self.gpu], [*plan.tallies].index(self.gpu)
         if not plan.only_gradients:
             self._prepare_optimizer(plan, place)
-        with self._synchronising(tally):
-            start = plan.weights.open_on("cuda")
-            self._start_from(start)
-            torch.cuda.synchronize()
+        start = self._load(plan.weights, tally)
         started = perf_counter()
         torch.cuda.manual_seed(seed_for(recipe.seed, "device", plan.first_batch + place))
-        losses = []
+        losses, self._judged_on = [], []
         for step, settings in enumerate(plan.settings):
             if plan.stop.is_set():
                 return None
-            losses.append(self._backward(recipe.batches.take(plan.first_batch + step * len(plan.tallies) + place)))
+            batch = recipe.batches.take(plan.first_batch + step * len(plan.tallies) + place)
+            if step < min(len(plan.settings) / _JUDGED_EVERY, _MOST_JUDGED):
+                self._judged_on.append(batch)
+            losses.append(self._backward(batch))
             if not plan.only_gradients:
                 self._step(settings)
         loss = torch.stack(losses).mean().item()
@@ -130,6 +133,16 @@ class Replica:
             self._model.zero_grad()
             parcels = Parcel(changes, recipe.int8), Parcel(self._changed_buffers())
             return Outcome(loss, *(parcel.open_on("cpu") for parcel in parcels))
+
+    def judge(self, weights: Parcel[str], tally: Tally) -> float:
+        """Return the loss of the weights that the round has led to. They stay here for the next round."""
+        self._arrived = weights, self._load(weights, tally)
+        started = perf_counter()
+        with torch.enable_grad():  # a loss may take a gradient itself
+            losses = [self._loss(batch).detach().float().reshape(()) for batch in self._judged_on]
+        loss = float(torch.stack(losses).mean().item())
+        tally.compute_s += perf_counter() - started
+        return loss
 
     def state_at(self, number: int) -> State:
         """Bring home the optimiser's state as it was at the start of this round."""
@@ -154,12 +167,20 @@ class Replica:
 
     @contextlib.contextmanager
     def _synchronising(self, tally: Tally) -> Iterator[None]:
-        moved, started = bytes_moved(self._gpu), perf_counter()
+        moved, started = bytes_moved(self.gpu), perf_counter()
         try:
             yield
         finally:
-            tally.sync_bytes += bytes_moved(self._gpu) - moved
+            tally.sync_bytes += bytes_moved(self.gpu) - moved
             tally.sync_s += perf_counter() - started
+
+    def _load(self, weights: Parcel[str], tally: Tally) -> dict[str, Any]:
+        arrived, self._arrived = self._arrived, None
+        with self._synchronising(tally):
+            start = arrived[1] if arrived is not None and arrived[0] is weights else weights.open_on("cuda")
+            self._start_from(start)
+            torch.cuda.synchronize()
+        return start
 
     def _start_from(self, start: dict[str, Any]) -> None:
         with torch.no_grad():
@@ -172,17 +193,20 @@ class Replica:
                     buffer.copy_(start[name])
                 self._buffer(name).copy_(buffer)
 
+    def _loss(self, batch: Any) -> Any:
+        loss = self._recipe.loss(self._model, on_device(batch))
+        if not (isinstance(loss, torch.Tensor) and loss.numel() == 1 and loss.requires_grad):
+            found = f"a tensor of shape {[*loss.shape]}" if isinstance(loss, torch.Tensor) else type(loss).__name__
+            raise BadInput(
+                f"loss(model, batch) returned {found}. Return a tensor of one number, computed by the model that "
+                "the function is given, and not detached."
+            )
+        return loss
+
     def _backward(self, batch: Any) -> Any:
         self._model.zero_grad()
         with torch.enable_grad():
-            loss = self._recipe.loss(self._model, on_device(batch))
-            if not (isinstance(loss, torch.Tensor) and loss.numel() == 1 and loss.requires_grad):
-                found = f"a tensor of shape {[*loss.shape]}" if isinstance(loss, torch.Tensor) else type(loss).__name__
-                raise BadInput(
-                    f"loss(model, batch) returned {found}. Return a tensor of one number, computed by the model that "
-                    "the function is given, and not detached."
-                )
-            loss.backward()
+            (loss := self._loss(batch)).backward()
         return loss.detach().float().reshape(())
 
     def _step(self, settings: Settings) -> None:

@@ -5,7 +5,6 @@ import math
 import numbers
 import operator
 import os
-import statistics
 import warnings
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -44,6 +43,10 @@ def _real(name: str, value: Any, wanted: str, fits: Callable[[float], bool]) -> 
     return float(value)
 
 
+def _mean(losses: list[float]) -> float:
+    return sum(losses) / len(losses) if losses else math.nan
+
+
 def _label(gpu: Gpu) -> str:
     return f"{gpu.device.name} on {gpu.peer}"
 
@@ -54,6 +57,7 @@ class DiLoCo:
     `data` is a DataLoader, a list of batches, or a data set with `batch_size`, which is for each lender.
     `loss(model, batch)` gets a lender's copy of the model, and a batch that is already on its device.
     `optimizer(model)` and `scheduler(optimizer)` make those. `clip` bounds the norm of each step's gradient.
+    By default the outer step is the plain average of the lenders' weights, which is safe for a run of any length.
     `int8` rounds what the lenders send back. If the file `checkpoint` exists, training goes on from it; it is written
     every `checkpoint_every` seconds, and whenever `train` ends.
     """
@@ -69,8 +73,8 @@ class DiLoCo:
         optimizer: Callable[[Any], Any] | None = None,
         scheduler: Callable[[Any], Any] | None = None,
         clip: float | None = None,
-        outer_lr: float = 0.7,
-        outer_momentum: float = 0.9,
+        outer_lr: float = 1.0,
+        outer_momentum: float = 0.0,
         int8: bool = False,
         checkpoint: str | os.PathLike[str] | None = None,
         checkpoint_every: float = 300.0,
@@ -207,22 +211,34 @@ class DiLoCo:
         count, tallies, stepping = len(plan.settings), plan.tallies, perf_counter()
         if outcomes:
             self._master.update([*outcomes.values()], plan.settings[0] if plan.only_gradients else None)
-        record = Round(
-            step=self.step + (count if outcomes else 0),
-            local_steps=count,
-            loss=statistics.fmean(outcome.loss for outcome in outcomes.values()) if outcomes else math.nan,
-            devices=[*map(_label, outcomes)],
-            left_out=[_label(gpu) for gpu in tallies if gpu not in outcomes],
-            sync_bytes=sum(tally.sync_bytes for tally in tallies.values()),
-            all_bytes=sum(bytes_moved(gpu) - tally.bytes_before for gpu, tally in tallies.items()),
-            seconds=perf_counter() - started,
-            compute_s=max(tallies[gpu].compute_s for gpu in outcomes or tallies),
-            sync_s=max(tallies[gpu].sync_s for gpu in outcomes or tallies) + perf_counter() - stepping,
-        )
-        self.rounds.append(record)
-        self._drawn += count * len(tallies)
-        self._measured, self._saved_states = record, []
+        stepping_s, local_loss = perf_counter() - stepping, _mean([outcome.loss for outcome in outcomes.values()])
+        loss = local_loss if plan.only_gradients else math.nan
+        try:
+            if not plan.only_gradients:
+                loss = self._judged([*outcomes], tallies)
+        finally:  # the model has moved, so the round counts even if its loss cannot be had
+            record = Round(
+                step=self.step + (count if outcomes else 0),
+                local_steps=count,
+                loss=loss,
+                local_loss=local_loss,
+                devices=[*map(_label, outcomes)],
+                left_out=[_label(gpu) for gpu in tallies if gpu not in outcomes],
+                sync_bytes=sum(tally.sync_bytes for tally in tallies.values()),
+                all_bytes=sum(bytes_moved(gpu) - tally.bytes_before for gpu, tally in tallies.items()),
+                seconds=perf_counter() - started,
+                compute_s=max(tallies[gpu].compute_s for gpu in outcomes or tallies),
+                sync_s=max(tallies[gpu].sync_s for gpu in outcomes or tallies) + stepping_s,
+            )
+            self.rounds.append(record)
+            self._drawn += count * len(tallies)
+            self._measured, self._saved_states = record, []
         return record
+
+    def _judged(self, gpus: list[Gpu], tallies: dict[Gpu, Tally]) -> float:
+        """The outer step can make a model worse than every copy that went into it, so only its own loss will do."""
+        weights = self._master.parcel()
+        return _mean(self._on_replicas(lambda replica: replica.judge(weights, tallies[replica.gpu]), gpus))
 
     def _kind_of_optimizer(self) -> str:
         inner = self._master.inner
