@@ -32,6 +32,7 @@ class _Claim:
 
 class _Thread(threading.local):
     claim: _Claim | None = None
+    loading = False
 
 
 class _Locks:
@@ -93,6 +94,7 @@ def _guard_moves() -> None:
 
 def _load_in_turn(current: Current) -> None:
     """transformers swaps global functions and the default dtype while it loads. Two at once lose tied weights."""
+    from .default_dtype import own_default_dtype
 
     def in_turn(load: Function) -> Function:
         @functools.wraps(load)
@@ -100,7 +102,14 @@ def _load_in_turn(current: Current) -> None:
             if current.confined and str(kwargs.get("device_map")) == "cuda":  # which it would read as cuda:0
                 kwargs["device_map"] = f"cuda:{current.index}"
             with _locks.loading:
-                return load(*args, **kwargs)
+                if _thread.loading:  # a part of the model that is being built
+                    return load(*args, **kwargs)
+                try:
+                    _thread.loading = True
+                    with own_default_dtype():
+                        return load(*args, **kwargs)
+                finally:
+                    _thread.loading = False
 
         return alone
 

@@ -4,13 +4,14 @@ import gc
 import json
 import tempfile
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 from transformers import PreTrainedModel  # the first to import torch, from the very module that NearGPU adapts
 
 # isort: split
 import torch
 from accelerate.utils import get_max_memory
-from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config, pipeline
+from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config, GPT2LMHeadModel, pipeline
 
 import neargpu
 
@@ -88,6 +89,23 @@ seen |= {"offloaded_token": cost_of_a_token(model), "copies": copies()}
 del model
 with neargpu.Pool() as pool, tempfile.TemporaryDirectory() as folder:
     AutoModelForCausalLM.from_config(GPT2Config(n_layer=1, n_embd=12, vocab_size=8)).save_pretrained(folder)
+
+    def build_while_another_thread_computes(gpu):
+        class Watched(GPT2LMHeadModel):
+            def __init__(self, config):
+                super().__init__(config)
+                own = torch.ones(1), torch.Tensor(1), torch.arange(2) / 2, torch.ones(1).float()
+                with ThreadPoolExecutor(1) as other:
+                    others = other.submit(lambda: (torch.ones(1).dtype, torch.get_default_dtype())).result()
+                self.seen = [each.dtype for each in own], torch.get_default_dtype(), others
+
+        model = Watched.from_pretrained(folder, dtype="float16")
+        return model.seen, {each.dtype for each in model.parameters()}
+
+    half, single = torch.float16, torch.float32
+    seen = pool.submit(build_while_another_thread_computes).result()
+    assert seen == (([half, half, half, single], half, (single, single)), {half}), seen
+
     tiny = pool.per_device(lambda gpu: AutoModelForCausalLM.from_pretrained(folder, device_map="cuda", dtype="float16"))
     assert [*pool.each(lambda gpu: places(tiny(gpu))).values()] == [["cuda:0"], ["cuda:1"]]
     assert torch.get_default_dtype() == torch.float32  # which two loads at once would leave changed
