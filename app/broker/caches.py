@@ -4,6 +4,7 @@ import asyncio
 from pathlib import Path
 
 from ..protocol.control import CacheUse
+from ..protocol.probes import Cached
 from ..store.pairings import Borrower
 from ..store.scratch import trim_uploads
 from ..store.settings import Settings
@@ -33,6 +34,11 @@ class Caches:
 
     async def clear(self, peer: str | None) -> list[CacheUse]:
         return await self._cut(self._admission.borrowers if peer is None else [self._admission.find(peer)], 0)
+
+    async def own(self, borrower: Borrower, clear: bool) -> Cached:
+        """Answer a borrower about its own part."""
+        (use,) = await self._cut([borrower], 0 if clear else None)
+        return Cached(use.size, use.arrays)
 
     async def _cut(self, borrowers: list[Borrower], limit: int | None) -> list[CacheUse]:
         return [

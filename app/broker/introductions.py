@@ -4,8 +4,10 @@ import asyncio
 import contextlib
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from ..client.dial import identity_changed
-from ..discovery.contact import LINK_FAULTS, PAIR_PATH, PROBE_PATH, Conversation, contact
+from ..discovery.contact import LINK_FAULTS, PAIR_PATH, Conversation, ask_once, contact
 from ..discovery.neighbourhood import Neighbour, Neighbourhood
 from ..protocol.addresses import peer_id
 from ..protocol.control import Exchange
@@ -20,16 +22,20 @@ from ..store.choices import Choices
 from ..store.pairings import Lender, Pairings
 from .borrowing import Borrowing
 from .exchanges import Exchanges, LiveExchange
+from .kept import KeptByLenders
 from .peers import unreachable
 
 
 class Introductions:
-    def __init__(self, home: Path, name: str, neighbourhood: Neighbourhood, borrowing: Borrowing) -> None:
+    def __init__(
+        self, home: Path, name: str, neighbourhood: Neighbourhood, borrowing: Borrowing, kept: KeptByLenders
+    ) -> None:
         self.name = name
         self.exchanges = Exchanges()
         self._home = home
         self._neighbourhood = neighbourhood
         self._borrowing = borrowing
+        self._kept = kept
         self._tasks: set[asyncio.Task[None]] = set()
 
     async def start(self, text: str) -> Exchange:
@@ -117,33 +123,28 @@ class Introductions:
     async def _store(self, lender: Lender) -> None:
         try:
             with Pairings.edit(self._home) as pairings:
-                replaced = pairings.lender(lender.fingerprint)
-                pairings.lenders = [*(known for known in pairings.lenders if known is not replaced), lender]
+                if replaced := pairings.lender(lender.fingerprint):
+                    pairings.give_up(replaced)
+                pairings.lenders.append(lender)
         except StoreError:
             await _ask(lender, Forget(lender.token))
             raise
         if replaced is not None:
-            await _ask(lender, Forget(replaced.token))
+            await self._kept.tell(replace(replaced, addresses=lender.addresses))
         self._neighbourhood.reload()
         self._neighbourhood.leave(lender.addresses)
 
-    async def unpair(self, lender: Lender) -> None:
+    async def unpair(self, lender: Lender) -> bool:
+        """Return whether the lender has heard. If not, it is told when it is next seen."""
         with Choices.edit(self._home) as choices:
             choices.attachments = [each for each in choices.attachments if each.fingerprint != lender.fingerprint]
         with Pairings.edit(self._home) as pairings:
-            pairings.lenders = [known for known in pairings.lenders if known.fingerprint != lender.fingerprint]
+            pairings.give_up(lender)
         self._neighbourhood.reload()
         with contextlib.suppress(StoreError):  # a damaged record must not keep anyone paired
             await asyncio.to_thread(forget_unpaired, self._home)
-        await _ask(lender, Forget(lender.token))
+        return await self._kept.tell(lender)
 
 
 async def _ask(lender: Lender, question: Describe | Forget) -> Offer | None:
-    """Put one question to a lender, if it can be reached at its best address."""
-    with contextlib.suppress(Error, IndexError, *LINK_FAULTS):
-        async with contact(lender.addresses[0], PROBE_PATH) as conversation:
-            if conversation.fingerprint == lender.fingerprint:
-                await conversation.receive(CONNECT_S)
-                await conversation.send(question)
-                return decode_offer(await conversation.receive(CONNECT_S))
-    return None
+    return await ask_once(lender.addresses[0], lender.fingerprint, question, decode_offer)

@@ -21,6 +21,7 @@ from ..protocol.limits import MAX_ADDRESSES
 from ..protocol.probes import Offer
 from ..protocol.terms import Sandbox, Terms
 from ..protocol.text import quoted
+from ..protocol.version import PROBE_FEATURES
 from ..protocol.workers import Start
 from ..store.identity import Identity
 from ..store.pairings import Borrower
@@ -34,6 +35,7 @@ from .listener import Listener, bind
 from .relay import Relay
 from .shares import Shares, asked_terms
 from .trials import Outcome
+from .twins import Twins
 from .watch import Watch
 from .workers import Orders
 from .workshop import Workshop
@@ -71,6 +73,7 @@ class Lending:
         self._mdns = mdns
         self._shares = Shares(home)
         self.caches = Caches(home, settings, self.admission)
+        self.twins = Twins(home, identity.fingerprint, mdns)
         self._watch = Watch(home, self.leases, self._shares, self.workshop.inventory, self.caches)
         self._last_borrowed: dict[str, tuple[Borrower, list[str]]] = {}  # by UUID: by whom, with which engines
         self._withdrawn_at: dict[str | None, float] = {}  # by UUID; None for all devices
@@ -90,8 +93,9 @@ class Lending:
         try:
             await asyncio.to_thread(keep_only, self._home, self.admission.borrower_ids)
             await self.caches.trim()
-            await self.workshop.probe()
             async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(self.twins.watch(lambda: self.addresses, self._stand_down))
+                await self.workshop.probe()
                 tasks.create_task(self._watch.run())
                 tasks.create_task(self._keep_offering())
                 tasks.create_task(self.caches.keep_trimming())
@@ -312,6 +316,7 @@ class Lending:
         await self.leases.ended()
 
     async def _listen(self, port: int) -> None:
+        await self.twins.check_may_lend()
         listener = Listener(self, self._identity.tls, port)
         await listener.follow(self._network)
         previous, self._listener, self.problem = self._listener, listener, None
@@ -319,6 +324,11 @@ class Lending:
         if previous is not None:
             await self._take_back(None, "moved to another port")
             await previous.stop()
+
+    async def _stand_down(self) -> None:
+        async with self._changing:
+            await self._take_back(None, "has found that its home is a copy of another machine's")
+            await self._stop_listening()
 
     async def _announce(self, listener: Listener) -> None:
         await self._mdns.announce(peer_id(self._identity.fingerprint), self.name, listener.port)
@@ -332,7 +342,8 @@ class Lending:
     # What the listener asks of its lender
 
     async def offer(self, paired: bool) -> Offer:
-        return Offer(_on_offer(await self.shared()), paired, self.addresses if paired else [])
+        addresses = self.addresses if paired else []
+        return Offer(_on_offer(await self.shared()), paired, addresses, [*PROBE_FEATURES], self.twins.mark)
 
     async def unpair(self, borrower: Borrower) -> None:
         self.leases.spares.keep_only(set(self._shares.terms), without=borrower.id)

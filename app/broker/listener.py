@@ -19,10 +19,11 @@ from ..protocol.codec import encode
 from ..protocol.errors import Error, Failure, NotPaired, SetupError
 from ..protocol.lease import HEADER, PATH, UPGRADE, Introduction, Open, Opened, from_header, to_header
 from ..protocol.limits import HEARTBEAT_S, MAX_MESSAGE, MAX_PER_ADDRESS, MAX_PROBES
-from ..protocol.probes import Describe, Echo, Forget, Greeting, Offer, decode_question
+from ..protocol.probes import AskCache, Cached, Echo, Forget, Greeting, Offer, Question, decode_question
 from ..protocol.version import FEATURES, VERSIONS, agree
 from ..store.pairings import Borrower
 from .admission import Admission
+from .caches import Caches
 from .gate import Gate
 from .leases import Lease
 from .relay import Relay
@@ -41,6 +42,7 @@ _http_log.setLevel(logging.ERROR)
 class Lender(Protocol):
     name: str
     admission: Admission
+    caches: Caches
 
     async def offer(self, paired: bool) -> Offer: ...
     async def unpair(self, borrower: Borrower) -> None: ...
@@ -151,11 +153,15 @@ class Listener:
             while True:
                 async with asyncio.timeout(_PROBE_SILENCE_S):
                     question = decode_question(await conversation.receive(None))
-                    await conversation.send(question if isinstance(question, Echo) else await self._offer(question))
+                    await conversation.send(await self._answer(question))
         return response
 
-    async def _offer(self, question: Describe | Forget) -> Offer:
+    async def _answer(self, question: Question) -> Echo | Offer | Cached:
+        if isinstance(question, Echo):
+            return question
         borrower = self._lender.admission.borrower(question.token)
+        if isinstance(question, AskCache):
+            return Cached(0, 0) if borrower is None else await self._lender.caches.own(borrower, question.clear)
         if borrower is not None and isinstance(question, Forget):
             await self._lender.unpair(borrower)
             borrower = None

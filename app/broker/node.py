@@ -5,6 +5,7 @@ import logging
 import os
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
@@ -26,8 +27,10 @@ from .activity import Activities
 from .borrowing import Borrowing
 from .control import Handlers, serving_control
 from .introductions import Introductions
+from .kept import KeptByLenders
 from .lending import Lending
 from .listener import bind
+from .twins import renew_identity
 
 _DESCRIPTORS = 8192  # for every connection that the limits allow at once
 _HOME_S = 1.0  # between looks at whether its home is still there
@@ -45,18 +48,19 @@ class Node:
         self._neighbourhood = Neighbourhood(home, identity.fingerprint, self._network)
         self._lending = Lending(home, settings, identity, self._network, self._neighbourhood.mdns)
         self._borrowing = Borrowing(home, self._neighbourhood)
-        self._introductions = Introductions(home, settings.shown_name, self._neighbourhood, self._borrowing)
+        self._kept = KeptByLenders(home, self._neighbourhood)
+        self._introductions = Introductions(home, settings.shown_name, self._neighbourhood, self._borrowing, self._kept)
         self._activities = Activities()
         self._stopping = asyncio.Event()
+        self.wants_new_identity = False
 
-    async def run(self, tied: bool, has_home: Callable[[], bool]) -> None:
+    async def run(self, orphaned: Future[None], has_home: Callable[[], bool]) -> None:
         loop = asyncio.get_running_loop()
         on_termination(loop, self._stopping.set)
-        if tied:
-            on_end_of_input(lambda: loop.is_closed() or loop.call_soon_threadsafe(self._stopping.set))
+        orphaned.add_done_callback(lambda _: loop.is_closed() or loop.call_soon_threadsafe(self._stopping.set))
         async with asyncio.TaskGroup() as tasks:
             parts = [tasks.create_task(self._neighbourhood.run()), tasks.create_task(self._lending.run())]
-            parts.append(tasks.create_task(self._stop_unless(has_home)))
+            parts += [tasks.create_task(self._stop_unless(has_home)), tasks.create_task(self._kept.keep_telling())]
             async with serving_control(self._home, self._handlers()):
                 log.info("%s is running (id %s). Stop it with `neargpu quit`.", self._lending.name, self._id)
                 await self._stopping.wait()
@@ -91,6 +95,9 @@ class Node:
             api.GetLoans: lambda asked: self._loans(asked.count),
             api.GetCache: lambda _: lending.caches.listed(),
             api.ClearCache: lambda asked: lending.caches.clear(asked.peer),
+            api.GetKept: lambda _: self._kept.listed(),
+            api.ClearKept: lambda asked: self._kept.clear(asked.peer),
+            api.SettleIdentity: lambda asked: self._settle_identity(asked.new),
             api.Invite: lambda asked: self._invite(asked.minutes),
             api.AnswerRequest: lambda asked: lending.admission.answer(asked.request, asked.code),
             api.AddAddress: lambda asked: borrowing.add_address(asked.address),
@@ -127,7 +134,15 @@ class Node:
             problem=self._lending.problem or (self._network.problem if self._lending.port else None),
             missing=await self._lending.missing(),
             pools=self._activities.pools({lender.id: lender.name for lender in lenders}),
+            identity_problem=self._lending.twins.notice,
         )
+
+    def _settle_identity(self, new: bool) -> None:
+        if new:
+            self.wants_new_identity = True
+            self._stopping.set()
+        else:
+            self._lending.twins.keep()
 
     async def _peers(self) -> list[api.Peer]:
         await self._neighbourhood.settle()
@@ -199,8 +214,12 @@ class Node:
         if len(found) > 1:
             raise ambiguous(text, (f"{shown.name} ({shown.id}), a {shown.role}" for shown in map(_shown, found)))
         pairing = found[0]
-        await (self._introductions.unpair(pairing) if isinstance(pairing, Lender) else self._lending.unpair(pairing))
-        return _shown(pairing)
+        shown = _shown(pairing)
+        if isinstance(pairing, Lender):
+            shown.told = await self._introductions.unpair(pairing)
+        else:
+            await self._lending.unpair(pairing)
+        return shown
 
 
 def _shown(pairing: Lender | Borrower) -> api.Pairing:
@@ -226,7 +245,11 @@ def serve(home: Path, name: str | None, port: int | None, background: bool, tied
             bind(confinement(), settings.port).close()
         if (settings.name, settings.port) != stored or not (home / Settings.FILE).exists():
             settings.save(home)
-        asyncio.run(_run(home, settings, tied, has_home))
+        orphaned = Future[None]()
+        if tied:
+            on_end_of_input(lambda: orphaned.set_result(None))
+        while asyncio.run(_run(home, settings, orphaned, has_home)):
+            renew_identity(home)
 
 
 def _report(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
@@ -235,6 +258,9 @@ def _report(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
         loop.default_exception_handler(context)
 
 
-async def _run(home: Path, settings: Settings, tied: bool, has_home: Callable[[], bool]) -> None:
+async def _run(home: Path, settings: Settings, orphaned: Future[None], has_home: Callable[[], bool]) -> bool:
+    """Return whether to run again, with a new identity."""
     asyncio.get_running_loop().set_exception_handler(_report)
-    await Node(home, settings).run(tied, has_home)
+    node = Node(home, settings)
+    await node.run(orphaned, has_home)
+    return node.wants_new_identity

@@ -28,8 +28,17 @@ def describe(neighbour: Neighbour, remembered: list[Address]) -> Peer:
         rtt_p99_ms=latency[1] if latency else None,
         interface=route.interface if route else None,
         devices=route.offer.devices if route else [],
-        problem=str(problem) if problem else None,
+        problem=str(problem) if problem else _twin_warning(neighbour),
         remembered=[str(address) for address in neighbour.addresses if address in remembered],
+    )
+
+
+def _twin_warning(neighbour: Neighbour) -> str | None:
+    if (route := neighbour.route) is None or (twin := neighbour.twin) is None:
+        return None
+    return (
+        f"Two machines answer as {neighbour.name}, so one's home is a copy. Work goes to {route.address}, and not to "
+        f"{twin.address}. Ask the owner to run `neargpu identity --new` on the copy."
     )
 
 

@@ -1,12 +1,16 @@
 """What several commands share: argument types, and a running node."""
 
+import re
 from typing import Annotated
 
 import typer
 
 from ..client.control import Control
+from ..protocol.control import GetStatus
 from ..store.choices import Choices
 from .output import note
+
+UNIT = re.compile(r"%|[kmgt]i?b?", re.IGNORECASE)  # which arrives as a word of its own, from `8 GB` without quotes
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 DeviceName = Annotated[str | None, typer.Argument(metavar="[DEVICE]", help="As `neargpu gpus` lists it.")]
@@ -19,6 +23,8 @@ def start_node(control: Control) -> bool:
     started = control.start() is not None
     if started and Choices.load(control.home).shares:
         note("NearGPU has started in the background, and is sharing as before. `neargpu unshare` ends that.")
+    if started and (problem := control(GetStatus()).identity_problem):
+        note(problem)
     return started
 
 

@@ -1,6 +1,5 @@
-"""The owner's commands: share, unshare, end, allow, deny, cache and log."""
+"""The owner's commands: share, unshare, end, allow, deny and log."""
 
-import re
 import sys
 from typing import Annotated
 
@@ -11,23 +10,20 @@ from ..protocol import control as api
 from ..protocol.devices import Device, find_device
 from ..protocol.errors import BadInput, NeedsConsent
 from ..protocol.figures import LOAN_COLUMNS, loan_row
-from ..protocol.sizes import format_size
 from ..protocol.terms import GAPS
 from ..protocol.text import folded
 from . import output
-from .common import AsJson, DeviceName, PeerName, Port, node
+from .common import UNIT, AsJson, DeviceName, PeerName, Port, node
 from .output import note
 
 commands = typer.Typer()
-
-_UNIT = re.compile(r"%|[kmgt]i?b?", re.IGNORECASE)
 
 Grant = Annotated[str, typer.Argument(metavar="kernels", help="CUDA or WGSL code that the borrower wrote.")]
 
 
 def _with_units(words: list[str], values: list[str | None]) -> tuple[str | None, list[str | None]]:
     """In `--memory 8 GB`, without quotes, the unit arrives among the device's words. Give it back to its number."""
-    units = [word for word in words if _UNIT.fullmatch(word)]
+    units = [word for word in words if UNIT.fullmatch(word)]
     device = " ".join(word for word in words if word not in units) or None
     sizes = [at for at, value in enumerate(values[:-1]) if value and value[-1].isdigit()]
     if "%" in units and (percent := values[-1]) and percent[-1].isdigit() and len(units) > len(sizes):
@@ -114,33 +110,6 @@ def allow(peer: PeerName, grant: Grant) -> None:
 def deny(peer: PeerName, grant: Grant) -> None:
     """Take that back, from running programs too."""
     print(f"{_permit(peer, grant, False).name} may not send kernels.")
-
-
-@commands.command()
-def cache(
-    peer: Annotated[str | None, typer.Argument(metavar="[PEER]", help="With --clear: only this borrower's.")] = None,
-    size: Annotated[str | None, typer.Option("--size", metavar="SIZE", help="For each borrower: 16G, or off.")] = None,
-    clear: Annotated[bool, typer.Option("--clear", help="Empty it.")] = False,
-    as_json: AsJson = False,
-) -> None:
-    """Show, size or clear the upload cache, which keeps borrowers' weights on this machine's disk."""
-    if size is not None and peer is not None and _UNIT.fullmatch(peer):
-        size, peer = size + peer, None
-    if peer is not None and not clear:
-        raise BadInput("A PEER goes with --clear. The size is the same for every borrower.")
-    control = node()
-    limit = control(api.GetPreferences() if size is None else api.ChangePreferences(cache_size=size)).cache_size
-    freed = sum(each.size for each in control(api.ClearCache(peer))) if clear else None
-    uses = control(api.GetCache())
-    if as_json:
-        output.print_json({"cache_size": limit, "borrowers": uses})
-        return
-    if freed is not None:
-        print(f"Cleared {format_size(freed)}.")
-    print(f"Each borrower may keep up to {format_size(limit)}." if limit else "The upload cache is off.")
-    if uses:
-        rows = ([each.peer, each.peer_id, format_size(each.size), f"{each.arrays:,}"] for each in uses)
-        output.print_table(["BORROWER", "ID", "SIZE", "ARRAYS"], rows)
 
 
 @commands.command()

@@ -18,7 +18,7 @@ from ..protocol.limits import INVITATION_MINUTES, MAX_GRACE_S
 from ..protocol.text import quoted
 from ..store.running import BoundedLog
 from ..system.streams import prepare_streams, report_failure
-from . import lending, output, pairing, setup, upkeep
+from . import cache, lending, output, pairing, setup, upkeep
 from .common import AsJson, PeerName, Port, node
 from .output import note
 
@@ -29,6 +29,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.add_typer(lending.commands)
+app.add_typer(cache.commands)
 app.add_typer(upkeep.commands)
 app.add_typer(setup.commands)
 
@@ -140,7 +141,8 @@ def invite(minutes: Annotated[int, typer.Option(help="How long it stays valid.")
 @app.command()
 def unpair(peer: PeerName) -> None:
     """Forget a lender or a borrower. Its leases end at once."""
-    print(f"Unpaired from {node()(api.Unpair(peer)).name}.")
+    gone = node()(api.Unpair(peer))
+    print(f"Unpaired from {gone.name}.", *[api.UNTOLD] * (gone.told is False))
 
 
 @app.command()

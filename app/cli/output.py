@@ -111,6 +111,8 @@ def print_status(status: Status) -> None:
         print("\n".join(f"  {figures.pool_device(each)}" for each in pool.devices))
     if status.problem:
         print(f"Not on offer: {status.problem}")
+    if status.identity_problem and status.identity_problem != status.problem:
+        print(status.identity_problem)
     if status.missing:
         print(f"{MISSING_GPU} `neargpu unshare` ends that.")
     for device in status.shared:

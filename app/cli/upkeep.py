@@ -33,6 +33,29 @@ _BYTES_PER_MBIT = 0.95e6 / 8  # less the packets' headers
 
 
 @commands.command()
+def identity(
+    new: Annotated[bool, typer.Option("--new", help="Make a new one, and forget every pairing here.")] = False,
+    keep: Annotated[bool, typer.Option("--keep", help="This home was moved or restored, and is the only one.")] = False,
+) -> None:
+    """Show this machine's id, or settle it after its home has been copied."""
+    if new and keep:
+        raise BadInput("Give --new or --keep, not both.")
+    control = node()
+    status = control(api.GetStatus())
+    if new:
+        if status.pairings and not status.identity_problem:
+            typer.confirm(f"This home is not known to be a copy. {api.NEW_IDENTITY} Go on?", err=True, abort=True)
+        status = control.renew_identity()
+        note(
+            "Pair this machine afresh. If it has the other one's name too, give it its own: `neargpu settings --name`."
+        )
+    elif keep:
+        control(api.SettleIdentity(new=False))
+        status = control(api.GetStatus())
+    print(f"{status.name} has the id {status.id}.", *filter(None, [status.identity_problem]))
+
+
+@commands.command()
 def bench(
     target: Target = None,
     as_json: AsJson = False,

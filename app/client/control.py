@@ -1,5 +1,6 @@
 """Talks to this user's node over its control API, and starts one when asked to."""
 
+import contextlib
 import http.client
 import os
 import subprocess
@@ -10,7 +11,7 @@ from typing import TypeVar
 
 import msgspec
 
-from ..protocol.control import Action, GetStatus, Quit
+from ..protocol.control import Action, GetStatus, Quit, SettleIdentity, Status
 from ..protocol.errors import Failure, NoNode, SetupError, StoreError
 from ..store.files import home, writing
 from ..store.running import LOG_FILE, RunningNode
@@ -94,6 +95,17 @@ class Control:
                 raise SetupError(f"The node did not start within {_START_S:.0f} s. See {log}.")
             time.sleep(_POLL_S)
         return process if process.poll() is None else None
+
+    def renew_identity(self) -> Status:
+        """Return once the node runs again, as another."""
+        before, deadline = self(GetStatus()).id, time.monotonic() + _START_S
+        self(SettleIdentity(new=True))
+        while time.monotonic() < deadline:
+            with contextlib.suppress(NoNode):
+                if (status := self(GetStatus())).id != before:
+                    return status
+            time.sleep(_POLL_S)
+        raise SetupError(f"The node did not start again within {_START_S:.0f} s. See {self.home / LOG_FILE}.")
 
     def stop(self) -> bool:
         """Stop the node and wait until it has gone. Return whether one was running."""

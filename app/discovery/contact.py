@@ -5,15 +5,18 @@ import contextlib
 import ssl
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
+from typing import TypeVar
 
 import aiohttp
 import msgspec
 from aiohttp import web
 
 from ..protocol.addresses import Address, fingerprint_of
-from ..protocol.codec import encode
-from ..protocol.errors import ProtocolError
+from ..protocol.codec import Decoder, encode
+from ..protocol.errors import Error, ProtocolError
 from ..protocol.limits import CONNECT_S, MAX_MESSAGE
+
+T = TypeVar("T")
 
 PROBE_PATH = "/probe"
 PAIR_PATH = "/pair"
@@ -72,3 +75,14 @@ async def contact(address: Address, path: str) -> AsyncIterator[Conversation]:
             )
         async with socket:
             yield Conversation(socket)
+
+
+async def ask_once(address: Address, fingerprint: str, question: msgspec.Struct, decode: Decoder[T]) -> T | None:
+    """Put one question to a lender, if it is the one that answers at this address."""
+    with contextlib.suppress(Error, *LINK_FAULTS):
+        async with contact(address, PROBE_PATH) as conversation:
+            if conversation.fingerprint == fingerprint:
+                await conversation.receive(CONNECT_S)
+                await conversation.send(question)
+                return decode(await conversation.receive(CONNECT_S))
+    return None

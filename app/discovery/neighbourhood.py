@@ -32,6 +32,12 @@ _Round = tuple[float, float, float, dict[str, tuple[float | None, int | None]]]
 """When, the median and the p99, and each device's load and memory in use."""
 
 
+def _are_twins(one: Route, other: Route) -> bool:
+    """A node that has started again has a new mark too, but its old connections have ended."""
+    same = one.online and other.online and one.fingerprint == other.fingerprint
+    return same and one.offer.mark != other.offer.mark
+
+
 @dataclass
 class Neighbour:
     """Everything known about one other machine. Only `fingerprint` says who it is."""
@@ -45,6 +51,11 @@ class Neighbour:
     def route(self) -> Route | None:
         """The path in use, if it is online."""
         return next((route for route in self.routes if route.online and route.fingerprint == self.fingerprint), None)
+
+    @property
+    def twin(self) -> Route | None:
+        """A path to another node with the same certificate: one of the two homes is a copy."""
+        return next((each for each in self.routes if self.route and _are_twins(self.route, each)), None)
 
     @property
     def id(self) -> str:
@@ -206,7 +217,8 @@ class Neighbourhood:
                 usage = {device.id: (device.utilization, device.memory_used) for device in route.offer.devices}
                 history.append((time.monotonic(), *latency, usage))
             if online and fingerprint in self._lenders:
-                self._store_addresses(self._lenders[fingerprint], [each.address for each in online])
+                twins = [each.address for each in self._online(fingerprint) if each not in online]
+                self._store_addresses(self._lenders[fingerprint], [each.address for each in online], twins)
                 if any(address not in self._routes for address in route.offer.addresses):
                     self._reconcile()
         self._news.set()
@@ -219,14 +231,18 @@ class Neighbourhood:
         """Return the working paths to a neighbour, the one to use first."""
         in_use = self._in_use.pop(fingerprint, None)
         online = self._online(fingerprint)
+        if len({route.offer.mark for route in online}) > 1:  # work stays with the machine that has had it
+            known = self._lenders[fingerprint].addresses if fingerprint in self._lenders else []
+            usual = min(online, key=lambda route: [*known, route.address].index(route.address))
+            online = [route for route in online if not _are_twins(usual, route)]
         online.sort(key=lambda route: route.cost_s * (_CLEARLY_FASTER if route is in_use else 1))
         if online:
             self._in_use[fingerprint] = online[0]
         return online
 
-    def _store_addresses(self, lender: Lender, working: list[Address]) -> None:
+    def _store_addresses(self, lender: Lender, working: list[Address], wrong: list[Address]) -> None:
         """Programs read these, and need no node. Each address has just shown the pinned certificate."""
-        addresses = list(dict.fromkeys([*working, *lender.addresses]))[:MAX_ADDRESSES]
+        addresses = [each for each in dict.fromkeys([*working, *lender.addresses]) if each not in wrong][:MAX_ADDRESSES]
         if addresses[:1] == lender.addresses[:1] and set(addresses) == set(lender.addresses):
             return
         lender.addresses = addresses

@@ -15,6 +15,8 @@ GONE_S = 3.0  # without a post of its figures, a program has died
 TEST_DRIVE = "a test drive"  # in place of a program's name
 
 MISSING_GPU = "A GPU that is shared is no longer listed by its driver. It will be lent again when it returns."
+UNTOLD = "It did not answer, and is told when it is next seen. It then deletes what it keeps of this machine's."
+NEW_IDENTITY = "A new identity forgets every pairing here, as a lender and as a borrower. The other machine keeps them."
 PAIRING_ALLOWS = "Pairing lets it compute on whatever you share, whenever you share it, until you unpair."
 PAIRING_WARNING = (
     "The lender can see the data that the borrower sends. Where the lender has no sandbox (Windows, macOS, an old "
@@ -105,6 +107,7 @@ class Pairing(msgspec.Struct):
     name: str
     role: Literal["lender", "borrower"]  # what the other machine is to this one
     kernels: bool | None = None  # whether a borrower may send kernels; None for a lender
+    told: bool | None = None  # in answer to Unpair: whether a lender has heard
 
 
 class PoolDevice(msgspec.Struct, kw_only=True):
@@ -143,6 +146,7 @@ class Status(msgspec.Struct, kw_only=True):
     problem: str | None = None  # why stored shares are not on offer
     missing: list[str] = []  # the UUIDs of shared GPUs that the driver no longer lists
     pools: list[PoolFigures] = []  # this machine's. One that has ended stays until a program next borrows
+    identity_problem: str | None = None  # this home is a copy, or has one
 
 
 class Exchange(msgspec.Struct):
@@ -260,6 +264,16 @@ class CacheUse(msgspec.Struct):
     arrays: int
 
 
+class Kept(msgspec.Struct):
+    """What a lender's upload cache holds of this machine's."""
+
+    peer: str
+    peer_id: str
+    size: int | None = None
+    arrays: int | None = None
+    problem: str | None = None  # why that is not known
+
+
 class Finding(msgspec.Struct):
     """One line of a diagnosis."""
 
@@ -338,6 +352,22 @@ class ClearCache(Action[list[CacheUse]]):
     """Answered with what it held."""
 
     peer: str | None = None
+
+
+class GetKept(Action[list[Kept]]):
+    pass
+
+
+class ClearKept(Action[Kept]):
+    """Answered with what it held."""
+
+    peer: str
+
+
+class SettleIdentity(Action[None]):
+    """For a `new` one the node starts afresh, just after it has answered."""
+
+    new: bool
 
 
 class Diagnose(Action[list[Finding]]):

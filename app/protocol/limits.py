@@ -63,6 +63,7 @@ PAIRING_PERIOD_S = 60.0
 PAIRING_STEP_S = 10.0  # for a step that only machines take part in
 PAIRING_PEOPLE_S = 180.0  # for two people to pass on the code
 INVITATION_MINUTES = 60
+MAX_UNTOLD = 32  # lenders that have yet to hear that this machine has unpaired
 
 # Patience
 CONNECT_S = 3.0

@@ -6,9 +6,9 @@ import msgspec
 
 from .addresses import Address
 from .codec import Decoder
-from .devices import Device
+from .devices import Count, Device
 from .limits import MAX_ADDRESSES, MAX_DEVICES
-from .version import Versions
+from .version import MAX_FEATURES, Versions
 
 
 class Greeting(msgspec.Struct):
@@ -34,18 +34,35 @@ class Forget(msgspec.Struct, tag=True):
     token: bytes
 
 
+class AskCache(msgspec.Struct, tag=True):
+    """Asks what the upload cache holds for a pairing, and perhaps to empty it."""
+
+    token: bytes
+    clear: bool
+
+
+class Cached(msgspec.Struct):
+    """The answer to AskCache: what it held."""
+
+    size: Count
+    arrays: Count
+
+
 class Offer(msgspec.Struct):
     """The answer to Describe and Forget."""
 
     devices: Annotated[list[Device], msgspec.Meta(max_length=MAX_DEVICES)]
     paired: bool
     addresses: Annotated[list[Address], msgspec.Meta(max_length=MAX_ADDRESSES)]  # empty until paired
+    features: Annotated[list[str], msgspec.Meta(max_length=MAX_FEATURES)] = []
+    mark: Annotated[str, msgspec.Meta(max_length=32)] = ""  # random for each run of a node
 
     def __post_init__(self) -> None:
         self.devices = [device.offered(self.paired) for device in self.devices]  # nothing else is a lender's to say
 
 
-Question = Echo | Describe | Forget
+Question = Echo | Describe | Forget | AskCache
 decode_greeting: Decoder[Greeting] = Decoder(Greeting)
 decode_question: Decoder[Question] = Decoder(Question)
 decode_offer: Decoder[Offer] = Decoder(Offer)
+decode_cached: Decoder[Cached] = Decoder(Cached)

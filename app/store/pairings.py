@@ -5,6 +5,7 @@ from typing import Annotated, ClassVar
 import msgspec
 
 from ..protocol.addresses import Address, peer_id
+from ..protocol.limits import MAX_UNTOLD
 from .files import StoredFile
 
 Digest = Annotated[str, msgspec.Meta(pattern="^[0-9a-f]{64}$")]
@@ -42,6 +43,11 @@ class Pairings(StoredFile):
     lenders: list[Lender] = msgspec.field(default_factory=list)
     borrowers: list[Borrower] = msgspec.field(default_factory=list)
     invitations: list[IssuedInvitation] = msgspec.field(default_factory=list)
+    untold: list[Lender] = msgspec.field(default_factory=list)  # given up here, and still held by their lenders
+
+    def give_up(self, lender: Lender) -> None:
+        self.lenders = [known for known in self.lenders if known.fingerprint != lender.fingerprint]
+        self.untold = [*self.untold, lender][-MAX_UNTOLD:]
 
     def lender(self, fingerprint: str | None) -> Lender | None:
         return next((lender for lender in self.lenders if lender.fingerprint == fingerprint), None)

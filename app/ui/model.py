@@ -7,7 +7,7 @@ from collections.abc import Callable, Coroutine
 from typing import NamedTuple, TypeVar
 
 from ..client.control import SHARE_S
-from ..protocol.control import Action, GetSnapshot, PoolFigures, Share, Snapshot, Unshare
+from ..protocol.control import Action, GetSnapshot, PoolFigures, SettleIdentity, Share, Snapshot, Unshare
 from ..protocol.devices import Device
 from ..protocol.errors import Error, NoNode, StoreError
 from ..protocol.terms import Terms
@@ -60,6 +60,7 @@ class Model:
         self._dismissed: set[str] = set()
         self._subscribers: list[Callable[[], None]] = []
         self._stale = asyncio.Event()
+        self._renewing = False
         self._tasks: set[asyncio.Task[None]] = set()
 
     @property
@@ -199,6 +200,17 @@ class Model:
         await self.service.start()
         self._stale.set()
 
+    async def settle_identity(self, new: bool) -> None:
+        if not new:
+            await self.ask(SettleIdentity(new=False))
+            return
+        try:
+            self._renewing = True  # the node is away for a moment, and must not be restarted
+            await asyncio.to_thread(self.service.control.renew_identity)
+        finally:
+            self._renewing = False
+            self._stale.set()
+
     async def run(self) -> None:
         try:
             try:
@@ -228,7 +240,8 @@ class Model:
             snapshot = await self.service.ask(GetSnapshot(self._seen), _PATIENCE_S)
         except Error as error:
             self.snapshot, self.nearby = None, []
-            await self._mourn(error)
+            if not self._renewing:
+                await self._mourn(error)
         else:
             self.snapshot, self.nearby, self.node_problem = snapshot, list_nearby(snapshot), None
             self._shared_when_last_heard = self.sharing

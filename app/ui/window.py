@@ -10,6 +10,7 @@ from PySide6.QtWidgets import QMainWindow, QSplitter
 from ..protocol import figures
 from ..protocol.errors import Error
 from .console import Console
+from .dialogs.identity import IdentityDialog
 from .dialogs.leave import LeaveDialog
 from .dialogs.script import ScriptDialog
 from .dialogs.settings import SettingsDialog
@@ -26,6 +27,7 @@ from .tray import Tray
 from .welcome import Welcome
 from .widgets import Button, Card, Name, Text, restyle, show_if
 
+_COPIED = "Another machine may have the identity of this one, since NearGPU's folder has been copied."
 _NARROW = 720  # pixels of panel
 _STAGGER_MS = 20  # the two sides repaint in turn, so that input gets a look in between
 
@@ -44,6 +46,7 @@ class Window(QMainWindow):
         self.settings = Button("Settings", lambda: self.settings.work(model, self._open_settings()), keys="Ctrl+,")
         self.dismiss = Button("Dismiss", lambda: model.tell(None), "link")
         self.restart = Button("Start it again", lambda: self.restart.work(model, model.restart_node()), "link")
+        self.settle = Button("Decide…", lambda: IdentityDialog(self, model), "link")
         self.sidebar, self.welcome, self.console = Sidebar(model), Welcome(), Console(model)
         self.panel = Panel(model, self._run_script)
         self.tray = Tray(self, model, self.bring_forward, self.leave)
@@ -52,7 +55,7 @@ class Window(QMainWindow):
         self._leaving: LeaveDialog | None = None
         self._told_of_tray = False
         self._trouble: str | None = None
-        self._banner = Card().fill(row(self.message, self.restart, self.dismiss, stretch=[0]))
+        self._banner = Card().fill(row(self.message, self.restart, self.settle, self.dismiss, stretch=[0]))
         self._banner.setObjectName("banner")
         self._lay_out()
         self.setWindowIcon(icon())
@@ -105,8 +108,11 @@ class Window(QMainWindow):
 
     def _draw(self) -> None:
         model, status = self._model, self._model.snapshot.status if self._model.snapshot else None
-        self.message.setText("\n".join(filter(None, [model.node_problem, model.message and model.message.text])))
-        restyle(self._banner, "good", bool(model.message and model.message.good and not model.node_problem))
+        copied = _COPIED if status is not None and status.identity_problem else None
+        problem = model.node_problem or copied
+        self.message.setText("\n".join(filter(None, [problem, model.message and model.message.text])))
+        restyle(self._banner, "good", bool(model.message and model.message.good and not problem))
+        show_if(self.settle, copied)
         show_if(self._banner, self.message.text())
         show_if(self.dismiss, model.message)
         show_if(self.restart, model.node_problem and model.restartable)

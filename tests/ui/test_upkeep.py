@@ -6,6 +6,8 @@ import pytest
 
 from neargpu.protocol import control as api
 from testbed.user import until
+from tests.broker.test_copied_home import copy_home
+from tests.broker.test_kept import keep_for
 
 
 def findings(dialog):
@@ -112,6 +114,37 @@ def test_the_owner_sees_sizes_and_clears_the_upload_cache(drive, pair):
 
     drive(scenario, den)
     assert den.ask(api.GetPreferences()).cache_size == 2 * 2**30 and not any(folder.iterdir())
+
+
+def test_a_borrower_sees_and_clears_what_a_lender_keeps(drive, pair):
+    den, laptop = pair
+    entry = keep_for(den, laptop, 3 * 2**20)
+
+    async def scenario(user):
+        await user.click(user.window.settings, "Settings")
+        (row,) = (await user.dialog()).paired.widgets.values()
+        await until(lambda: row.kept.text() == "It keeps 3 MB of your weights.")
+        await user.click(row.clear, "Clear it")
+        await until(lambda: "keeps none" in row.kept.text() and not row.clear.isVisible())
+
+    drive(scenario, laptop)
+    assert not entry.exists()
+
+
+@pytest.mark.parametrize("new", [True, False])
+def test_a_copied_home_is_offered_a_new_identity(drive, machine, new):
+    den, copy = machine("den"), machine("copy", start=False)
+    copy_home(den, copy)
+
+    async def scenario(user):
+        await user.told("has been copied")
+        await user.click(user.window.settle, "Decide…")
+        dialog = await user.dialog()
+        await user.click(*((dialog.confirm, "Give it a new identity") if new else (dialog.keep, "Keep this one")))
+        await until(lambda: dialog.closed and user.model.snapshot and not user.window.message.isVisible())
+
+    drive(scenario, copy.start())
+    assert (copy.ask(api.GetStatus()).id != den.ask(api.GetStatus()).id) == new and copy.node.poll() is None
 
 
 def test_the_owner_is_warned_before_allowing_kernels_and_can_take_that_back(drive, pair):

@@ -86,6 +86,8 @@ def _devices(devices: list[Device]) -> Iterator[Finding]:
 
 
 def _sharing(status: Status) -> Iterator[Finding]:
+    if status.identity_problem and status.identity_problem != status.problem:
+        yield Finding("copied-home", "problem", status.identity_problem)
     if status.missing:
         yield Finding("driver-missing", "problem", MISSING_GPU)
     if status.problem:

@@ -1,5 +1,6 @@
 """The settings: this machine's name, networks and port, the look, start at login, and whom it is paired with."""
 
+import html
 from collections.abc import Callable
 from typing import Any, Literal, Self
 
@@ -22,7 +23,13 @@ _ROLES = {"lender": "lends to this machine", "borrower": "may borrow from this m
 
 
 class PairingRow(QWidget):
-    def __init__(self, pairing: api.Pairing, unpair: Callable[[Button], None], permit: Callable[[bool], None]) -> None:
+    def __init__(
+        self,
+        pairing: api.Pairing,
+        unpair: Callable[[Button], None],
+        permit: Callable[[bool], None],
+        clear: Callable[[Button], None],
+    ) -> None:
         super().__init__()
         self.name = Name(pairing.name)
         self.unpair = Button("Unpair", lambda: unpair(self.unpair), "link")
@@ -33,8 +40,20 @@ class PairingRow(QWidget):
         self.kernels.setChecked(bool(pairing.kernels))
         self.kernels.clicked.connect(self._on_click)
         self._permit = permit
-        self.setLayout(column(row(self.name, role, self.unpair, stretch=[0]), row(self.kernels, None), spacing=4))
+        self.kept = Text("Asking what it keeps…", "muted", wrap=True)
+        self.clear = Button("Clear it", lambda: clear(self.clear), "link")
+        self.clear.setAccessibleName(f"Clear what {pairing.name} keeps")
+        details = row(self.kernels, self.kept, self.clear, stretch=[0, 1])
+        self.setLayout(column(row(self.name, role, self.unpair, stretch=[0]), details, spacing=4))
         show_if(self.kernels, pairing.role == "borrower")
+        show_if(self.kept, pairing.role == "lender")
+        show_if(self.clear, False)
+
+    def show_kept(self, kept: api.Kept) -> None:
+        held = format_size(kept.size) if kept.size else "none"
+        self.kept.setText("What it keeps is unknown now." if kept.problem else f"It keeps {held} of your weights.")
+        self.kept.setToolTip(html.escape(kept.problem or ""))
+        show_if(self.clear, kept.size)
 
     def _on_click(self, wanted: bool) -> None:
         self.kernels.setChecked(not wanted)  # it shows what the node has confirmed
@@ -115,6 +134,7 @@ class SettingsDialog(Dialog):
         self._show(scrolling(form), height=660)
         self._show_cache(cached)
         self.name.setFocus()
+        model.spawn(self._guarded(self._show_kept()))
 
     def _show_cache(self, cached: list[api.CacheUse]) -> None:
         held = ", ".join(f"{format_size(each.size)} for {each.peer}" for each in cached if each.size)
@@ -127,6 +147,13 @@ class SettingsDialog(Dialog):
         if not self.closed:
             self._show_cache(cached)
 
+    async def _show_kept(self, clearing: str | None = None) -> None:
+        if clearing is not None:
+            await self._model.ask(api.ClearKept(clearing))
+        for kept in await self._model.ask(api.GetKept()):
+            if not self.closed and (shown := self.paired.widgets.get(kept.peer_id)):
+                shown.show_kept(kept)
+
     def _pairing_row(self, pairing_id: str) -> PairingRow:
         pairing = self._pairings[pairing_id]
 
@@ -136,7 +163,10 @@ class SettingsDialog(Dialog):
             else:
                 self._model.spawn(self._guarded(self._permit(pairing, False)))
 
-        return PairingRow(pairing, lambda button: self._try(button, api.Unpair(pairing_id)), permit)
+        def clear(button: Button) -> None:
+            button.work(self._model, self._guarded(self._show_kept(pairing_id)))
+
+        return PairingRow(pairing, lambda button: self._try(button, api.Unpair(pairing_id)), permit, clear)
 
     async def _permit(self, pairing: api.Pairing, allowed: bool) -> None:
         """It takes effect at once, with or without Save."""
@@ -158,8 +188,8 @@ class SettingsDialog(Dialog):
                 how = f"Copied. Pasted into Add by address, it pairs one machine, within {INVITATION_MINUTES} minutes."
                 self._say(f"{how} {api.PAIRING_WARNING}", "blue")
             else:
-                gone = self._pairings.pop((await self._model.ask(action)).id)
-                self._say(f"Unpaired from {gone.name}.", "green")
+                del self._pairings[(gone := await self._model.ask(action)).id]
+                self._say(" ".join([f"Unpaired from {gone.name}.", *[api.UNTOLD] * (gone.told is False)]), "green")
                 if not self.closed:
                     self._show_pairings()
 
