@@ -3,6 +3,7 @@
 import copy
 import gc
 import io
+import sys
 import threading
 
 import numpy as np
@@ -240,6 +241,24 @@ def test_a_model_comes_back_in_a_few_waits():
     before = waits()
     assert_close(model.to("cpu").state_dict(), expected)
     assert waits() - before <= 3
+
+
+@pytest.mark.parametrize("work", [torch.Tensor.clone, torch.empty_like, torch.neg, torch.Tensor.double])
+def test_work_on_the_cpu_runs_no_python(work):
+    host, entered = torch.ones(4), []
+    sys.setprofile(lambda frame, event, _: event == "call" and entered.append(frame.f_code.co_qualname))
+    try:
+        work(host)
+    finally:
+        sys.setprofile(None)
+    assert entered == []
+
+
+def test_a_conjugate_is_not_taken_for_the_tensor_of_an_earlier_call():
+    host = torch.randn(3, 3, dtype=torch.complex64)
+    x = host.cuda()
+    assert_close((x @ x).cpu(), host @ host)
+    assert_close((x.conj() @ x).cpu(), host.conj() @ host)
 
 
 def test_pinned_memory_answers_to_the_name():

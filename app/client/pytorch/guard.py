@@ -18,7 +18,7 @@ from typing import Any
 import torch
 
 from .. import signals
-from . import internals
+from . import internals, pinning
 
 _SPARES = 32  # each catches one error. They are started in advance, since starting one can switch threads
 _YOUNG_COLLECTIONS = 1000  # between two full ones
@@ -110,8 +110,9 @@ def _interruptible(run_backward: Callable[..., Any]) -> Callable[..., Any]:
 
 def install() -> bool:
     _start_spares()
-    if not internals.take_the_name(_Guard(), _Hooks()):
+    if not internals.take_the_name(_Guard(), hooks := _Hooks()):
         return False
+    pinning.install(hooks)
     at_rest = _references()
     signals.unsafe.append(lambda: _references() > at_rest)
     internals.hide_from_compiler(signals.held_back)

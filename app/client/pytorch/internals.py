@@ -126,6 +126,17 @@ _kept: list[Any] = []  # C++ holds these without a reference
 _never_there: list[str] = []  # among the names that were replaced
 
 
+def address_of(bound: object) -> int:
+    """Return where the C++ object behind a pybind11 instance is."""
+    return ctypes.c_void_p.from_address(id(bound) + object.__basicsize__).value or 0
+
+
+def storage_fields(tensor: Any) -> bytes:
+    """Return the start of the C++ object behind a tensor's storage, which has the address of its allocator."""
+    storage = tensor.untyped_storage()
+    return ctypes.string_at(storage._cdata, 96)
+
+
 def take_the_name(guard: Any, hooks: Any) -> bool:
     """PyTorch refuses "cuda" as a back end's name, but lowers the case of any other. Return whether it worked."""
     if _C._get_privateuse1_backend_name() != "privateuseone":

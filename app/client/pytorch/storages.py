@@ -1,4 +1,4 @@
-"""Allocating and resizing on a borrowed device, and pinned memory beside it."""
+"""Allocating and resizing on a borrowed device."""
 
 import math
 from typing import Any
@@ -98,7 +98,6 @@ class Storages:
         internals.replace("UntypedStorage.byteswap", swap_bytes)
         internals.replace("UntypedStorage.new", lambda storage: torch.UntypedStorage(device=storage.device))
         internals.replace("UntypedStorage.resize_", resize_storage)
-        _install_pinning()
 
     def _replace_contents(self, storage: Any, nbytes: int) -> None:
         if internals.swap_storage is None:
@@ -107,27 +106,3 @@ class Storages:
         kept = min(nbytes, storage.nbytes())
         fresh[:kept] = _as_bytes(storage)[:kept]
         self._devices.link(storage.device.index).rehome(storage, fresh.untyped_storage())
-
-
-def _pinned(tensor: Any) -> Any:
-    tensor.untyped_storage().is_staged = True
-    return tensor
-
-
-def _install_pinning() -> None:
-    """Pinned memory would not speed up a socket, so it is ordinary memory that answers to the name."""
-
-    def allocating(name: str) -> None:
-        original = torch.library.get_kernel(f"aten::{name}", "BackendSelect").call_boxed
-
-        def allocate(keys: Any, *args: Any, **options: Any) -> Any:
-            if options.get("pin_memory"):
-                return _pinned(original(keys, *args, **options | {"pin_memory": False}))
-            return original(keys, *args, **options)
-
-        internals.override(name, allocate, "BackendSelect", with_keys=True)
-
-    allocating("empty.memory_format")
-    allocating("empty_strided")
-    internals.override("_pin_memory", lambda tensor, device=None: _pinned(tensor.clone()), "CPU")
-    internals.override("is_pinned", lambda tensor, device=None: hasattr(tensor.untyped_storage(), "is_staged"), "CPU")
