@@ -79,6 +79,7 @@ NUMBERS = itertools.count()
 
 
 def pytest_configure(config):
+    config.isolated = ISOLATED
     config.add_cleanup(gc.unfreeze)  # or Triton reports what is frozen as leaked
     if sys.platform == "linux" and not THOROUGH:
         Machine.forks = Forks()
@@ -95,13 +96,6 @@ def pytest_collection():
         gc.collect()
         gc.freeze()
         gc.enable()
-
-
-@pytest.hookimpl(trylast=True)
-def pytest_collection_modifyitems(items):
-    """The window lists every lender on loopback, so its tests come before those whose lenders last to the end."""
-    windows = Path(__file__).with_name("ui")
-    items.sort(key=lambda item: item.path.parent != windows or "lasting_machine" in item.fixturenames)
 
 
 @pytest.fixture

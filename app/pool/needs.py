@@ -5,7 +5,7 @@ import importlib.util
 from ..protocol.errors import SetupError
 from ..system import pip_command
 
-REQUIREMENT = "distributed>=2026.11"
+REQUIREMENT = "distributed>=2026.11,<2026.12"  # internals.py overrides private methods
 
 
 def require_dask() -> None:

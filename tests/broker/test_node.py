@@ -88,6 +88,19 @@ def test_a_lease_needs_the_token_the_version_and_to_resume_the_secret(pair):
             open_lease(laptop, Open(VERSIONS, [], resume=Resume(opened.lease, b"guess", 0)))
 
 
+def test_another_borrower_cannot_resume_a_lease_even_with_its_secret(pair, machine):
+    (lender, laptop), other = pair, machine("other")
+    other.pair_with(lender)
+    connection, opened = open_lease(laptop, Open(VERSIONS, ["resume"]))
+    resuming = Open(VERSIONS, ["resume"], resume=Resume(opened.lease, opened.secret, 0))
+    with connection:
+        with pytest.raises(neargpu.LenderLost):
+            open_lease(other, resuming)
+        again, resumed = open_lease(laptop, resuming)
+        again.close()
+    assert resumed.lease == opened.lease
+
+
 @pytest.mark.parametrize("nonsense", [b"\xff" * 40, pack(CALLS, 5), pack(CALLS, 1, payload=b"\xc1")], ids=len)
 def test_nonsense_ends_that_lease_and_no_other(laptop, nonsense):
     with laptop.borrow() as gpu:

@@ -1,6 +1,7 @@
 """Drives real windows, by clicks and keys, against real nodes."""
 
 import asyncio
+import contextlib
 import gc
 import os
 from pathlib import Path
@@ -12,6 +13,18 @@ import pytest
 def qapp_args():
     """Qt's own invisible screen is smaller than any laptop's."""
     return ["NearGPU", "-platform", f"offscreen:configfile={os.path.relpath(Path(__file__).with_name('screen.json'))}"]
+
+
+@pytest.fixture(autouse=True)
+def own_network(request):
+    """The window lists every lender on loopback, where other tests' lenders last to the end."""
+    if not request.config.isolated:
+        yield
+        return
+    from testbed.namespaces import Namespace
+
+    with contextlib.closing(Namespace()) as namespace, namespace.inside():
+        yield
 
 
 @pytest.fixture
