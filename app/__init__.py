@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from .protocol.errors import (
+from .errors import (
     BadInput,
     Busy,
     CheckFailed,
@@ -26,14 +26,14 @@ from .protocol.errors import (
 
 if TYPE_CHECKING:
     from . import exact
+    from .api.report import Report
     from .client.activation import activate, load_ipython_extension, report
     from .client.checks.verification import verify
     from .client.gpu import Gpu, borrow
+    from .pool.dask.plugin import DaskPlugin as DaskPlugin
     from .pool.diloco import DiLoCo as DiLoCo
-    from .pool.plugin import DaskPlugin as DaskPlugin
     from .pool.pool import Pool
     from .pool.report import PoolReport
-    from .protocol.report import Report
 
 __version__ = "0.1.0"
 __all__ = [
@@ -74,9 +74,9 @@ _LAZY = {
     "verify": ".client.checks.verification",
     "Pool": ".pool.pool",
     "PoolReport": ".pool.report",
-    "DaskPlugin": ".pool.plugin",  # not in __all__, since importing it needs Dask
+    "DaskPlugin": ".pool.dask.plugin",  # not in __all__, since importing it needs Dask
     "DiLoCo": ".pool.diloco",  # nor is this, which needs PyTorch
-    "Report": ".protocol.report",
+    "Report": ".api.report",
 }
 
 if not TYPE_CHECKING:

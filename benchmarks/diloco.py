@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import psutil
 
 import neargpu
-from neargpu.protocol.sizes import format_size
+from neargpu.sizes import format_size
 
 from .stage import ROOT
 from .table import judged, print_table

@@ -23,7 +23,7 @@ if __name__ == "__main__" and "--loopback" not in sys.argv:
 import numpy as np
 
 import neargpu
-from neargpu.protocol import control as api
+from neargpu.api import actions
 from neargpu.protocol.addresses import Address
 from neargpu.protocol.terms import GAPS
 from testbed.lan import Host, Lan
@@ -89,12 +89,12 @@ def discovery(bench: Bench) -> Iterator[Row]:
     stranger = bench.laptop
 
     def share_until_seen() -> None:
-        bench.lender.ask(api.Share(bench.device, agree=[*GAPS]))
+        bench.lender.ask(actions.Share(bench.device, agree=[*GAPS]))
         until(lambda: (peer := stranger.peer(bench.lender.name)) and peer.devices and peer.rtt_ms)
 
     times = []
     for _ in range(5):
-        bench.lender.ask(api.Unshare())
+        bench.lender.ask(actions.Unshare())
         until(lambda: not stranger.peer(bench.lender.name))
         time.sleep(1.5)  # let the goodbye's repeats pass
         times.append(timed(share_until_seen))
@@ -111,7 +111,7 @@ def memory(bench: Bench) -> Iterator[Row]:
     host = noise(1000 * MB)
     back = np.ones_like(host)
     with bench.laptop.borrow() as gpu:
-        status = bench.lender.ask(api.GetStatus())
+        status = bench.lender.ask(actions.GetStatus())
         pids = {"program": os.getpid(), "broker": status.pid, "worker": status.leases[-1].pid}
         before = {name: _kilobytes(pid, "VmRSS") for name, pid in pids.items()}
         for pid in pids.values():
@@ -179,7 +179,7 @@ def main() -> None:
             lender, laptop = (stack.enter_context(contextlib.closing(Machine(name, folder / name))) for name in names)
         else:
             lender, laptop = map(stack.enter_context(contextlib.closing(Lan(folder))).host, names)
-        shared = lender.start().ask(api.Share(options.device, agree=[*GAPS]))
+        shared = lender.start().ask(actions.Share(options.device, agree=[*GAPS]))
         laptop.start()
         bench = Bench(lender, laptop, options.device, start_server(lender, lender.address))
         print(f"Lender: {shared.name}. Python {platform.python_version()}, NumPy {np.__version__}.\n")

@@ -9,7 +9,7 @@ import numpy as np
 import psutil
 
 import neargpu
-from neargpu.protocol import control as api
+from neargpu.api import actions
 from testbed.machine import NEARGPU
 
 from .link import MB, check, timed
@@ -49,7 +49,7 @@ def starts(stages: list[Stage]) -> Rows:
             f"{judged(max(warm), most=0.3)} s",
         ]
     stage = stages[min(1, len(stages) - 1)]
-    stage.lender.ask(api.ClearCache())
+    stage.lender.ask(actions.ClearCache())
     runs = []
     for _ in range(2):
         program = stage.borrowed_pytorch()
@@ -148,7 +148,7 @@ def memory(stages: list[Stage]) -> Rows:
     program, marks = stages[0].borrowed_pytorch(), []
     for count in (1250, 8750):  # by the first mark it has met every length
         ask(program, "changing", count)
-        status = stages[0].lender.ask(api.GetStatus())
+        status = stages[0].lender.ask(actions.GetStatus())
         marks.append(
             [psutil.Process(pid).memory_info().rss / MB for pid in (program.pid, status.pid, status.leases[-1].pid)]
         )

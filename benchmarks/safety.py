@@ -19,7 +19,7 @@ if __name__ == "__main__":
 import psutil
 
 import neargpu
-from neargpu.protocol import control as api
+from neargpu.api import actions
 from neargpu.protocol.limits import DEFAULT_GRACE_S
 from neargpu.protocol.terms import GAPS
 from testbed.lan import Host, Lan
@@ -87,7 +87,7 @@ def faults(lan: Lan, den: Host, device: str) -> Iterator[Row]:
         return seconds
 
     def share() -> None:
-        den.ask(api.Share(device, agree=[*GAPS]))
+        den.ask(actions.Share(device, agree=[*GAPS]))
 
     def killed_borrower() -> float:
         program = laptop.spawn(sys.executable, "-c", HOLDS)
@@ -101,11 +101,11 @@ def faults(lan: Lan, den: Host, device: str) -> Iterator[Row]:
             check(False)
         return time.perf_counter() - started
 
-    unshare, unpair = (lambda: den.ask(api.Unshare())), (lambda: den.ask(api.Unpair("laptop")))
+    unshare, unpair = (lambda: den.ask(actions.Unshare())), (lambda: den.ask(actions.Unpair("laptop")))
     yield _worst("Taking it back, until a busy worker with 1 GB is gone", lambda: in_mid_call(unshare, share), 1)
     yield _worst("Unpairing, likewise", lambda: in_mid_call(unpair, lambda: laptop.attach_to(den, device)), 1)
     yield _worst("Killing the borrower, until its worker is gone", killed_borrower, 2)
-    den.ask(api.Share(device, leases="1"))
+    den.ask(actions.Share(device, leases="1"))
     with laptop.borrow():
         yield _worst("One program too many, until it hears busy", busy, None)
     yield from _outages(den, laptop)
@@ -137,16 +137,16 @@ def soak(lan: Lan, den: Host, device: str, leases: int) -> Iterator[Row]:
     hosts = [lan.host(f"borrower-{number}").start() for number in range(BORROWERS)]
     for host in hosts:
         host.attach_to(den, device)
-    den.ask(api.Share(device, "1G" if device == "cpu" else None, leases=str(BORROWERS)))
+    den.ask(actions.Share(device, "1G" if device == "cpu" else None, leases=str(BORROWERS)))
     programs: list[Any] = [host.spawn(sys.executable, "-c", BORROWS) for host in hosts]
-    node, before = psutil.Process(den.ask(api.GetStatus()).pid), len(den.ask(api.GetLoans()))
+    node, before = psutil.Process(den.ask(actions.GetStatus()).pid), len(den.ask(actions.GetLoans()))
 
     def after(each: int) -> dict[str, float]:
         for program in programs:
             print(each, file=program.stdin, flush=True)
         for program in programs:
             check(program.stdout.readline() == "done\n")
-        until(lambda: not den.ask(api.GetStatus()).leases)
+        until(lambda: not den.ask(actions.GetStatus()).leases)
         time.sleep(4)  # closed connections linger, so that their last words are read, and a spare worker starts
         return {
             "Lender's node, MB": node.memory_info().rss / 1e6,
@@ -158,7 +158,7 @@ def soak(lan: Lan, den: Host, device: str, leases: int) -> Iterator[Row]:
         }
 
     rounds = [after(leases // BORROWERS // 5) for _ in range(6)]  # the first warms up
-    check(len(den.ask(api.GetLoans())) - before == 6 * (leases // BORROWERS // 5) * BORROWERS)
+    check(len(den.ask(actions.GetLoans())) - before == 6 * (leases // BORROWERS // 5) * BORROWERS)
     for what in rounds[0]:
         figures = [each[what] for each in rounds]
         flat = figures[-1] <= max(figures[:3]) * (1.05 if "MB" in what else 1)  # pools of threads fill up first

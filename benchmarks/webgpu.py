@@ -19,14 +19,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import wgpu
 
-from neargpu.protocol.control import PermitKernels
-from neargpu.protocol.webgpu import UNIFORM
+from neargpu.api.actions import PermitKernels
+from neargpu.protocol.ops.webgpu import UNIFORM
+from neargpu.worker.engines.webgpu.adapters import open_adapter
+from neargpu.worker.engines.webgpu.engine import WebGpuEngine
+from neargpu.worker.engines.webgpu.internals import wait_for
+from neargpu.worker.engines.webgpu.operations import FUNCTIONS
+from neargpu.worker.engines.webgpu.queue import Pipeline, Queue
 from neargpu.worker.permit import Permit
-from neargpu.worker.webgpu.adapters import open_adapter
-from neargpu.worker.webgpu.engine import WebGpuEngine
-from neargpu.worker.webgpu.internals import wait_for
-from neargpu.worker.webgpu.operations import FUNCTIONS
-from neargpu.worker.webgpu.queue import Pipeline, Queue
 from testbed.machine import attached_pair
 from testbed.workers import lone_budget
 

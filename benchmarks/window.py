@@ -22,7 +22,7 @@ if __name__ == "__main__":
 
 import psutil
 
-from neargpu.protocol import control as api
+from neargpu.api import actions, records
 from testbed.crowd import ROOT, gather
 from testbed.lan import Host, Lan
 from testbed.machine import until
@@ -105,13 +105,13 @@ def start(bench: Bench) -> Iterator[Row]:
 
 
 def idle(bench: Bench) -> Iterator[Row]:
-    nodes = [host.ask(api.GetStatus()).pid for host in (bench.lender, bench.laptop)]
+    nodes = [host.ask(actions.GetStatus()).pid for host in (bench.lender, bench.laptop)]
     time.sleep(10)
     lender, laptop = load(*nodes)
     yield "Idle node that shares, with a neighbour", f"{lender:.2f}% of a core", "1%", lender < 1
     yield "Idle node that has attached", f"{laptop:.2f}% of a core", "1%", laptop < 1
     with bench.window() as window:
-        time.sleep(api.HISTORY_S)  # until the plots are full
+        time.sleep(records.HISTORY_S)  # until the plots are full
         shown, lender, laptop = load(window.process.pid, *nodes)
     yield "Idle window, plotting a neighbour", f"{shown:.2f}% of a core", "3%", shown < 3
     yield "… its node meanwhile", f"{laptop:.2f}% of a core", "1%", laptop < 1
@@ -134,20 +134,20 @@ def crowd(bench: Bench) -> Iterator[Row]:
         for addition in additions:
             bench.laptop.ask(addition)
         until(lambda: window.ask()["cards"] == 50)
-        for _ in range(api.HISTORY_S + 10):
+        for _ in range(records.HISTORY_S + 10):
             time.sleep(1)
             window.ask("scroll")
         yield stall_row("as 50 neighbours arrive, and for 70 s of scrolling", window)
         for addition in additions:
-            bench.laptop.ask(api.ForgetAddress(addition.address))
+            bench.laptop.ask(actions.ForgetAddress(addition.address))
 
 
 def memory(bench: Bench) -> Iterator[Row]:
     with bench.window() as window:
         window.ask("hurry")
-        processes = [psutil.Process(pid) for pid in (window.process.pid, bench.laptop.ask(api.GetStatus()).pid)]
+        processes = [psutil.Process(pid) for pid in (window.process.pid, bench.laptop.ask(actions.GetStatus()).pid)]
         readings = []
-        for seconds in (api.HISTORY_S + 10, 60 * bench.minutes):  # first until the plots are full
+        for seconds in (records.HISTORY_S + 10, 60 * bench.minutes):  # first until the plots are full
             deadline = time.monotonic() + seconds
             while time.monotonic() < deadline:
                 bench.run(_WORK)

@@ -12,7 +12,7 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from neargpu.protocol import control as api
+from neargpu.api import actions
 from testbed.hollow import Card
 from testbed.machine import Machine, until
 from testbed.packages import Index
@@ -109,12 +109,12 @@ def installer(account: Account, borrower: Machine, clone: Path) -> None:
         _expect("arrays" in json.loads(account.neargpu("gpus", "--json"))[0]["engines"], "it adds the GPU's engine")
         account.try_lending(borrower)
 
-        account.neargpu("settings", "--port", str((before := account.ask(api.GetStatus())).port))
+        account.neargpu("settings", "--port", str((before := account.ask(actions.GetStatus())).port))
         version = clone / "app/__init__.py"
         version.write_text(version.read_text().replace('__version__ = "', '__version__ = "9'))
         run("Committing", "git", "-C", clone, "-c", "user.name=check", "-c", "user.email=", "commit", "-am", "Upgrade")
         account.do("sh", root / "install.sh", "--no-engines")
-    after = account.ask(api.GetStatus(settled=True))
+    after = account.ask(actions.GetStatus(settled=True))
     _expect(account.neargpu("--version").startswith("neargpu 9"), "running it again upgrades")
     _expect(after.pid != before.pid and after.pairings == before.pairings, "the node is back, with its pairing")
     account.try_borrowing(borrower)

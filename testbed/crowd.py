@@ -4,10 +4,10 @@ import asyncio
 import sys
 from pathlib import Path
 
-from neargpu.broker.lending import Lending
+from neargpu.api import actions
+from neargpu.broker.sharing import Lending
 from neargpu.discovery.interfaces import Network
 from neargpu.discovery.mdns import Mdns
-from neargpu.protocol import control as api
 from neargpu.protocol.terms import GAPS
 from neargpu.store.identity import load_identity
 from neargpu.store.settings import Settings
@@ -17,13 +17,13 @@ from .machine import Machine
 ROOT = Path(__file__).parents[1]
 
 
-def gather(host: Machine, count: int) -> list[api.AddAddress]:
+def gather(host: Machine, count: int) -> list[actions.AddAddress]:
     """Start the lenders on a machine. They announce nothing, so return what a borrower must ask to see them."""
     crowd = host.spawn(sys.executable, "-m", "testbed.crowd", host.home / "crowd", str(count), cwd=ROOT)
     assert crowd.stdout is not None
     if not (ports := crowd.stdout.readline().split()):
         raise RuntimeError(f"The crowd did not start: {crowd.communicate()[1]}")
-    return [api.AddAddress(f"{host.address}:{port}") for port in ports]
+    return [actions.AddAddress(f"{host.address}:{port}") for port in ports]
 
 
 async def _lend(folder: Path, count: int) -> None:
@@ -36,7 +36,7 @@ async def _lend(folder: Path, count: int) -> None:
             lender.workshop = lenders[0].workshop  # they have the same engines
         else:
             await lender.workshop.probe()
-        await lender.share(api.Share("cpu", agree=[*GAPS]))
+        await lender.share(actions.Share("cpu", agree=[*GAPS]))
         lenders.append(lender)
     print(*(lender.port for lender in lenders), flush=True)
     await asyncio.to_thread(sys.stdin.read)

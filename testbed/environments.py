@@ -23,8 +23,9 @@ _MAIN_TORCH = "torch==2.13.0"
 # A confined worker cannot write bytecode, so what it imports is compiled beforehand, by importing it.
 _WORKER_IMPORTS = """
 import contextlib, importlib
-for name in '''neargpu.worker.pytorch.engine numpy.fft numpy.linalg numpy.ma numpy.random wgpu.backends.wgpu_native cupy
-cupyx.scipy.ndimage scipy.fft scipy.linalg scipy.ndimage scipy.signal scipy.special'''.split():
+for name in '''neargpu.worker.engines.pytorch.engine numpy.fft numpy.linalg numpy.ma numpy.random cupy
+wgpu.backends.wgpu_native cupyx.scipy.ndimage scipy.fft scipy.linalg scipy.ndimage scipy.signal
+scipy.special'''.split():
     with contextlib.suppress(ImportError):
         importlib.import_module(name)
 """

@@ -127,7 +127,7 @@ def _main(kind: str, descriptor: str) -> None:
     gc.disable()
     importlib.import_module("neargpu.cli.main")
     if kind == "serve":  # another command gets no more modules than it would have loaded by itself
-        importlib.import_module("neargpu.broker.node")
+        importlib.import_module("neargpu.node.node")
     gc.freeze()
     gc.enable()
     with socket.socket(fileno=int(descriptor)) as link:

@@ -13,8 +13,8 @@ from typing import Any, ClassVar, TypeVar
 import psutil
 
 import neargpu
-from neargpu.client.control import Control
-from neargpu.protocol import control as api
+from neargpu.api import actions, records
+from neargpu.control.client import Control
 from neargpu.protocol.addresses import Address
 from neargpu.protocol.terms import GAPS
 from neargpu.store.pairings import Pairings
@@ -74,7 +74,7 @@ class Machine:
     def json(self, command: str) -> Any:
         return json.loads(self.cli(command, "--json"))
 
-    def ask(self, action: api.Action[T]) -> T:
+    def ask(self, action: actions.Action[T]) -> T:
         with self.inside():
             return Control(self.home)(action)
 
@@ -98,17 +98,17 @@ class Machine:
         if self.node is not None:
             self.node.wait(HANG_S)
 
-    def peer(self, name: str) -> api.Peer | None:
-        return next((peer for peer in self.ask(api.GetSnapshot()).peers if peer.name == name), None)
+    def peer(self, name: str) -> records.Peer | None:
+        return next((peer for peer in self.ask(actions.GetSnapshot()).peers if peer.name == name), None)
 
     def pair_with(self, lender: "Machine") -> None:
-        exchange = self.ask(api.StartPairing(lender.ask(api.Invite())))
-        until(lambda: self.ask(api.GetPairing(exchange.id)).state == "paired")
+        exchange = self.ask(actions.StartPairing(lender.ask(actions.Invite())))
+        until(lambda: self.ask(actions.GetPairing(exchange.id)).state == "paired")
 
     def attach_to(self, lender: "Machine", device: str = "cpu") -> None:
-        lender.ask(api.Share(device, agree=[*GAPS]))
+        lender.ask(actions.Share(device, agree=[*GAPS]))
         self.pair_with(lender)
-        self.ask(api.Attach(f"{lender.ask(api.GetStatus()).id}/{device}"))
+        self.ask(actions.Attach(f"{lender.ask(actions.GetStatus()).id}/{device}"))
 
     def reach_lender_at(self, address: Address) -> None:
         """Send this machine's programs through a proxy. Its node is stopped, or it would find the direct way."""

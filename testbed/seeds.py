@@ -10,12 +10,12 @@ from unittest import mock
 @contextlib.contextmanager
 def drawing_as_the_host() -> Iterator[None]:
     """Within it, seeding undoes what sets a CPU lender's stream apart. It does nothing where NearGPU is not active."""
-    if (generators := sys.modules.get("neargpu.client.pytorch.generators")) is None:
+    if (generators := sys.modules.get("neargpu.client.pytorch.dispatch.generators")) is None:
         yield
         return
     import torch
 
-    from neargpu.protocol.tensors import CPU_SEED_MASK
+    from neargpu.protocol.ops.tensors import CPU_SEED_MASK
 
     mask = CPU_SEED_MASK if torch.cuda.get_device_name().startswith("CPU") else 0
     manual_seed = generators.Generator.manual_seed

@@ -2,7 +2,7 @@
 
     tests/run                     everything
     tests/run tests/cli -k pair   some tests; any other argument is pytest's
-    tests/run --torch 2.10        tests/pytorch on that PyTorch; 2.10:2.16 borrows with one and lends with the other
+    tests/run --torch 2.10        the PyTorch tests on that version; 2.10:2.16 borrows with one and lends with the other
     tests/run --torch all         each supported version, and the oldest and the newest mixed both ways
 
 It installs into .venv and .ci/cache, and nothing into the system.
@@ -28,9 +28,11 @@ from .environments import CACHE, MAIN, NEWEST, ROOT, TORCH_VERSIONS, python_of, 
 
 _LOGS = CACHE / "logs"
 _PACKAGES = ROOT / "testbed" / "debian-packages.txt"
-_PROGRAMS = [f"tests/pytorch/test_{name}.py" for name in ("errors", "libraries", "processes", "saving", "versions")]
-_IN_PROCESS = ["tests/pytorch", *(f"--ignore={path}" for path in _PROGRAMS)]
-_QUICK_SLICE = [f"tests/pytorch/test_{name}.py" for name in ("training", "cuda_functions")]
+_PROGRAMS = [
+    f"tests/client/pytorch/test_{name}.py" for name in ("errors", "libraries", "processes", "saving", "versions")
+]
+_IN_PROCESS = ["tests/client/pytorch", *(f"--ignore={path}" for path in _PROGRAMS)]
+_QUICK_SLICE = [f"tests/client/pytorch/test_{name}.py" for name in ("training", "cuda_functions")]
 
 # They run side by side, since much of their time is spent waiting. Each has a network namespace of its own.
 _FOLDERS = {
@@ -38,8 +40,8 @@ _FOLDERS = {
     "pool": ["pool"],
     "window-and-fuzz": ["ui", "fuzz"],
     "lan": ["lan"],
-    "node": ["broker", "cli"],
-    "engines": ["engines", "exact", "kernels", "webgpu"],
+    "node": ["broker", "node", "cli"],
+    "engines": ["worker/engines", "exact", "client/checks", "client/kernels"],
 }
 
 
@@ -71,7 +73,7 @@ def _lint() -> Part:
 
 def _everything() -> Iterator[list[Part]]:
     """Yield groups of parts. A group has the machine to itself."""
-    named = ["pytorch", *(folder for folders in _FOLDERS.values() for folder in folders)]
+    named = ["client/pytorch", *(folder for folders in _FOLDERS.values() for folder in folders)]
     parts = [_pytest(name, [f"tests/{folder}" for folder in folders]) for name, folders in _FOLDERS.items()]
     parts += [_pytest("pytorch-programs", _PROGRAMS), _pytest("pytorch", _IN_PROCESS)]
     parts += [_pytest("rest", [f"--ignore=tests/{folder}" for folder in named]), _lint()]

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
-from neargpu.client.control import Control
+from neargpu.control.client import Control
 from neargpu.ui.launch import attend
 from neargpu.ui.model import Model
 from neargpu.ui.service import Service

@@ -5,7 +5,7 @@ import ssl
 
 import msgspec
 
-from neargpu.client.dial import dial, upgrade
+from neargpu.client.lease.dial import dial, upgrade
 from neargpu.protocol.frames import END, FrameReader
 from neargpu.protocol.lease import Open, Opened, decode_failure
 from neargpu.store.pairings import Pairings

@@ -12,8 +12,8 @@ from typing import Any
 import psutil
 
 import neargpu
-from neargpu.protocol import control as api
-from neargpu.protocol.workers import UNLIMITED, Grant
+from neargpu.api import actions
+from neargpu.protocol.worker_ipc import UNLIMITED, Grant
 from neargpu.worker.budget import Budget
 
 from .hollow.lender import fit_card
@@ -29,7 +29,7 @@ def lone_budget(limit: int = UNLIMITED) -> Budget:
 
 def worker_of(lender: Machine, gpu: neargpu.Gpu | None = None) -> psutil.Process:
     """Return that lease's worker, or the latest."""
-    leases = [lease for lease in lender.ask(api.GetStatus()).leases if gpu is None or lease.id == gpu._lease.id]
+    leases = [lease for lease in lender.ask(actions.GetStatus()).leases if gpu is None or lease.id == gpu._lease.id]
     return psutil.Process(leases[-1].pid)
 
 
@@ -81,7 +81,7 @@ class Rig:
 
     @property
     def scratch(self) -> Path:
-        return self.machine.home / "scratch" / self.machine.ask(api.GetStatus()).pairings[0].id
+        return self.machine.home / "scratch" / self.machine.ask(actions.GetStatus()).pairings[0].id
 
     def intrude(self, gpu: neargpu.Gpu, source: str) -> Any:
         """Run Python inside a lease's worker, and return its `result`."""

@@ -57,7 +57,7 @@ for variable in ("DISPLAY", "WAYLAND_DISPLAY"):
 import pytest  # noqa: E402
 from hypothesis import HealthCheck, settings  # noqa: E402
 
-from neargpu.protocol.control import ChangePreferences  # noqa: E402
+from neargpu.api.actions import ChangePreferences  # noqa: E402
 from testbed import environments  # noqa: E402
 from testbed.effort import THOROUGH  # noqa: E402
 from testbed.forks import Forks  # noqa: E402

@@ -18,9 +18,9 @@ def loaded_by(statement):
 
 def test_a_borrowing_program_loads_nothing_heavy():
     loaded = loaded_by("import neargpu; neargpu.borrow")
-    assert "neargpu.client.lease" in loaded
+    assert "neargpu.client.lease.lease" in loaded
     assert not loaded & {"PySide6", "aiohttp", "torch", "dask", "cupy", "zeroconf", "cryptography", "psutil"}
 
 
 def test_the_node_loads_no_engine_and_no_qt():
-    assert not loaded_by("import neargpu.cli.main, neargpu.broker.node") & {"PySide6", "torch", "cupy", "numpy"}
+    assert not loaded_by("import neargpu.cli.main, neargpu.node.node") & {"PySide6", "torch", "cupy", "numpy"}

@@ -1,1 +1,1 @@
-"""The node: its network routes, leases, pairing, the owner's choices, and the control API."""
+"""The lender's side of the node: shares, the network port, pairing, and the leases that it serves."""

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 
 import psutil
 
+from ..errors import OutOfMemory
 from ..protocol.devices import Device
-from ..protocol.errors import OutOfMemory
 from ..protocol.limits import CONTEXT_BYTES, WORKER_HOST_BYTES
-from ..protocol.sizes import format_size
 from ..protocol.terms import Terms
-from ..protocol.workers import UNLIMITED, Claim, Grant
+from ..protocol.worker_ipc import UNLIMITED, Claim, Grant
+from ..sizes import format_size
 
 _TOLERANCE = 256 * 2**20  # for libraries that a GPU loads late, and for fragmentation
 

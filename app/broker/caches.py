@@ -3,12 +3,12 @@
 import asyncio
 from pathlib import Path
 
-from ..protocol.control import CacheUse
+from ..api.records import CacheUse
 from ..protocol.probes import Cached
 from ..store.pairings import Borrower
 from ..store.scratch import trim_uploads
 from ..store.settings import Settings
-from .admission import Admission
+from .pairing import Admission
 
 _TRIM_EVERY_S = 3600.0
 

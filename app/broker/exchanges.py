@@ -6,9 +6,9 @@ import secrets
 from collections.abc import AsyncGenerator
 from typing import Any, Literal
 
+from ..api.records import Exchange
 from ..discovery.contact import LINK_FAULTS, Conversation
-from ..protocol.control import Exchange
-from ..protocol.errors import BadInput, Error, Failure, PairingFailed
+from ..errors import BadInput, Error, Failure, PairingFailed
 from ..protocol.limits import PAIRING_PEOPLE_S, PAIRING_STEP_S
 from ..protocol.pairing import Abort, Message, decode_message
 

@@ -11,21 +11,21 @@ from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ..protocol import control
+from ..api import records
+from ..errors import Busy, Error, LenderLost, SetupError, StoreError
 from ..protocol.devices import Device
-from ..protocol.errors import Busy, Error, LenderLost, SetupError, StoreError
 from ..protocol.lease import Resume
 from ..protocol.limits import MAX_ENDED_LEASES, MAX_LEASES
 from ..protocol.terms import Terms
-from ..protocol.text import counted
-from ..protocol.workers import UNLIMITED, Start
+from ..protocol.worker_ipc import UNLIMITED, Start
 from ..store.loans import record_loan
 from ..store.pairings import Borrower
 from ..store.scratch import overflows, remove_scratch
+from ..text import counted
 from .budget import Account, Budget
 from .relay import Relay
-from .spares import Spares
-from .workers import Orders, Worker
+from .workers.process import Orders, Worker
+from .workers.spares import Spares
 
 _LAST_WORDS_S = 0.5
 _MEMORY_S = 0.02  # for a worker that is not in a long call to say what it holds
@@ -41,7 +41,7 @@ class Lease:
     worker: Worker
     budget: Budget
     account: Account
-    loan: control.Loan
+    loan: records.Loan
     relay: Relay | None = None  # None while the worker starts
     ended: Error | None = None
     secret: bytes = field(default_factory=lambda: secrets.token_bytes(32))
@@ -87,7 +87,7 @@ class Leases:
         if lease.relay is not None:
             lease.relay.permit_kernels(lease.borrower.kernels, self._name_in_commands(lease.borrower))
 
-    async def listed(self) -> list[control.Lease]:
+    async def listed(self) -> list[records.Lease]:
         relays = [lease.relay for lease in self._open.values() if lease.relay]
         for relay in relays:
             relay.ask_memory()
@@ -140,7 +140,7 @@ class Leases:
         except OSError as error:
             budget.accounts.discard(account)
             raise SetupError(f"{self.lender} cannot start a worker: {error.strerror}. Tell its owner.") from None
-        loan = control.Loan(secrets.token_hex(6), borrower.name, borrower.id, device.id, device.name, time.time())
+        loan = records.Loan(secrets.token_hex(6), borrower.name, borrower.id, device.id, device.name, time.time())
         lease = self._open[loan.lease] = Lease(borrower, device, worker, budget, account, loan)
         self._record(loan)
         return lease
@@ -191,7 +191,7 @@ class Leases:
         self._record(lease.loan)
         log.info("Lease %s of %s is over. %s.", lease.id, lease.borrower.name, lease.loan.outcome)
 
-    def _record(self, loan: control.Loan) -> None:
+    def _record(self, loan: records.Loan) -> None:
         try:
             record_loan(self._home, loan)
         except StoreError as error:
@@ -218,11 +218,11 @@ class Leases:
         task.add_done_callback(self._chores.discard)
 
 
-def _shown(lease: Lease) -> control.Lease:
+def _shown(lease: Lease) -> records.Lease:
     relay = lease.relay
     told = relay.memory_used if relay else None
     most = (lease.device.memory_total or UNLIMITED) if lease.account.unmetered else lease.account.granted
-    return control.Lease(
+    return records.Lease(
         id=lease.id,
         peer=lease.borrower.name,
         device=lease.device.id,

@@ -15,17 +15,17 @@ from aiohttp.http import HttpProcessingError
 
 from ..discovery.contact import LINK_FAULTS, PAIR_PATH, PROBE_PATH, Conversation
 from ..discovery.interfaces import Network, confinement
+from ..errors import Error, Failure, NotPaired, SetupError
 from ..protocol.codec import encode
-from ..protocol.errors import Error, Failure, NotPaired, SetupError
 from ..protocol.lease import HEADER, PATH, UPGRADE, Introduction, Open, Opened, from_header, to_header
 from ..protocol.limits import HEARTBEAT_S, MAX_MESSAGE, MAX_PER_ADDRESS, MAX_PROBES
 from ..protocol.probes import AskCache, Cached, Echo, Forget, Greeting, Offer, Question, decode_question
 from ..protocol.version import FEATURES, VERSIONS, agree
 from ..store.pairings import Borrower
-from .admission import Admission
+from .accept import Gate
 from .caches import Caches
-from .gate import Gate
 from .leases import Lease
+from .pairing import Admission
 from .relay import Relay
 from .streams import drop, take_over
 

@@ -8,9 +8,9 @@ import asyncio
 from collections.abc import Callable
 from time import perf_counter_ns
 
+from ..api.records import LeaseState
+from ..errors import Error, Failure, LenderLost, ProtocolError
 from ..protocol.codec import encode
-from ..protocol.control import LeaseState
-from ..protocol.errors import Error, Failure, LenderLost, ProtocolError
 from ..protocol.frames import ACK, CHUNK, END, HEADER_BYTES, KERNELS, PAUSED, PING, REPLY, REQUEST, Outbox, pack
 from ..protocol.limits import (
     ACK_EVERY_BYTES,
@@ -23,7 +23,7 @@ from ..protocol.limits import (
 )
 from ..system import DEAD_PEER_S, notice_dead_peer
 from .streams import FrameStream, drop
-from .workers import last_word
+from .workers.process import last_word
 
 _WORKER_BUFFER = 1024 * 1024  # past this much unread by the worker, acknowledgements are held back
 _MOST_BUFFERED = WINDOW_BYTES + _WORKER_BUFFER + 4 * (HEADER_BYTES + MAX_PAYLOAD)

@@ -6,11 +6,11 @@ from pathlib import Path
 import msgspec
 import psutil
 
-from ..protocol.control import Share
+from ..api.actions import Share
+from ..errors import BadInput
 from ..protocol.devices import Device
-from ..protocol.errors import BadInput
-from ..protocol.sizes import format_size
 from ..protocol.terms import Sandbox, Terms, parse_compute, parse_leases, parse_limit
+from ..sizes import format_size
 from ..store.choices import Choices, StoredShare
 from .budget import context_bytes
 

@@ -13,8 +13,8 @@ from pathlib import Path
 
 from ..discovery.contact import ask_once
 from ..discovery.mdns import Mdns
+from ..errors import SetupError, StoreError
 from ..protocol.addresses import Address, peer_id
-from ..protocol.errors import SetupError, StoreError
 from ..protocol.limits import MAX_ADDRESSES
 from ..protocol.probes import Describe, decode_offer
 from ..store.choices import Choices

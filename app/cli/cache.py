@@ -4,10 +4,10 @@ from typing import Annotated
 
 import typer
 
-from ..client.control import Control
-from ..protocol import control as api
-from ..protocol.errors import BadInput, UnknownPeer
-from ..protocol.sizes import format_size
+from ..api import actions, records
+from ..control.client import Control
+from ..errors import BadInput, UnknownPeer
+from ..sizes import format_size
 from . import output
 from .common import UNIT, AsJson, node
 
@@ -18,14 +18,14 @@ def _clear(control: Control, peer: str | None, lender: str | None) -> int:
     """Return the bytes freed. A PEER means a borrower if there is one by that name."""
     if lender is None:
         try:
-            return sum(each.size for each in control(api.ClearCache(peer)))
+            return sum(each.size for each in control(actions.ClearCache(peer)))
         except UnknownPeer:
-            if peer is None or all(each.role != "lender" for each in control(api.GetStatus()).pairings):
+            if peer is None or all(each.role != "lender" for each in control(actions.GetStatus()).pairings):
                 raise
-    return control(api.ClearKept(lender or peer or "")).size or 0
+    return control(actions.ClearKept(lender or peer or "")).size or 0
 
 
-def _row(use: api.CacheUse | api.Kept) -> list[str]:
+def _row(use: records.CacheUse | records.Kept) -> list[str]:
     if use.size is None or use.arrays is None:
         return [use.peer, use.peer_id, output.UNKNOWN, output.UNKNOWN]
     return [use.peer, use.peer_id, format_size(use.size), f"{use.arrays:,}"]
@@ -47,9 +47,9 @@ def cache(
     if peer is not None and on is not None:
         raise BadInput("Name one peer, with or without --on.")
     control = node()
-    limit = control(api.GetPreferences() if size is None else api.ChangePreferences(cache_size=size)).cache_size
+    limit = control(actions.GetPreferences() if size is None else actions.ChangePreferences(cache_size=size)).cache_size
     freed = _clear(control, peer, on) if clear else None
-    uses, kept = control(api.GetCache()), control(api.GetKept())
+    uses, kept = control(actions.GetCache()), control(actions.GetKept())
     if as_json:
         output.print_json({"cache_size": limit, "borrowers": uses, "lenders": kept})
         return

@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
-from ..client.control import Control
-from ..protocol.control import GetStatus
+from ..api.actions import GetStatus
+from ..control.client import Control
 from ..store.choices import Choices
 from .output import note
 

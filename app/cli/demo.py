@@ -5,11 +5,11 @@ import signal
 import subprocess
 import sys
 
-from ..client.control import SHARE_S, Control
-from ..client.loopback import attach, two_nodes
-from ..protocol.control import GetGpus, Share
+from ..api.actions import GetGpus, Share
+from ..control.client import SHARE_S, Control
+from ..control.loopback import attach, two_nodes
+from ..errors import SetupError
 from ..protocol.devices import ARRAYS, best_device
-from ..protocol.errors import SetupError
 from ..protocol.terms import GAPS
 from ..ui.launch import check_screen, open_window
 from .output import note, problem_of

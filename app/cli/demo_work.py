@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..client.gpu import borrow
-from ..protocol.errors import Error
+from ..errors import Error
 from ..system import on_end_of_input
 
 _UNKNOWNS, _COLUMNS, _STEPS = 1024, 64, 20

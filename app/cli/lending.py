@@ -5,13 +5,13 @@ from typing import Annotated
 
 import typer
 
-from ..client.control import SHARE_S, Control
-from ..protocol import control as api
+from ..api import actions, formatting, records
+from ..api.formatting import LOAN_COLUMNS, loan_row
+from ..control.client import SHARE_S, Control
+from ..errors import BadInput, NeedsConsent
 from ..protocol.devices import Device, find_device
-from ..protocol.errors import BadInput, NeedsConsent
-from ..protocol.figures import LOAN_COLUMNS, loan_row
 from ..protocol.terms import GAPS
-from ..protocol.text import folded
+from ..text import folded
 from . import output
 from .common import UNIT, AsJson, DeviceName, PeerName, Port, node
 from .output import note
@@ -33,11 +33,11 @@ def _with_units(words: list[str], values: list[str | None]) -> tuple[str | None,
     return device, [f"{value}{units[0]}" if units and at in sizes else value for at, value in enumerate(values)]
 
 
-def _share_with_consent(control: Control, asked: api.Share) -> Device:
+def _share_with_consent(control: Control, asked: actions.Share) -> Device:
     try:
         return control(asked, SHARE_S)
     except NeedsConsent:
-        device = find_device(control(api.GetGpus()), asked.device)
+        device = find_device(control(actions.GetGpus()), asked.device)
         if not (sys.stdin and sys.stdin.isatty() and device and device.sandbox):
             raise
     note(str(device.sandbox))
@@ -64,13 +64,13 @@ def share(
     """Offer the best device, or a named one, to the network. On a shared device, change the terms that are given."""
     device, (memory, host_memory, compute) = _with_units(words or [], [memory, host_memory, compute])
     control = node()
-    asked = api.Share(device, memory, port, None, leases, host_memory, compute, pause, [*GAPS] if agree else [])
+    asked = actions.Share(device, memory, port, None, leases, host_memory, compute, pause, [*GAPS] if agree else [])
     shared = _share_with_consent(control, asked)
     if device is None and shared.kind == "cpu":
         print(f"{shared.problem}. For now" if shared.problem else "No GPU was found, so", "the CPU is shared.")
     elif shared.problem:
         print(output.problem_of(shared))
-    now = control(api.GetStatus())
+    now = control(actions.GetStatus())
     print(f"Sharing {shared.name} as {now.name} at {now.addresses[0]}: {shared.terms}.")
     print(shared.sandbox)
     print("When a neighbour asks to pair, answer with `neargpu requests`.")
@@ -79,7 +79,7 @@ def share(
 @commands.command()
 def unshare(device: DeviceName = None) -> None:
     """Stop sharing a device, or all of them. Its leases end at once."""
-    names = node()(api.Unshare(device))
+    names = node()(actions.Unshare(device))
     print(
         f"Stopped sharing {', '.join(names)}." if names else f"{device or 'Nothing'} was {'not ' * bool(device)}shared."
     )
@@ -88,22 +88,22 @@ def unshare(device: DeviceName = None) -> None:
 @commands.command()
 def end(lease: Annotated[str, typer.Argument(help="Its id, from `neargpu status`.")]) -> None:
     """End one lease on this machine, and keep sharing."""
-    node()(api.EndLease(lease))
+    node()(actions.EndLease(lease))
     print("Ended.")
 
 
-def _permit(peer: str, grant: str, allowed: bool) -> api.Pairing:
+def _permit(peer: str, grant: str, allowed: bool) -> records.Pairing:
     if folded(grant) not in ("kernels", "kernel"):
         command = "allow" if allowed else "deny"
         raise BadInput(f"There is no grant called {grant!r}. Write `neargpu {command} PEER kernels`.")
-    return node()(api.PermitKernels(peer, allowed))
+    return node()(actions.PermitKernels(peer, allowed))
 
 
 @commands.command()
 def allow(peer: PeerName, grant: Grant) -> None:
     """Let a borrower run kernels of its own. This weakens the memory limit and the zeroing of memory."""
     print(f"{_permit(peer, grant, True).name} may now send kernels.", flush=True)
-    note(f"{api.KERNELS_WARNING} `neargpu deny` takes this back.")
+    note(f"{formatting.KERNELS_WARNING} `neargpu deny` takes this back.")
 
 
 @commands.command()
@@ -118,7 +118,7 @@ def log(
     as_json: AsJson = False,
 ) -> None:
     """Say who borrowed what from this machine, and when."""
-    loans = node()(api.GetLoans(count or None))
+    loans = node()(actions.GetLoans(count or None))
     if as_json:
         output.print_json(loans)
     elif loans:

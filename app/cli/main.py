@@ -9,15 +9,15 @@ from typing import Annotated
 import typer
 
 from .. import __version__
-from ..client.control import Control
-from ..protocol import control as api
+from ..api import actions, formatting
+from ..control.client import Control
+from ..errors import Error, NotPaired
 from ..protocol.addresses import split_target
-from ..protocol.errors import Error, NotPaired
 from ..protocol.invitation import is_invitation
 from ..protocol.limits import INVITATION_MINUTES, MAX_GRACE_S
-from ..protocol.text import quoted
 from ..store.running import BoundedLog
 from ..system.streams import prepare_streams, report_failure
+from ..text import quoted
 from . import cache, lending, output, pairing, setup, upkeep
 from .common import AsJson, PeerName, Port, node
 from .output import note
@@ -69,7 +69,7 @@ def serve(
 ) -> None:
     """Run the node in the foreground, with no window."""
     gc.disable()  # what is loaded now stays, so collecting it would only slow the start and stall a relayed call
-    from ..broker.node import serve as serve_node
+    from ..node.node import serve as serve_node
 
     gc.freeze()
     gc.enable()
@@ -89,7 +89,7 @@ def quit_node() -> None:
 @app.command()
 def gpus(as_json: AsJson = False) -> None:
     """List this machine's devices."""
-    (output.print_json if as_json else output.print_gpus)(node()(api.GetGpus()))
+    (output.print_json if as_json else output.print_gpus)(node()(actions.GetGpus()))
 
 
 @app.command()
@@ -101,16 +101,16 @@ def peers(
     """List the neighbours and their devices."""
     control = node()
     if add is not None:
-        control(api.AddAddress(add))
+        control(actions.AddAddress(add))
     if forget is not None:
-        control(api.ForgetAddress(forget))
-    (output.print_json if as_json else output.print_peers)(control(api.GetPeers()))
+        control(actions.ForgetAddress(forget))
+    (output.print_json if as_json else output.print_peers)(control(actions.GetPeers()))
 
 
 @app.command()
 def status(as_json: AsJson = False) -> None:
     """Show shares, leases, attachments and pairings."""
-    (output.print_json if as_json else output.print_status)(node()(api.GetStatus(settled=True)))
+    (output.print_json if as_json else output.print_status)(node()(actions.GetStatus(settled=True)))
 
 
 @app.command()
@@ -126,7 +126,7 @@ def pair(peer: Annotated[list[str], typer.Argument(metavar="PEER|INVITATION")]) 
 def requests(as_json: Annotated[bool, typer.Option("--json", help="List recent requests as JSON.")] = False) -> None:
     """Answer a neighbour who asks to pair, waiting for one if need be."""
     if as_json:
-        output.print_json(node()(api.GetRequests()))
+        output.print_json(node()(actions.GetRequests()))
     else:
         print(f"Paired with {pairing.answer_request(node()).peer}, which may now borrow.")
 
@@ -134,15 +134,16 @@ def requests(as_json: Annotated[bool, typer.Option("--json", help="List recent r
 @app.command()
 def invite(minutes: Annotated[int, typer.Option(help="How long it stays valid.")] = INVITATION_MINUTES) -> None:
     """Print an invitation that pairs one borrower with no code."""
-    print(node()(api.Invite(minutes)), flush=True)
-    note(f"It works once, within {minutes} minutes: `neargpu pair INVITATION` on the borrower.\n{api.PAIRING_WARNING}")
+    print(node()(actions.Invite(minutes)), flush=True)
+    note(f"It works once, within {minutes} minutes: `neargpu pair INVITATION` on the borrower.")
+    note(formatting.PAIRING_WARNING)
 
 
 @app.command()
 def unpair(peer: PeerName) -> None:
     """Forget a lender or a borrower. Its leases end at once."""
-    gone = node()(api.Unpair(peer))
-    print(f"Unpaired from {gone.name}.", *[api.UNTOLD] * (gone.told is False))
+    gone = node()(actions.Unpair(peer))
+    print(f"Unpaired from {gone.name}.", *[formatting.UNTOLD] * (gone.told is False))
 
 
 @app.command()
@@ -152,19 +153,19 @@ def attach(target: Annotated[str, typer.Argument(help="PEER, PEER/DEVICE, or an 
     if is_invitation(target):
         target = pairing.pair(control, target).peer_id or ""
     try:
-        attached = control(api.Attach(target))
+        attached = control(actions.Attach(target))
     except NotPaired:
         if not (sys.stdin and sys.stdin.isatty()):
             raise
         pairing.pair(control, split_target(target)[0])
-        attached = control(api.Attach(target))
+        attached = control(actions.Attach(target))
     print(f"Attached {attached.name} on {attached.peer} as {attached.alias}.")
 
 
 @app.command()
 def detach(target: Annotated[str | None, typer.Argument(help="PEER, PEER/DEVICE or cuda:N.")] = None) -> None:
     """Detach a device, or all of them. Running programs keep their leases."""
-    detached = node()(api.Detach(target))
+    detached = node()(actions.Detach(target))
     print("\n".join(f"Detached {each.name} on {each.peer}." for each in detached) or "Nothing was attached.")
 
 

@@ -6,12 +6,13 @@ from collections.abc import Iterable, Sequence
 import msgspec
 from rich.cells import cell_len, set_cell_size
 
-from ..protocol import figures
-from ..protocol.control import MISSING_GPU, Lease, Peer, Status
+from ..api import formatting
+from ..api.formatting import MISSING_GPU
+from ..api.records import Lease, Peer, Status
 from ..protocol.devices import Device
-from ..protocol.sizes import format_size
-from ..protocol.text import quoted
+from ..sizes import format_size
 from ..system.streams import printable_json
+from ..text import quoted
 
 UNKNOWN = "unknown"
 
@@ -44,7 +45,7 @@ def _load(device: Device) -> str:
 
 def _measured(peer: Peer, device: Device) -> str:
     checked = peer.checked(device)
-    return figures.speed(checked.flops) if checked and checked.flops else UNKNOWN
+    return formatting.speed(checked.flops) if checked and checked.flops else UNKNOWN
 
 
 def problem_of(device: Device) -> str:
@@ -85,7 +86,7 @@ def print_peers(peers: list[Peer]) -> None:
         if peer.problem:
             print(peer.problem)
         for each in peer.checks:
-            if said := figures.warnings(each):
+            if said := formatting.warnings(each):
                 target = quoted(f"{peer.name}/{each.device}", peer.id or "PEER")
                 print(f"{each.name} on {peer.name}: {' '.join(said)} `neargpu dismiss {target}` drops this warning.")
 
@@ -107,8 +108,8 @@ def print_status(status: Status) -> None:
     for title, lines in sections.items():
         print(f"{title}:" + ("".join(f"\n  {line}" for line in lines) or " none"))
     for pool in status.pools:
-        print(f"Pool of {pool.program}: {figures.pool_progress(pool)}, {figures.pool_standing(pool)}")
-        print("\n".join(f"  {figures.pool_device(each)}" for each in pool.devices))
+        print(f"Pool of {pool.program}: {formatting.pool_progress(pool)}, {formatting.pool_standing(pool)}")
+        print("\n".join(f"  {formatting.pool_device(each)}" for each in pool.devices))
     if status.problem:
         print(f"Not on offer: {status.problem}")
     if status.identity_problem and status.identity_problem != status.problem:

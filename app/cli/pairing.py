@@ -6,19 +6,11 @@ import threading
 import time
 from collections.abc import Callable
 
-from ..client.control import Control
-from ..protocol.control import (
-    PAIRING_ALLOWS,
-    PAIRING_WARNING,
-    AnswerRequest,
-    ConfirmPairing,
-    Exchange,
-    GetPairing,
-    GetRequests,
-    GetStatus,
-    StartPairing,
-)
-from ..protocol.errors import BadInput, NotShared, PairingFailed
+from ..api.actions import AnswerRequest, ConfirmPairing, GetPairing, GetRequests, GetStatus, StartPairing
+from ..api.formatting import PAIRING_ALLOWS, PAIRING_WARNING
+from ..api.records import Exchange
+from ..control.client import Control
+from ..errors import BadInput, NotShared, PairingFailed
 from ..protocol.pairing import format_code
 from .output import note
 

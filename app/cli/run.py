@@ -5,13 +5,13 @@ import sys
 from pathlib import Path
 from typing import NoReturn
 
-from ..client import program
-from ..client.control import Control
-from ..client.environment import activated_python, environment_for, find_python
-from ..client.target import resolve_target
-from ..protocol.control import GetStatus
-from ..protocol.errors import BadInput, Error
+from ..api.actions import GetStatus
+from ..control.client import Control
+from ..environments.interpreters import activated_python, environment_for, find_python
+from ..environments.variables import ACTIVE, DETERMINISTIC, GRACE, MAIN, NOTEBOOK, REPORT, SYNC, TARGET
+from ..errors import BadInput, Error
 from ..store.outputs import checked_output
+from ..store.targets import resolve_target
 from ..system import become
 from .common import start_node
 
@@ -35,22 +35,22 @@ def run(
             advice = "Name only the script, and choose its interpreter with --python."
         raise BadInput(f"There is no file {arguments[0]}. {advice}")
     if arguments[0].lower().endswith(".ipynb"):
-        raise BadInput(program.NOTEBOOK)
+        raise BadInput(NOTEBOOK)
     if report is not None:
         report = checked_output(report, "an overhead report", '"wall_s"', '"wait_sites"')
     control = Control()
     resolve_target(control.home, target)
     interpreter = find_python(python) if python else activated_python() or sys.executable
     variables = environment_for(interpreter, control.home)
-    variables |= {program.MAIN: "1", program.REPORT: str(report or ""), program.ACTIVE: target or ""}
+    variables |= {MAIN: "1", REPORT: str(report or ""), ACTIVE: target or ""}
     if sync:
-        variables[program.SYNC] = "1"
+        variables[SYNC] = "1"
     if deterministic:
-        variables[program.DETERMINISTIC] = "1"
+        variables[DETERMINISTIC] = "1"
     if target is not None:
-        variables[program.TARGET] = target
+        variables[TARGET] = target
     if grace is not None:
-        variables[program.GRACE] = str(grace)
+        variables[GRACE] = str(grace)
     # A program needs no node, but one finds a lender whose address has changed.
     with contextlib.suppress(Error):
         if start_node(control):

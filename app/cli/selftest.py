@@ -7,7 +7,7 @@ from pathlib import Path
 import msgspec
 
 from .. import __version__
-from ..protocol.selftest import COLUMNS, SelfTest
+from ..api.selftest import COLUMNS, SelfTest
 from ..selftest.run import self_test
 from ..store.files import home, write_atomically
 from ..store.outputs import checked_output

@@ -8,9 +8,9 @@ from typing import Annotated
 import typer
 
 from .. import __version__
-from ..client.control import Control
-from ..protocol.control import GetStatus
-from ..protocol.errors import NoNode, SetupError
+from ..api.actions import GetStatus
+from ..control.client import Control
+from ..errors import NoNode, SetupError
 from ..store.choices import Choices
 from ..store.settings import Settings
 from .common import AsJson, node
@@ -90,7 +90,7 @@ def check() -> None:
     from ..system.firewall import has_firewall
     from ..system.libraries import lacking_for_qt
 
-    for module in ("broker.node", "worker.arrays"):
+    for module in ("node.node", "worker.engines.arrays.engine"):
         import_module(f"neargpu.{module}")
     advice = {"window": lacking_for_qt(), "firewall": has_firewall()}
     print_json({"version": __version__, "packages": for_any_machine(), **advice})

@@ -10,17 +10,17 @@ from typing import Annotated
 import msgspec
 import typer
 
-from ..client.control import Control
-from ..client.target import resolve_target
-from ..protocol import control as api
+from ..api import actions, formatting, records
+from ..api.formatting import forecast, trial_rows, trial_verdict
+from ..api.report import REPORT_VERSION, Report
+from ..control.client import Control
+from ..errors import BadInput, SetupError
 from ..protocol.devices import find_device
-from ..protocol.errors import BadInput, SetupError
-from ..protocol.figures import forecast, trial_rows, trial_verdict
-from ..protocol.report import REPORT_VERSION, Report
-from ..protocol.text import folded
 from ..store.outputs import checked_output
+from ..store.targets import resolve_target
 from ..system import expanded
 from ..system.streams import printable_json
+from ..text import folded
 from .common import AsJson, DeviceName, node
 from .output import note, print_json, print_table
 
@@ -41,17 +41,19 @@ def identity(
     if new and keep:
         raise BadInput("Give --new or --keep, not both.")
     control = node()
-    status = control(api.GetStatus())
+    status = control(actions.GetStatus())
     if new:
         if status.pairings and not status.identity_problem:
-            typer.confirm(f"This home is not known to be a copy. {api.NEW_IDENTITY} Go on?", err=True, abort=True)
+            typer.confirm(
+                f"This home is not known to be a copy. {formatting.NEW_IDENTITY} Go on?", err=True, abort=True
+            )
         status = control.renew_identity()
         note(
             "Pair this machine afresh. If it has the other one's name too, give it its own: `neargpu settings --name`."
         )
     elif keep:
-        control(api.SettleIdentity(new=False))
-        status = control(api.GetStatus())
+        control(actions.SettleIdentity(new=False))
+        status = control(actions.GetStatus())
     print(f"{status.name} has the id {status.id}.", *filter(None, [status.identity_problem]))
 
 
@@ -65,7 +67,7 @@ def bench(
     ] = None,
 ) -> None:
     """Test-drive a borrowed device: latency, link speed, checks of its results, and its measured speed."""
-    from ..client.checks.trial import test_drive
+    from ..client.checks.drive import test_drive
 
     shown, recorded = 0, None if report is None else _read_report(report)
     for trial in test_drive(target):
@@ -91,7 +93,7 @@ def bench(
 @commands.command()
 def dismiss(target: Annotated[str, typer.Argument(help="PEER or PEER/DEVICE.")]) -> None:
     """Drop the warning that a failed check has left on a lender's device."""
-    dismissed = node()(api.DismissWarnings(target))
+    dismissed = node()(actions.DismissWarnings(target))
     print("\n".join(f"Dismissed the warning about {each.name}." for each in dismissed) or "There was no warning.")
 
 
@@ -128,14 +130,14 @@ def predict(
 @commands.command()
 def export(file: Annotated[Path, typer.Argument(help="Ending in .csv or .json.")], target: Target = None) -> None:
     """Write a borrowed device's figures from the last minute, and the latest program's report."""
-    from ..client.export import export as write
+    from ..control.export import export as write
 
     marks = ["time,peer,device,program,"] if file.suffix.lower() == ".csv" else ['"peer"', '"program"', '"report"']
     checked_output(file, "an export", *marks)
     lender, wanted = resolve_target(Control().home, target)
     control = node()
-    attached = [each.device for each in control(api.GetStatus(settled=True)).attached if each.peer_id == lender.id]
-    snapshot = control(api.GetSnapshot())
+    attached = [each.device for each in control(actions.GetStatus(settled=True)).attached if each.peer_id == lender.id]
+    snapshot = control(actions.GetSnapshot())
     peer = next(peer for peer in snapshot.peers if peer.id == lender.id)
     device = find_device(peer.devices, wanted)
     write(snapshot, peer, device.id if device else next(iter(attached), wanted or ""), file)
@@ -148,7 +150,7 @@ def doctor(
     as_json: AsJson = False,
 ) -> None:
     """Say why the list is empty, or why a peer cannot be used. The exit code is 1 if a problem is found."""
-    findings = node()(api.Diagnose(" ".join(peer) if peer else None))
+    findings = node()(actions.Diagnose(" ".join(peer) if peer else None))
     if as_json:
         print_json(findings)
     for finding in () if as_json else findings:
@@ -176,7 +178,7 @@ def selftest(
 def install(device: DeviceName = None) -> None:
     """Install the engines that a GPU lacks (PyTorch, CuPy, WebGPU), into a folder of NearGPU's own."""
     control = node()
-    installation: api.Installation | None = control(api.InstallEngines(device))
+    installation: records.Installation | None = control(actions.InstallEngines(device))
     said = None
     try:
         while installation is not None and installation.state == "running":
@@ -185,14 +187,14 @@ def install(device: DeviceName = None) -> None:
             if installation.share is not None and sys.stderr.isatty():
                 print(f"{installation.share:4.0%}", end="\r", file=sys.stderr, flush=True)
             time.sleep(_POLL_S)
-            installation = control(api.GetInstallation())
+            installation = control(actions.GetInstallation())
     except KeyboardInterrupt:
-        control(api.CancelInstallation())
+        control(actions.CancelInstallation())
         raise
     if installation is None or installation.state != "done":
         raise SetupError(installation.step if installation else "The node restarted. Run `neargpu install` again.")
     print(installation.step)
-    for each in control(api.GetGpus()):
+    for each in control(actions.GetGpus()):
         if each.id == installation.device:
             print(f"{each.name} can now run {' and '.join(each.libraries(each.engines))}.")
             if each.problem:
@@ -213,8 +215,8 @@ def settings(
         names = [] if folded(interfaces) == "all" else [each for each in interfaces.split(",") if each.strip()]
     if worker_python and Path(worker_python).exists():  # the node has another working folder
         worker_python = str(Path(worker_python).absolute())
-    change = api.ChangePreferences(name, port, names, worker_python)
-    now = node()(api.GetPreferences()) if change == api.ChangePreferences() else node()(change)
+    change = actions.ChangePreferences(name, port, names, worker_python)
+    now = node()(actions.GetPreferences()) if change == actions.ChangePreferences() else node()(change)
     if as_json:
         print_json(now)
         return

@@ -8,17 +8,18 @@ from time import perf_counter
 from types import ModuleType
 from typing import Any, cast
 
-from ..protocol.errors import BadInput, Error, SetupError
-from ..protocol.report import Report
-from ..protocol.tensors import REQUIREMENT, SUPPORTED, is_too_old, is_untested
+from ..api.report import Report
+from ..environments.interpreters import startup_path, untested_refusal
+from ..environments.startup.neargpu_imports import CUPY, after_import, stand_in
+from ..environments.variables import ACTIVE
+from ..errors import BadInput, Error, SetupError
+from ..protocol.ops.tensors import REQUIREMENT, SUPPORTED, is_too_old, is_untested
 from ..store.files import home
+from ..store.targets import attached_devices, identity, resolve_target
 from ..system import pip_command
 from . import program
-from .borrowed import Borrowed
-from .environment import startup_path, untested_refusal
-from .meter import combine, inside_any_s
-from .startup.neargpu_imports import CUPY, after_import, stand_in
-from .target import attached_devices, identity, resolve_target
+from .lease.meter import combine, inside_any_s
+from .registry import Borrowed
 
 _borrowed: Borrowed | None = None
 _activating = threading.Lock()
@@ -28,7 +29,7 @@ def activate(*targets: str) -> None:
     """From here on, PyTorch's "cuda" and CuPy's devices are the attached GPUs, or `targets`. No lease opens yet."""
     global _borrowed
     if _borrowed is None and not targets:
-        targets = tuple(os.environ.get(program.ACTIVE, "").strip().splitlines())
+        targets = tuple(os.environ.get(ACTIVE, "").strip().splitlines())
     folder = home()
     chosen = [resolve_target(folder, target) for target in targets]
     if _borrowed is not None:
@@ -43,7 +44,7 @@ def activate(*targets: str) -> None:
         stand_in(CUPY, cupy_module)
     _borrowed = borrowed
     # Never empty, since Windows would then delete the variable.
-    os.environ |= {program.ACTIVE: "\n".join(targets) or " ", "PYTHONPATH": startup_path()}
+    os.environ |= {ACTIVE: "\n".join(targets) or " ", "PYTHONPATH": startup_path()}
 
 
 def activated(*targets: str) -> Borrowed:

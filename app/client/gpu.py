@@ -13,25 +13,27 @@ from typing import Any, NamedTuple, NoReturn, Self
 import msgspec
 import numpy as np
 
+from ..api.actions import PostFigures
+from ..api.records import PoolShare
+from ..api.report import Report
+from ..control.client import Control
+from ..environments.variables import GRACE, SYNC, TARGET
+from ..errors import BadInput, Error, SetupError, Unsupported
 from ..exact.namespace import Exact
-from ..protocol.control import PoolShare, PostFigures
 from ..protocol.devices import ARRAYS, WEBGPU, Device
-from ..protocol.errors import BadInput, Error, SetupError, Unsupported
 from ..protocol.lease import Open, Synchronize
 from ..protocol.limits import DEFAULT_GRACE_S, MAX_GRACE_S
-from ..protocol.report import Report
 from ..protocol.version import FEATURES, VERSIONS
 from ..store.files import home
+from ..store.targets import Target, resolve_target
 from ..system import after_fork
 from . import program
 from .arrays.dispatch import Dispatcher
 from .arrays.namespace import make_namespace
 from .checks.matmul import checked_matmul
 from .checks.remote import Remote
-from .control import Control
-from .lease import Lease
-from .meter import Meter
-from .target import Target, resolve_target
+from .lease.lease import Lease
+from .lease.meter import Meter
 from .webgpu.dispatch import WebGpuDispatcher
 from .webgpu.kernel import Kernel
 
@@ -173,7 +175,7 @@ class Gpu:
 
 def parse_grace(value: float | str | None) -> float:
     """None stands for what `neargpu run --grace` gave, or else the default."""
-    value = os.environ.get(program.GRACE, DEFAULT_GRACE_S) if value is None else value
+    value = os.environ.get(GRACE, DEFAULT_GRACE_S) if value is None else value
     try:
         seconds = msgspec.convert(value, float, strict=False)
     except msgspec.ValidationError:
@@ -191,7 +193,7 @@ def borrow(target: str | None = None, *, grace: float | None = None, engine: str
     """
     if engine not in (None, ARRAYS, WEBGPU):
         raise BadInput(f'{engine!r} is not an engine for gpu.xp. Give "{ARRAYS}" or "{WEBGPU}", or leave it out.')
-    gpu = open_gpu(target or os.environ.get(program.TARGET) or None, grace, engine or ARRAYS)
+    gpu = open_gpu(target or os.environ.get(TARGET) or None, grace, engine or ARRAYS)
     if engine not in (None, gpu.engine):
         gpu.close()
         raise Unsupported(f"{gpu.device.name} on {gpu.peer} has no CuPy or NumPy engine. Leave out engine=.")
@@ -212,7 +214,7 @@ def open_gpu(target: str | Target | None, grace: float | None, engine: str | Non
     grace_s = parse_grace(grace)
     lender, device = target if isinstance(target, tuple) else resolve_target(folder, target)
     request = Open(VERSIONS, [*FEATURES], device, grace_s, engines=[engine] if engine else [])
-    lease = Lease(folder, lender, request, meter, sync=bool(os.environ.get(program.SYNC)))
+    lease = Lease(folder, lender, request, meter, sync=bool(os.environ.get(SYNC)))
     program.count(meter)
     return Gpu(lease, Control(folder), engine or ARRAYS, name or program.name())
 

@@ -1,4 +1,4 @@
-"""What `neargpu run` tells a program through its environment, and the report that the program leaves behind."""
+"""A program under `neargpu run`: its name, how its errors are shown, and the report that it leaves behind."""
 
 import contextlib
 import functools
@@ -7,7 +7,9 @@ import sys
 from pathlib import Path
 from types import TracebackType
 
-from ..protocol.errors import (
+from ..api.formatting import advice
+from ..environments.variables import REPORT
+from ..errors import (
     Busy,
     Error,
     IdentityChanged,
@@ -18,19 +20,9 @@ from ..protocol.errors import (
     Unreachable,
     VersionMismatch,
 )
-from ..protocol.figures import advice
-from ..protocol.text import plain_text
-from .meter import Meter, combine, inside_any_s
+from ..text import plain_text
+from .lease.meter import Meter, combine, inside_any_s
 
-TARGET = "NEARGPU_TARGET"
-GRACE = "NEARGPU_GRACE"
-REPORT = "NEARGPU_REPORT"
-SYNC = "NEARGPU_SYNC"
-DETERMINISTIC = "NEARGPU_DETERMINISTIC"
-ACTIVE = "NEARGPU_ACTIVE"  # the targets that "cuda" stands for, one to a line; empty for all that are attached
-MAIN = "NEARGPU_MAIN"  # startup/sitecustomize.py takes it away, so that child processes print no summary
-
-NOTEBOOK = "A notebook runs in Jupyter. Put `%load_ext neargpu` in its first cell."
 ABOUT_THE_LENDER = (Busy, IdentityChanged, LenderLost, NotPaired, NotShared, SetupError, Unreachable, VersionMismatch)
 
 _meters: list[Meter] = []

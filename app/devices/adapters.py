@@ -6,7 +6,7 @@ An adapter joins a card only when it is sure to be that GPU. One that might be a
 import re
 
 from ..protocol.devices import WEBGPU, Device
-from ..protocol.workers import Adapter
+from ..protocol.worker_ipc import Adapter
 
 _VENDORS = {"cuda": 0x10DE, "rocm": 0x1002, "xpu": 0x8086}
 _TWINS = "WebGPU cannot tell it from an identical GPU in this machine, so neither is lent through it"

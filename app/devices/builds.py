@@ -3,9 +3,9 @@
 import sys
 from typing import NamedTuple
 
-from ..protocol import webgpu
 from ..protocol.devices import TORCH
-from ..protocol.tensors import REQUIREMENT
+from ..protocol.ops import webgpu
+from ..protocol.ops.tensors import REQUIREMENT
 
 _TURING, _BLACKWELL = (7, 5), (10, 0)
 _OLDEST_GPU = (5, 0)

@@ -7,8 +7,8 @@ import msgspec
 import psutil
 
 from ..protocol.devices import ARRAYS, TORCH, WEBGPU, Device
-from ..protocol.webgpu import REQUIREMENT
-from ..protocol.workers import Engines
+from ..protocol.ops.webgpu import REQUIREMENT
+from ..protocol.worker_ipc import Engines
 from .adapters import join_adapters
 from .builds import Builds
 from .cpu import Cpu

@@ -11,9 +11,9 @@ import aiohttp
 import msgspec
 from aiohttp import web
 
+from ..errors import Error, ProtocolError
 from ..protocol.addresses import Address, fingerprint_of
 from ..protocol.codec import Decoder, encode
-from ..protocol.errors import Error, ProtocolError
 from ..protocol.limits import CONNECT_S, MAX_MESSAGE
 
 T = TypeVar("T")

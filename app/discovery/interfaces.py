@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 import psutil
 
-from ..protocol.errors import SetupError
-from ..protocol.text import folded, typed
+from ..errors import SetupError
+from ..text import folded, typed
 
 _VIRTUAL = ("docker", "br-", "veth", "virbr", "vmnet", "vboxnet", "tun", "tap", "utun", "wg", "tailscale", "zt")
 _VIRTUAL_ON_WINDOWS = ("vmware", "virtualbox", "zerotier", "openvpn")  # and vEthernet, as above

@@ -24,8 +24,8 @@ from zeroconf.asyncio import AsyncServiceBrowser, AsyncServiceInfo, AsyncZerocon
 
 from ..protocol.addresses import Address
 from ..protocol.limits import MAX_ADDRESSES, MAX_ANNOUNCEMENTS
-from ..protocol.text import plain_text
 from ..protocol.version import VERSIONS
+from ..text import plain_text
 from .interfaces import Network, confinement, is_loopback
 
 SERVICE = "_neargpu._tcp.local."

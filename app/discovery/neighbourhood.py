@@ -8,9 +8,9 @@ from collections import defaultdict, deque
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from ..api.records import HISTORY_S, Sample
+from ..errors import StoreError
 from ..protocol.addresses import Address, peer_id
-from ..protocol.control import HISTORY_S, Sample
-from ..protocol.errors import StoreError
 from ..protocol.limits import MAX_ADDRESSES
 from ..store.choices import Choices
 from ..store.pairings import Lender, Pairings

@@ -9,12 +9,12 @@ from collections import deque
 from http import HTTPStatus
 from typing import Literal, Protocol
 
+from ..errors import Error, ProtocolError, VersionMismatch
 from ..protocol.addresses import Address
-from ..protocol.errors import Error, ProtocolError, VersionMismatch
 from ..protocol.limits import CONNECT_S
 from ..protocol.probes import Describe, Echo, Offer, decode_greeting, decode_offer
-from ..protocol.text import plain_text
 from ..protocol.version import VERSIONS, agree
+from ..text import plain_text
 from .contact import LINK_FAULTS, PROBE_PATH, Conversation, contact
 from .interfaces import interfaces
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ..protocol.errors import Unsupported, blended
+from ..errors import Unsupported, blended
 from . import products
 from .elementwise import ELEMENTWISE, ranked, ranks
 from .floats import narrow, piece_size, widen

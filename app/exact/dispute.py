@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from ..protocol.errors import Error
+from ..errors import Error
 from .local import Local
 from .namespace import Computer
 from .trace import Trace, carry_out, play

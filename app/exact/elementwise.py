@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ..protocol import exact as recipe
+from ..protocol.ops import exact as recipe
 from .floats import MAGNITUDE, NAN_BITS, SIGN, narrow, power_of_two, widen
 
 _INFINITY_BITS = 0x7F800000

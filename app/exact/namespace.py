@@ -7,7 +7,7 @@ from typing import Any, NoReturn, Protocol
 
 import numpy as np
 
-from ..protocol.errors import Error, OperationFailed, Unsupported, blended, familiar_type
+from ..errors import Error, OperationFailed, Unsupported, blended, familiar_type
 
 Shape = tuple[int, ...]
 

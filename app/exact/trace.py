@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..protocol.errors import BadInput
+from ..errors import BadInput
 from .namespace import Computer, Exact, Shape, shape_of
 
 PUT = "upload"

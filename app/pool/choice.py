@@ -3,13 +3,13 @@
 import os
 from collections.abc import Callable, Sequence
 
-from ..client import program
 from ..client.activation import activated
-from ..client.borrowed import Borrowed
-from ..client.target import Target, attached_devices, resolve_target
-from ..protocol.errors import BadInput
+from ..client.registry import Borrowed
+from ..environments.variables import ACTIVE
+from ..errors import BadInput
 from ..store.files import home
 from ..store.pairings import Pairings
+from ..store.targets import Target, attached_devices, resolve_target
 from .models import protect_models
 
 
@@ -18,9 +18,7 @@ def choose(targets: Sequence[str], activate: bool) -> tuple[Borrowed, Callable[[
     if not all(isinstance(target, str) for target in targets):
         raise BadInput('Name each device as an argument of its own, as in Pool("den-pc", "attic/cuda:1").')
     folder = home()
-    named = [
-        resolve_target(folder, target) for target in targets or os.environ.get(program.ACTIVE, "").strip().splitlines()
-    ]
+    named = [resolve_target(folder, target) for target in targets or os.environ.get(ACTIVE, "").strip().splitlines()]
     if not named:
         resolve_target(folder, None)  # which says so if nothing is attached
     # Attached devices keep their numbers, whichever of them the pool uses.

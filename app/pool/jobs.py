@@ -13,13 +13,13 @@ from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
 from ..client.gpu import Gpu
-from ..protocol.errors import BadInput, CheckFailed, Error, Unsupported
+from ..errors import BadInput, CheckFailed, Error, Unsupported
 from .compare import difference
-from .seat import Stay
+from .membership import Stay
 from .tasks import ATTEMPTS, gave_up, run_on
 
 if TYPE_CHECKING:
-    from .cluster import Cluster
+    from .dask.cluster import Cluster
 
 LEFT = object()  # the result of a job whose only device has left
 

@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from ..client.borrowed import Current
 from ..client.gpu import Gpu
-from ..client.startup.neargpu_imports import after_whole_import
-from ..protocol.errors import BadInput
+from ..client.registry import Current
+from ..environments.startup.neargpu_imports import after_whole_import
+from ..errors import BadInput
 from ..system import after_fork
 
 Function = Callable[..., Any]

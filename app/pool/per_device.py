@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
 from ..client.gpu import Gpu
-from ..protocol.errors import BadInput
+from ..errors import BadInput
 from .models import claiming
 from .tasks import finish
 

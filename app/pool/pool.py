@@ -14,20 +14,20 @@ from time import perf_counter
 from types import TracebackType
 from typing import Any, Self, TypeVar
 
+from ..api.formatting import duration
+from ..api.records import PoolShare
 from ..client.gpu import Gpu, parse_grace
-from ..client.progress import Line, bar
-from ..protocol.control import PoolShare
-from ..protocol.errors import BadInput
-from ..protocol.figures import duration
-from ..protocol.text import counted
+from ..client.lease.progress import Line, bar
+from ..errors import BadInput
 from ..system import after_fork
+from ..text import counted
 from .choice import choose
+from .dask.needs import require_dask
 from .jobs import LEFT, Job, Jobs
-from .needs import require_dask
+from .members import Roster
+from .membership import Stay
 from .per_device import PerDevice
 from .report import DeviceReport, PoolReport
-from .roster import Roster
-from .seat import Stay
 from .tasks import ATTEMPTS, gave_up
 
 T = TypeVar("T")
@@ -60,7 +60,7 @@ class Pool:
             if not (isinstance(share, numbers.Real) and 0 <= float(share) <= 1):
                 raise BadInput(f"{name}={share!r} is not a fraction. Give a number from 0 to 1.")
         require_dask()
-        from .cluster import Cluster
+        from .dask.cluster import Cluster
 
         borrowed, wanted = choose(targets, activate)
         self._progress = progress

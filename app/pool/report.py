@@ -4,12 +4,12 @@ from typing import Any
 
 import msgspec
 
-from ..client.meter import combine
-from ..client.target import alias
-from ..protocol.report import Report
-from ..protocol.sizes import format_size
-from ..protocol.text import counted
-from .seat import Seat
+from ..api.report import Report
+from ..client.lease.meter import combine
+from ..sizes import format_size
+from ..store.targets import alias
+from ..text import counted
+from .membership import Seat
 
 POOL_REPORT_VERSION = 1
 

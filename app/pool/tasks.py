@@ -10,9 +10,9 @@ from types import SimpleNamespace
 from typing import Any
 
 from ..client.arrays.array import Array
-from ..client.borrowed import Borrowed
 from ..client.gpu import Gpu
-from ..protocol.errors import BadInput, Error, LenderLost
+from ..client.registry import Borrowed
+from ..errors import BadInput, Error, LenderLost
 from .models import claiming
 
 ATTEMPTS = 4  # a task under which this many leases have ended is taken for the cause

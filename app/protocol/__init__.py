@@ -1,1 +1,1 @@
-"""What the two sides say to each other: messages, framing, pairing, limits and errors. No I/O."""
+"""What crosses between machines, or between a node and its worker. No I/O."""

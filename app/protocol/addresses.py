@@ -8,9 +8,9 @@ from typing import Annotated, Protocol, TypeVar
 
 import msgspec
 
-from .errors import BadInput, UnknownPeer
+from ..errors import BadInput, UnknownPeer
+from ..text import folded, typed
 from .limits import DEFAULT_PORT
-from .text import folded, typed
 
 _HOST_NAME = re.compile(r"(?!-)[\w-]{1,63}(\.(?!-)[\w-]{1,63})*")
 _SCHEME = re.compile(r"^[a-zA-Z]+://")

@@ -4,7 +4,7 @@ from typing import Any, Generic, TypeVar
 
 import msgspec
 
-from .errors import ProtocolError
+from ..errors import ProtocolError
 
 T = TypeVar("T")
 

@@ -5,8 +5,8 @@ from typing import Annotated, TypeVar
 
 import msgspec
 
+from ..text import folded, plain_text
 from .terms import Sandbox, Terms
-from .text import folded, plain_text
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 

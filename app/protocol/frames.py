@@ -9,7 +9,7 @@ busy and neither end can block on the other's writes.
 import struct
 from typing import Final
 
-from .errors import ProtocolError
+from ..errors import ProtocolError
 from .limits import MAX_PAYLOAD, WINDOW_BYTES
 
 # Plain integers and tuples, not enums and records: every wait passes through here six times.

@@ -8,11 +8,11 @@ from typing import Annotated
 
 import msgspec
 
+from ..errors import BadInput, ProtocolError
+from ..text import typed
 from .addresses import Address
 from .codec import Decoder, encode
-from .errors import BadInput, ProtocolError
 from .limits import MAX_ADDRESSES
-from .text import typed
 
 _FORMAT = 1
 _LONGEST = 1024  # letters; eight IPv6 addresses take under 700

@@ -9,9 +9,9 @@ from typing import Annotated, Any, TypeVar
 
 import msgspec
 
+from ..errors import Failure, ProtocolError
 from .codec import MALFORMED, Decoder, encode
 from .devices import Count, Device
-from .errors import Failure, ProtocolError
 from .limits import DEFAULT_GRACE_S, MAX_DIMENSIONS, MAX_GRACE_S, MAX_RESULTS, MAX_TEMPLATES
 from .version import Versions
 

@@ -54,7 +54,6 @@ MAX_ANNOUNCEMENTS = 256  # services heard over mDNS
 MAX_ADDRESSES = 8  # tried for one peer
 MAX_DEVICES = 64  # listed by one peer; eight GPUs of seven MIG instances fit
 MAX_INVITATIONS = 256  # open or used, until they expire
-MAX_NAME = 63  # characters
 MAX_LOG_BYTES = 2 * 2**20  # of the node's log, and of each half of the record of loans: about 5,000 leases
 
 # Pairing

@@ -27,10 +27,9 @@ from typing import Annotated
 
 import msgspec
 
+from ..errors import BadInput, Error, Failure, PairingFailed
+from ..text import MAX_NAME, typed
 from .codec import Decoder
-from .errors import BadInput, Error, Failure, PairingFailed
-from .limits import MAX_NAME
-from .text import typed
 from .version import VERSIONS, Versions, agree
 
 Bytes32 = Annotated[bytes, msgspec.Meta(min_length=32, max_length=32)]

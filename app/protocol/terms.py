@@ -4,10 +4,10 @@ from typing import Annotated
 
 import msgspec
 
-from .errors import BadInput
+from ..errors import BadInput
+from ..sizes import format_size, parse_size
+from ..text import folded, plain_text
 from .limits import DEFAULT_LEASES, MAX_LEASES
-from .sizes import format_size, parse_size
-from .text import folded, plain_text
 
 Size = Annotated[int, msgspec.Meta(gt=0, le=2**60)]
 

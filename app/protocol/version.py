@@ -2,7 +2,7 @@
 
 import msgspec
 
-from .errors import VersionMismatch
+from ..errors import VersionMismatch
 
 
 class Versions(msgspec.Struct, frozen=True):

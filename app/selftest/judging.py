@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ..protocol.selftest import AS_EXPECTED, SAME, Row
+from ..api.selftest import AS_EXPECTED, SAME, Row
 from .records import BORROWED, CPU, DIRECT, OUT_OF_MEMORY, Record, Result
 
 _WRONG, _OTHER_LAYOUT = "wrong values", "other layout"

@@ -5,7 +5,7 @@ import re
 import socket
 from collections.abc import Iterable
 
-from ..protocol.text import plain_text
+from ..text import plain_text
 
 _LONGEST = 400  # characters
 _FOLDERS = re.compile(r"""(?<![\w/.])(?:[A-Za-z]:|~)?[/\\](?:[^/\\"':\n]+[/\\])+""")

@@ -10,14 +10,14 @@ from collections.abc import Generator, Iterator
 
 import msgspec
 
-from ..client import program
-from ..client.control import SHARE_S, Control
-from ..client.environment import environment_for, find_python
-from ..client.loopback import attach, two_nodes
-from ..protocol.control import GetGpus, Share
+from ..api.actions import GetGpus, Share
+from ..api.selftest import Progress, SelfTest
+from ..control.client import SHARE_S, Control
+from ..control.loopback import attach, two_nodes
+from ..environments.interpreters import environment_for, find_python
+from ..environments.variables import ACTIVE, DETERMINISTIC, REPORT, SYNC, TARGET
+from ..errors import BadInput, Error, SetupError
 from ..protocol.devices import ARRAYS, TORCH, Device, find_device
-from ..protocol.errors import BadInput, Error, SetupError
-from ..protocol.selftest import Progress, SelfTest
 from ..protocol.terms import GAPS
 from ..store.files import home
 from ..store.settings import Settings
@@ -59,11 +59,11 @@ class _Run:
 
     def _variables(self, borrowing: bool) -> dict[str, str]:
         variables = environment_for(self._python, self._lender.home) | {"NEARGPU_HOME": str(self._borrower.home)}
-        for name in (program.TARGET, program.SYNC, program.DETERMINISTIC, program.REPORT):
+        for name in (TARGET, SYNC, DETERMINISTIC, REPORT):
             variables.pop(name, None)
         variables["TORCH_DISABLE_NATIVE_JIT"] = "1"  # as in a worker
         if borrowing:
-            variables[program.ACTIVE] = " "
+            variables[ACTIVE] = " "
         elif self._device.kind == "cuda":
             variables["CUDA_VISIBLE_DEVICES"] = self._device.uuid or ""
         return variables

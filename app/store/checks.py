@@ -8,9 +8,9 @@ from typing import ClassVar, Self
 
 import msgspec
 
-from ..protocol.control import Checked
+from ..api.records import Checked
+from ..errors import StoreError
 from ..protocol.devices import Device
-from ..protocol.errors import StoreError
 from ..system import open_private, try_lock
 from .files import StoredFile, writing
 from .pairings import Pairings

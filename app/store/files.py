@@ -11,7 +11,7 @@ from typing import Any, ClassVar, Self
 
 import msgspec
 
-from ..protocol.errors import StoreError
+from ..errors import StoreError
 from ..system import expanded, patiently
 
 

@@ -10,8 +10,8 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
+from ..errors import StoreError
 from ..protocol.addresses import fingerprint_of
-from ..protocol.errors import StoreError
 from .files import check_version, read_if_present, write_atomically
 
 FILE = "identity.pem"

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import msgspec
 
-from ..protocol.control import Loan
+from ..api.records import Loan
 from ..protocol.limits import MAX_LOG_BYTES
 from ..system import open_private, patiently
 from .files import check_version, read_if_present, writing

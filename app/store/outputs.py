@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..protocol.errors import BadInput
+from ..errors import BadInput
 from ..system import expanded, patiently
 
 _LOOKED_AT = 4096  # bytes

@@ -4,8 +4,10 @@ from typing import Annotated, ClassVar
 
 import msgspec
 
+from ..errors import IdentityChanged
 from ..protocol.addresses import Address, peer_id
 from ..protocol.limits import MAX_UNTOLD
+from ..text import quoted
 from .files import StoredFile
 
 Digest = Annotated[str, msgspec.Meta(pattern="^[0-9a-f]{64}$")]
@@ -51,3 +53,11 @@ class Pairings(StoredFile):
 
     def lender(self, fingerprint: str | None) -> Lender | None:
         return next((lender for lender in self.lenders if lender.fingerprint == fingerprint), None)
+
+
+def identity_changed(lender: Lender, address: object) -> IdentityChanged:
+    return IdentityChanged(
+        f"The machine at {address} is not the {lender.name} that you paired with: its certificate has changed. "
+        "If its owner confirms a reinstall, click Unpair in Settings or run "
+        f"`neargpu unpair {quoted(lender.name, lender.id)}`, and pair again."
+    )

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import ClassVar, TextIO
 
-from ..protocol.errors import SetupError
+from ..errors import SetupError
 from ..protocol.limits import MAX_LOG_BYTES
 from ..system import patiently, try_lock
 from .files import StoredFile, writing

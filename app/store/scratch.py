@@ -9,7 +9,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from ..protocol.limits import CACHED_DAYS, MAX_CACHED, MAX_SCRATCH_BYTES, MAX_SCRATCH_FILES
-from ..protocol.workers import UPLOADS
+from ..protocol.worker_ipc import UPLOADS
 from .files import writing
 
 _FOLDER = "scratch"

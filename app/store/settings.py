@@ -7,10 +7,10 @@ from typing import Annotated, Any, ClassVar
 
 import msgspec
 
-from ..protocol.errors import BadInput
+from ..errors import BadInput
 from ..protocol.limits import DEFAULT_CACHE_BYTES, DEFAULT_PORT
-from ..protocol.sizes import parse_size
-from ..protocol.text import folded, plain_text
+from ..sizes import parse_size
+from ..text import folded, plain_text
 from .files import StoredFile
 
 # A string is matched first, so that what looks like a comment inside one is left alone.

@@ -7,7 +7,7 @@ from typing import IO, ClassVar, Literal
 
 import msgspec
 
-from ..protocol.errors import SetupError, StoreError
+from ..errors import SetupError, StoreError
 from ..protocol.terms import Terms
 from ..system import try_lock, yield_the_foreground
 from .files import StoredFile, writing

@@ -5,7 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from ..protocol.errors import SetupError
+from ..errors import SetupError
 from .launchers import neargpu_command, xdg_folder
 from .login import kept_variables
 

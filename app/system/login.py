@@ -7,7 +7,7 @@ import re
 import sys
 from pathlib import Path
 
-from ..protocol.errors import SetupError
+from ..errors import SetupError
 from .launchers import BUNDLE_ID, bundle_path, desktop_entry, neargpu_command, xdg_folder
 
 _SWITCHED_OFF = re.compile(rb"^(Hidden\s*=\s*true|X-GNOME-Autostart-enabled\s*=\s*false)", re.MULTILINE)

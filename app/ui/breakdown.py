@@ -3,9 +3,9 @@
 from PySide6.QtCore import Qt
 from PySide6.QtWidgets import QGridLayout, QSizePolicy, QWidget
 
-from ..protocol import figures
-from ..protocol.report import MEANINGS, Report
-from ..protocol.text import counted
+from ..api import formatting
+from ..api.report import MEANINGS, Report
+from ..text import counted
 from .gauges import Bar
 from .layouts import Stack, holder, row
 from .widgets import Card, Name, Text, show_if
@@ -52,7 +52,7 @@ class TimeSplit(Card):
         self._bar.show_shares([(share, _PARTS[part][1]) for part, share in shares.items()])
         for part, (name, _) in _PARTS.items():
             self.legend[part].setText(f"{name} {shares[part]:.0%}" if report else name)
-        self.span.setText(f"over {figures.duration(report.wall_s)}" if report else "")
+        self.span.setText(f"over {formatting.duration(report.wall_s)}" if report else "")
         self.advice.setText(sentence)
 
 

@@ -7,11 +7,10 @@ from PySide6.QtCore import Qt
 from PySide6.QtGui import QFocusEvent
 from PySide6.QtWidgets import QWidget
 
-from ..protocol import control as api
-from ..protocol import figures
+from ..api import actions, formatting, records
 from ..protocol.devices import WEBGPU, Device
-from ..protocol.sizes import format_size
 from ..protocol.terms import Sandbox
+from ..sizes import format_size
 from .dialogs.consent import offer
 from .dialogs.pairing import pair
 from .dialogs.terms import TermsDialog
@@ -50,23 +49,23 @@ class _DeviceCard(Card):
         restyle(self.action, "primary", primary)
 
     def _show_usage(self, device: Device, colour: str) -> None:
-        used, words = figures.memory(device)
+        used, words = formatting.memory(device)
         self._bar.show_shares([] if used is None else [(used, colour)])
         self.memory.setText(words)
-        self.load.setText(figures.load(device))
+        self.load.setText(formatting.load(device))
 
 
 class LeaseRow(QWidget):
     def __init__(self, model: Model, lease_id: str) -> None:
         super().__init__()
         self.who, self.amount = Name(), Text(style="muted")
-        self.end = Button("End", lambda: self.end.work(model, model.ask(api.EndLease(lease_id))), "link")
+        self.end = Button("End", lambda: self.end.work(model, model.ask(actions.EndLease(lease_id))), "link")
         self.setLayout(row(self.who, self.amount, self.end, stretch=[0]))
 
-    def show_lease(self, lease: api.Lease) -> None:
+    def show_lease(self, lease: records.Lease) -> None:
         held = "memory unknown" if lease.memory_used is None else format_size(lease.memory_used)
         self.who.setText(f"{lease.peer} is {lease.state}")
-        self.amount.setText(figures.joined(held, figures.duration(lease.age_s)))
+        self.amount.setText(formatting.joined(held, formatting.duration(lease.age_s)))
         self.end.setAccessibleName(f"End the lease of {lease.peer}")
 
 
@@ -77,8 +76,8 @@ class OwnCard(_DeviceCard):
         self.sandbox, self.engines = Text(style="muted", wrap=True), Name(style="muted")
         self.review = Button("Review", lambda: self.review.work(model, self._share()), "link")
         self.change = Button("Change", lambda: TermsDialog(self.window(), model, self._device), "link")
-        self.install = Button("", lambda: self.install.work(model, model.ask(api.InstallEngines(device.uuid))))
-        self.cancel = Button("Cancel", lambda: self.cancel.work(model, model.ask(api.CancelInstallation())), "link")
+        self.install = Button("", lambda: self.install.work(model, model.ask(actions.InstallEngines(device.uuid))))
+        self.cancel = Button("Cancel", lambda: self.cancel.work(model, model.ask(actions.CancelInstallation())), "link")
         self.progress = Bar(6)
         self.leases = Stack(lambda lease_id: LeaseRow(model, lease_id), spacing=6)
         self._device = device
@@ -95,7 +94,7 @@ class OwnCard(_DeviceCard):
     async def _share(self) -> None:
         await offer(self.window(), self._model, self._device)
 
-    def show_device(self, device: Device, snapshot: api.Snapshot) -> None:
+    def show_device(self, device: Device, snapshot: records.Snapshot) -> None:
         self._device, model, status = device, self._model, snapshot.status
         shared = any(each.uuid == device.uuid for each in status.shared)
         leases = [lease for lease in status.leases if lease.device == device.id]
@@ -113,7 +112,7 @@ class OwnCard(_DeviceCard):
         state = next((words for words, holds in states.items() if holds), "Shared")
         guarded = "sandboxed" if shared and device.sandbox and not device.sandbox.gaps else None
         self.title.setText(device.name)
-        self.state.say(figures.joined(state, guarded, aside), "green" * (state == "Shared"))
+        self.state.say(formatting.joined(state, guarded, aside), "green" * (state == "Shared"))
         self.engines.setText(", ".join(device.libraries(device.engines)))
         show_if(self.engines, device.engines)
         self._show_usage(device, "green" if shared else "grey")
@@ -138,7 +137,9 @@ class OwnCard(_DeviceCard):
             show_if(self.review, not sandbox.agreed)
             self.sandbox.say(str(sandbox), "" if sandbox.agreed else "amber")
 
-    def _show_engines(self, device: Device, installation: api.Installation | None, other: str | bool | None) -> None:
+    def _show_engines(
+        self, device: Device, installation: records.Installation | None, other: str | bool | None
+    ) -> None:
         installing = installation is not None and installation.state == "running"
         failure = installation.step if installation and installation.state == "failed" and device.installable else None
         problems = [device.problem and f"{device.problem}.", failure, other]
@@ -195,12 +196,12 @@ class NearbyCard(_DeviceCard):
 
     async def _dismiss(self) -> None:
         if self._shown is not None and (checked := self._shown.checked):
-            await self._model.ask(api.DismissWarnings(f"{self._shown.peer.id}/{checked.device}"))
+            await self._model.ask(actions.DismissWarnings(f"{self._shown.peer.id}/{checked.device}"))
 
-    def _show_checks(self, checked: api.Checked | None) -> None:
-        flops, warnings = checked and checked.flops, figures.warnings(checked)
-        self.measured.say_or_hide(f"{figures.speed(flops)} measured" if flops else None)
-        when = figures.date(checked.measured if checked else None)
+    def _show_checks(self, checked: records.Checked | None) -> None:
+        flops, warnings = checked and checked.flops, formatting.warnings(checked)
+        self.measured.say_or_hide(f"{formatting.speed(flops)} measured" if flops else None)
+        when = formatting.date(checked.measured if checked else None)
         self.measured.setToolTip(f"Checked float32 work in the test drive of {when}. The name is the lender's claim.")
         self.warning.say("\n".join(warnings), "amber")
         self.dismiss.setAccessibleName(f"Dismiss the warning about {self.accessibleName()}")
@@ -209,7 +210,7 @@ class NearbyCard(_DeviceCard):
     async def _attach(self, nearby: Nearby) -> None:
         model = self._model
         if nearby.peer.paired or await pair(self.window(), model, nearby.peer.id or ""):
-            await model.ask(api.Attach(nearby.key))
+            await model.ask(actions.Attach(nearby.key))
             model.select(nearby.key)
 
     def show_nearby(self, nearby: Nearby, selected: bool, in_sight: bool) -> None:
@@ -224,7 +225,7 @@ class NearbyCard(_DeviceCard):
         self.title.setText(nearby.title)
         where = peer.name if nearby.title != peer.name else peer.address if peer.address != peer.name else None
         standing = f"attached as {attached.alias}" if attached else "paired" if peer.paired else "not paired yet"
-        self.state.say(figures.joined(where, standing if device or peer.paired else None), "blue" * bool(attached))
+        self.state.say(formatting.joined(where, standing if device or peer.paired else None), "blue" * bool(attached))
         show_if(self._figures, device)
         self._show_checks(nearby.checked)
         absent = None if device else f"{peer.name} is not sharing this now."
@@ -235,11 +236,11 @@ class NearbyCard(_DeviceCard):
             self._show_usage(device, "blue")
             self.engines.setText(", ".join(device.libraries(device.engines)) or "no engine")
             self.sparkline.show_values([sample.median_ms for sample in nearby.samples[-_SPARK_SAMPLES:]], colour)
-            self.latency.say(figures.milliseconds(peer.rtt_ms), colour)
+            self.latency.say(formatting.milliseconds(peer.rtt_ms), colour)
         if attached:
-            self._offer("Detach", lambda: model.ask(api.Detach(nearby.key)))
+            self._offer("Detach", lambda: model.ask(actions.Detach(nearby.key)))
         elif device is not None:
             self._offer("Attach", lambda: self._attach(nearby), primary=True)
         else:
-            forget = (lambda: model.ask(api.ForgetAddress(peer.remembered[0]))) if peer.remembered else None
+            forget = (lambda: model.ask(actions.ForgetAddress(peer.remembered[0]))) if peer.remembered else None
             self._offer("Forget", forget)

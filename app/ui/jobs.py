@@ -11,7 +11,7 @@ import time
 from collections import deque
 from pathlib import Path
 
-from ..protocol.errors import SetupError
+from ..errors import SetupError
 from ..system import start_apart, stop_group
 
 KEPT_LINES = 5000

@@ -8,8 +8,8 @@ import subprocess
 import sys
 from typing import TYPE_CHECKING
 
-from ..client.control import Control
-from ..protocol.errors import SetupError
+from ..control.client import Control
+from ..errors import SetupError
 from ..store.window import answer_knock, claim_window
 from ..system import has_display, on_termination
 from .model import Model

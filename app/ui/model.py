@@ -6,10 +6,11 @@ import os
 from collections.abc import Callable, Coroutine
 from typing import NamedTuple, TypeVar
 
-from ..client.control import SHARE_S
-from ..protocol.control import Action, GetSnapshot, PoolFigures, SettleIdentity, Share, Snapshot, Unshare
+from ..api.actions import Action, GetSnapshot, SettleIdentity, Share, Unshare
+from ..api.records import PoolFigures, Snapshot
+from ..control.client import SHARE_S
+from ..errors import Error, NoNode, StoreError
 from ..protocol.devices import Device
-from ..protocol.errors import Error, NoNode, StoreError
 from ..protocol.terms import Terms
 from ..store.window import Memory
 from .nearby import Nearby, list_nearby

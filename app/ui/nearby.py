@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from ..protocol.control import Activity, Attached, Checked, Peer, Sample, Snapshot, Trial
+from ..api.records import Activity, Attached, Checked, Peer, Sample, Snapshot, Trial
 from ..protocol.devices import Device
-from ..protocol.text import folded, quoted
+from ..text import folded, quoted
 
 
 @dataclass(frozen=True)

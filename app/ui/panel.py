@@ -6,10 +6,10 @@ from pathlib import Path
 
 from PySide6.QtWidgets import QBoxLayout, QSizePolicy, QWidget
 
-from ..client.export import export
-from ..protocol import figures
-from ..protocol.control import TEST_DRIVE, Activity
-from ..protocol.text import counted
+from ..api import formatting
+from ..api.records import TEST_DRIVE, Activity
+from ..control.export import export
+from ..text import counted
 from .breakdown import Sites, TimeSplit
 from .dialogs.drive import DriveDialog
 from .dialogs.files import choose_file
@@ -31,7 +31,7 @@ class Tile(Card):
         self.fill(Text(title, "muted"), self.figure, self.detail, spacing=2)
         self.setSizePolicy(QSizePolicy.Policy.Ignored, QSizePolicy.Policy.Fixed)
 
-    def show_figure(self, figure: str = figures.UNKNOWN, detail: str = "") -> None:
+    def show_figure(self, figure: str = formatting.UNKNOWN, detail: str = "") -> None:
         self.figure.setText(figure)
         self.detail.setText(detail)
 
@@ -96,13 +96,13 @@ class Panel(QWidget):
             show_if(button, nearby.usable)
         show_if(self.export, samples or activity)
         self.heading.setText(nearby.label)
-        self.path.setText(figures.joined(peer.interface, peer.address, "encrypted" if peer.online else "offline"))
+        self.path.setText(formatting.joined(peer.interface, peer.address, "encrypted" if peer.online else "offline"))
         if activity is not None:
             others = f" and {activity.running - 1} more" if activity.running > 1 else ""
             doing = f"{'running' if activity.running else 'last ran'} {activity.program}{others}"
-            self.path.setText(figures.joined(doing, self.path.text()))
-        p99 = f"p99 {figures.milliseconds(peer.rtt_p99_ms)}" if peer.online else "it does not answer"
-        self.round_trip.show_figure(figures.milliseconds(peer.rtt_ms), p99)
+            self.path.setText(formatting.joined(doing, self.path.text()))
+        p99 = f"p99 {formatting.milliseconds(peer.rtt_p99_ms)}" if peer.online else "it does not answer"
+        self.round_trip.show_figure(formatting.milliseconds(peer.rtt_ms), p99)
         ages, total = [each.age_s for each in samples], nearby.device.memory_total if nearby.device else None
         self.latency.show_series(ages, [each.median_ms for each in samples], [each.p99_ms for each in samples])
         memory = [100 * used / total if total and (used := each.memory_used) is not None else None for each in samples]
@@ -121,12 +121,12 @@ class Panel(QWidget):
             start = "Run a program" if nearby.usable else "Attach this device and run a program"
             return f"{start}, from here or from a terminal, and its figures appear."
         if nearby.activity.program == TEST_DRIVE:
-            verdict = nearby.trial and not nearby.activity.running and figures.trial_verdict(nearby.trial)
+            verdict = nearby.trial and not nearby.activity.running and formatting.trial_verdict(nearby.trial)
             return verdict or "A test drive fills the link on purpose."
         if nearby.partners and nearby.activity.pool is None:
             others = counted(nearby.partners, "other device")
             return f"{nearby.activity.program} also uses {others}. Here, its time on those counts as Your script."
-        return figures.advice(nearby.activity.report)
+        return formatting.advice(nearby.activity.report)
 
     def _show_traffic(self, activity: Activity | None, link: float | None) -> None:
         traffic = activity.traffic if activity else []
@@ -136,12 +136,13 @@ class Panel(QWidget):
             [each.bytes_down / 1e6 for each in traffic],
         )
         if not (activity and activity.running):
-            self.throughput.show_figure(detail=f"link measured at {figures.megabytes(link)} MB/s" if link else "")
+            self.throughput.show_figure(detail=f"link measured at {formatting.megabytes(link)} MB/s" if link else "")
             self.calls.show_figure(detail="no program is running")
             return
         recent = [(each.bytes_up, each.bytes_down, each.ops, each.waits) for each in traffic[-_RECENT_STEPS:]]
         up, down, ops, waits = (sum(rates) / len(recent) for rates in zip(*recent, strict=True))
         self.throughput.show_figure(
-            f"{figures.megabytes(up + down)} MB/s", f"{figures.megabytes(up)} up, {figures.megabytes(down)} down"
+            f"{formatting.megabytes(up + down)} MB/s",
+            f"{formatting.megabytes(up)} up, {formatting.megabytes(down)} down",
         )
         self.calls.show_figure(f"{ops:,.0f} /s", f"{counted(waits, 'wait')} a second")

@@ -9,7 +9,7 @@ from PySide6.QtCore import Qt
 from PySide6.QtGui import QColor
 from PySide6.QtWidgets import QSizePolicy
 
-from ..protocol.control import HISTORY_S
+from ..api.records import HISTORY_S
 from .layouts import column, row
 from .theme import COLOURS
 from .widgets import Card, Text

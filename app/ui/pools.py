@@ -6,8 +6,8 @@ from PySide6.QtCore import Qt
 from PySide6.QtGui import QMouseEvent
 from PySide6.QtWidgets import QGridLayout, QSizePolicy, QWidget
 
-from ..protocol import figures
-from ..protocol.control import PoolDevice, PoolFigures
+from ..api import formatting
+from ..api.records import PoolDevice, PoolFigures
 from .gauges import Bar
 from .layouts import row
 from .model import Model
@@ -38,13 +38,13 @@ class DeviceRow(QWidget):
         self.setCursor(Qt.CursorShape.PointingHandCursor)
 
     def show_device(self, device: PoolDevice, title: str, most: int, selected: bool) -> None:
-        trouble = figures.pool_trouble(device)
+        trouble = formatting.pool_trouble(device)
         self.title.say(title, "blue" * selected)
-        self.state.say(trouble or figures.pool_pace(device) or "", "amber" * bool(trouble))
+        self.state.say(trouble or formatting.pool_pace(device) or "", "amber" * bool(trouble))
         self.bar.show_shares([(device.done / (most or 1), "grey" if trouble else "blue")])
         self.done.setText(f"{device.done:,}")
         self.share.setText(f"{device.share:.0%}")
-        self.setAccessibleName(figures.pool_device(device))
+        self.setAccessibleName(formatting.pool_device(device))
         self.setToolTip(plain_tip(self.accessibleName()))
 
     def mousePressEvent(self, event: QMouseEvent) -> None:
@@ -72,8 +72,8 @@ class PoolCard(Card):
         columns = 1 if narrow or len(devices) <= _ONE_COLUMN else 2
         self._place(list(devices), columns)
         self.title.setText(f"Pool of {pool.program}")
-        self.summary.setText(figures.pool_standing(pool))
-        self.count.setText(figures.pool_progress(pool))
+        self.summary.setText(formatting.pool_standing(pool))
+        self.count.setText(formatting.pool_progress(pool))
         colour = "green" if pool.running or pool.finished >= pool.total else "amber"
         self.progress.show_shares([(pool.finished / (pool.total or 1), colour)])
         self.progress.setAccessibleName(self.count.text())
@@ -83,7 +83,7 @@ class PoolCard(Card):
         most, peers = max(each.done for each in pool.devices), [each.peer for each in pool.devices]
         for key, device in devices.items():
             where = device.peer if peers.count(device.peer) == 1 else f"{device.peer}/{device.device}"
-            title = where if narrow or columns > 1 else figures.joined(where, device.name)
+            title = where if narrow or columns > 1 else formatting.joined(where, device.name)
             self.rows[key].show_device(device, title, most, key == selected)
 
     def _place(self, keys: list[str], columns: int) -> None:

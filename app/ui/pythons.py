@@ -4,7 +4,7 @@ import contextlib
 import sys
 from pathlib import Path
 
-from ..client.environment import activated_python
+from ..environments.interpreters import activated_python
 from ..system import python_in
 
 _BESIDE = (".venv", "venv", "env", ".conda")

@@ -2,7 +2,8 @@
 
 from PySide6.QtWidgets import QApplication, QWidget
 
-from ..protocol.control import PAIRING_ALLOWS, Exchange
+from ..api.formatting import PAIRING_ALLOWS
+from ..api.records import Exchange
 from .dialogs.pairing import RequestDialog
 from .model import Message, Model
 from .tray import Tray

@@ -12,9 +12,9 @@ from typing import TypeVar
 
 import psutil
 
-from ..client.control import Control
-from ..protocol.control import Action, Quit
-from ..protocol.errors import Error
+from ..api.actions import Action, Quit
+from ..control.client import Control
+from ..errors import Error
 
 T = TypeVar("T")
 

@@ -4,9 +4,10 @@ from PySide6.QtCore import Qt, QTimer
 from PySide6.QtGui import QKeySequence, QShortcut
 from PySide6.QtWidgets import QWidget
 
-from ..protocol import figures
-from ..protocol.control import MISSING_GPU, Unshare
-from ..protocol.text import folded
+from ..api import formatting
+from ..api.actions import Unshare
+from ..api.formatting import MISSING_GPU
+from ..text import folded
 from .cards import NearbyCard, OwnCard
 from .dialogs.address import AddressDialog
 from .dialogs.loans import LoansDialog
@@ -81,7 +82,7 @@ class Sidebar(QWidget):
                 card.show_device(device, snapshot)
             self.nobody.address.setText(f"This machine is at {', '.join(snapshot.status.addresses[:3])}.")
         many = len(model.nearby) >= _SEARCH_FROM
-        self.heading.setText(figures.joined("NEARBY", str(len(model.nearby)) if many else None))
+        self.heading.setText(formatting.joined("NEARBY", str(len(model.nearby)) if many else None))
         show_if(self.search, many or self.search.text())
         self._show_neighbours()
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from PySide6.QtCore import QObject, QProcess
 from PySide6.QtWidgets import QMenu, QSystemTrayIcon
 
-from ..protocol.text import counted
+from ..text import counted
 from .icons import icon
 from .model import Model
 

@@ -7,8 +7,8 @@ from PySide6.QtCore import QSize, Qt, QTimer
 from PySide6.QtGui import QCloseEvent, QKeySequence, QResizeEvent, QShortcut, QShowEvent
 from PySide6.QtWidgets import QMainWindow, QSplitter
 
-from ..protocol import figures
-from ..protocol.errors import Error
+from ..api import formatting
+from ..errors import Error
 from .console import Console
 from .dialogs.identity import IdentityDialog
 from .dialogs.leave import LeaveDialog
@@ -117,7 +117,7 @@ class Window(QMainWindow):
         show_if(self.dismiss, model.message)
         show_if(self.restart, model.node_problem and model.restartable)
         if status is not None:
-            self.identity.setText(figures.joined(status.name, *status.addresses[:1]))
+            self.identity.setText(formatting.joined(status.name, *status.addresses[:1]))
         self.sidebar.refresh()
         QTimer.singleShot(_STAGGER_MS, self, self._draw_panel)
 

@@ -11,10 +11,10 @@ from pathlib import Path
 
 import msgspec
 
+from ..errors import Error, Failure
 from ..protocol.codec import encode
-from ..protocol.errors import Error, Failure
 from ..protocol.frames import ACK, END, pack
-from ..protocol.workers import CLAIM, GRANT, MEMORY, SOFTWARE, UPLOADS, WORK, Assignment, Claim, Grant, Start
+from ..protocol.worker_ipc import CLAIM, GRANT, MEMORY, SOFTWARE, UPLOADS, WORK, Assignment, Claim, Grant, Start
 from ..system.restraints import die_with_parent
 from .budget import Budget
 from .engine import DeviceFault

@@ -10,9 +10,9 @@ from collections.abc import Callable
 from time import monotonic
 from typing import Protocol
 
-from ..protocol.errors import OutOfMemory
-from ..protocol.sizes import format_size
-from ..protocol.workers import UNLIMITED, Claim, Grant
+from ..errors import OutOfMemory
+from ..protocol.worker_ipc import UNLIMITED, Claim, Grant
+from ..sizes import format_size
 
 _IDLE_S = 1.0
 _MOST_SPARE = 16 * 2**20

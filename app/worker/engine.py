@@ -5,9 +5,9 @@ from collections.abc import Callable, Hashable, Iterator
 from time import perf_counter
 from typing import Any, NamedTuple
 
-from ..protocol.errors import Unsupported, blended
+from ..errors import Unsupported, blended
 from ..protocol.lease import Define, Spec
-from ..protocol.services import Properties
+from ..protocol.ops.services import Properties
 
 Run = Callable[[list[Any], list[Any]], Any]
 """Takes a call's inputs and numbers. Returns a value, a tuple of values, or an Answer."""

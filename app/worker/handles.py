@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
 
-from ..protocol.errors import Failure, OperationFailed, OutOfMemory
+from ..errors import Failure, OperationFailed, OutOfMemory
 from ..protocol.limits import MAX_HANDLES
 from .budget import Budget
 

@@ -5,8 +5,8 @@ import socket
 from collections.abc import Iterator
 from time import monotonic, perf_counter_ns
 
+from ..errors import ProtocolError
 from ..protocol.codec import encode
-from ..protocol.errors import ProtocolError
 from ..protocol.frames import ACK, CALLS, CHUNK, KERNELS, PING, REPLY, REQUEST, FrameReader, pack
 from ..protocol.lease import decode_commands, decode_request
 from .permit import Permit

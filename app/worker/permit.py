@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from ..protocol.errors import NotAllowed
-from ..protocol.text import quoted
+from ..errors import NotAllowed
+from ..text import quoted
 
 
 @dataclass

@@ -14,10 +14,10 @@ from typing import Any
 import msgspec
 
 from ..protocol.devices import ARRAYS, TORCH, WEBGPU
-from ..protocol.tensors import REQUIREMENT, SUPPORTED, failed_self_check, is_too_old, is_untested
-from ..protocol.workers import Engines
+from ..protocol.ops.tensors import REQUIREMENT, SUPPORTED, failed_self_check, is_too_old, is_untested
+from ..protocol.worker_ipc import Engines
 from ..system import pip_command
-from .webgpu.adapters import list_adapters, wgpu_problem
+from .engines.webgpu.adapters import list_adapters, wgpu_problem
 
 
 def _build_of(package: str) -> dict[str, Any] | None:
@@ -39,9 +39,9 @@ def torch_problem() -> str | None:
         return f"PyTorch {version} is installed, and NearGPU works with {SUPPORTED}"
     if is_untested(version):
         try:
-            from .pytorch.self_check import self_check
+            from .engines.pytorch.self_check import self_check
 
-            importlib.import_module(".pytorch.engine", __package__)
+            importlib.import_module(".engines.pytorch.engine", __package__)
             self_check()
         except Exception as error:
             return failed_self_check(version, str(error).strip()[:300])
@@ -81,7 +81,7 @@ def _add_torch(engines: Engines, has_nvidia: bool, crashes: bool) -> str | None:
     if not (apple or build.get("hip") or build.get("xpu") or (has_nvidia and build.get("cuda"))):
         return "PyTorch is a build without CUDA"
     try:
-        from .pytorch.devices import drives_nvidia, other_gpus
+        from .engines.pytorch.devices import drives_nvidia, other_gpus
 
         engines.devices = other_gpus()
         engines.usable |= {device.kind: [TORCH] for device in engines.devices}

@@ -4,10 +4,10 @@ import hashlib
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
-from ..protocol import services
-from ..protocol.errors import OperationFailed, unknown_operation
+from ..errors import OperationFailed, unknown_operation
 from ..protocol.lease import Spec
-from ..protocol.workers import UNLIMITED
+from ..protocol.ops import services
+from ..protocol.worker_ipc import UNLIMITED
 from .budget import Budget
 from .engine import Answer, Engine, Prepared
 

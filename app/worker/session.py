@@ -8,9 +8,8 @@ from dataclasses import dataclass
 from time import perf_counter
 from typing import Any, NamedTuple
 
-from ..protocol import services
+from ..errors import Error, Failure, OperationFailed, OutOfMemory, ProtocolError, Unsupported, familiar_type
 from ..protocol.codec import encode
-from ..protocol.errors import Error, Failure, OperationFailed, OutOfMemory, ProtocolError, Unsupported, familiar_type
 from ..protocol.lease import (
     Abandon,
     Call,
@@ -27,6 +26,7 @@ from ..protocol.lease import (
     Upload,
 )
 from ..protocol.limits import INLINE_BYTES, MAX_TEMPLATE_BYTES
+from ..protocol.ops import services
 from .budget import Budget
 from .engine import Answer, DeviceFault, Engine, Prepared
 from .handles import Handles, Poisoned

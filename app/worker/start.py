@@ -3,20 +3,20 @@
 from collections.abc import Container
 from importlib import import_module
 
+from ..errors import Error, SetupError, Unsupported, VersionMismatch
 from ..protocol.devices import ARRAYS, TORCH, WEBGPU, Device
-from ..protocol.errors import Error, SetupError, Unsupported, VersionMismatch
-from ..protocol.workers import SOFTWARE
+from ..protocol.worker_ipc import SOFTWARE
 from ..system import pip_command
 from .engine import Engine
+from .engines.webgpu.adapters import wgpu_problem
 from .handles import Handles
 from .permit import Permit
 from .probe import numpy_problem, torch_advice, torch_build, torch_problem
-from .webgpu.adapters import wgpu_problem
 
 
 def _arrays(permit: Permit, device: Device, handles: Handles) -> Engine:
-    from .arrays import ArrayEngine
-    from .backends import BACKENDS
+    from .engines.arrays.backends import BACKENDS
+    from .engines.arrays.engine import ArrayEngine
 
     if device.kind not in BACKENDS:
         raise SetupError(
@@ -35,7 +35,7 @@ def _torch(permit: Permit, device: Device, handles: Handles) -> Engine:
     if problem := torch_problem():
         kind = VersionMismatch if torch_build() else SetupError
         raise kind(f"On {permit.lender}, {problem}. Its owner should run: {torch_advice()}")
-    from .pytorch.engine import TorchEngine
+    from .engines.pytorch.engine import TorchEngine
 
     return TorchEngine(device, handles, permit.lender)
 
@@ -49,7 +49,7 @@ def _webgpu(permit: Permit, device: Device, handles: Handles) -> Engine:
         else:
             advice = "No Vulkan, Metal or DirectX 12 driver is known to be this GPU's. Its owner should install one"
         raise Unsupported(f"{device.name} on {permit.lender} has no WebGPU engine. {advice}.")
-    from .webgpu.engine import WebGpuEngine
+    from .engines.webgpu.engine import WebGpuEngine
 
     return WebGpuEngine.on(device.adapter, handles.budget, permit)
 
@@ -60,8 +60,11 @@ _failed_to_load: dict[str, Exception] = {}
 
 def load_libraries(kind: str, engines: list[str]) -> None:
     """What fails here is reported when its engine starts. A second try, on half a library, would hide the cause."""
-    modules = {ARRAYS: [".arrays", *["cupy", "cupyx"] * (kind == "cuda")], TORCH: [".pytorch.engine"]}
-    modules[WEBGPU] = [".webgpu.engine"]
+    modules = {
+        ARRAYS: [".engines.arrays.engine", *["cupy", "cupyx"] * (kind == "cuda")],
+        TORCH: [".engines.pytorch.engine"],
+    }
+    modules[WEBGPU] = [".engines.webgpu.engine"]
     for name in [WEBGPU] if kind in (WEBGPU, SOFTWARE) else engines:
         try:
             for module in modules[name] if name != TORCH or not torch_problem() else ():

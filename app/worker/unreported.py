@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ..protocol.errors import Failure
+from ..errors import Failure
 from ..protocol.limits import MAX_UNREPORTED_FAILURES
 
 

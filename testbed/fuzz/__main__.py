@@ -29,9 +29,9 @@ def _operations() -> tuple[Callable[[bytes], object], list[bytes]]:
 
     from hypothesis import given, settings
 
+    from neargpu.errors import ProtocolError
     from neargpu.protocol.codec import encode
     from neargpu.protocol.devices import Device
-    from neargpu.protocol.errors import ProtocolError
     from neargpu.protocol.lease import Request, decode_reply, decode_request
     from neargpu.worker.permit import Permit
     from neargpu.worker.session import Session

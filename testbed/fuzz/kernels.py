@@ -4,8 +4,8 @@ from typing import Any
 
 from hypothesis import strategies as st
 
-from neargpu.protocol import kernels as wire
 from neargpu.protocol.lease import Call, Command, Define, Spec, Upload
+from neargpu.protocol.ops import kernels as wire
 
 from .operations import _INTEGERS, _JUNK, _NUMBERS, FIRST_OUTPUT, Work
 

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from hypothesis import strategies as st
 
-from neargpu.protocol import arguments, tensors
 from neargpu.protocol.lease import Call, Command, Define, Spec, Upload
-from neargpu.protocol.operations import OPERATIONS
-from neargpu.protocol.torch_operations import allowed
+from neargpu.protocol.ops import arguments, tensors
+from neargpu.protocol.ops.operations import OPERATIONS
+from neargpu.protocol.ops.torch_operations import allowed
 
 # No size in between: a call that fits in memory and takes an hour is a valid one.
 _INTEGERS = st.integers(-3, 6) | st.sampled_from([2**62, 2**63 - 1, -(2**63)])

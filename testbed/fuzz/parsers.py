@@ -13,14 +13,15 @@ from zeroconf import Error as ZeroconfError
 from zeroconf.asyncio import AsyncServiceInfo
 
 from neargpu.discovery import mdns
+from neargpu.errors import Error, Failure
 from neargpu.protocol import frames, lease, pairing, probes
 from neargpu.protocol.addresses import Address
 from neargpu.protocol.codec import encode
 from neargpu.protocol.devices import Device
-from neargpu.protocol.errors import Error, Failure
 from neargpu.protocol.invitation import Invitation, parse_invitation
-from neargpu.protocol.limits import MAX_ADDRESSES, MAX_NAME, MAX_PAYLOAD
+from neargpu.protocol.limits import MAX_ADDRESSES, MAX_PAYLOAD
 from neargpu.protocol.version import VERSIONS
+from neargpu.text import MAX_NAME
 
 _FINGERPRINT = "ab" * 32
 _INSTANCE = f"den (abababab).{mdns.SERVICE}"

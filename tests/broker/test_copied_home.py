@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from neargpu.protocol import control as api
+from neargpu.api import actions
 from neargpu.store.origin import Origin
 from neargpu.store.pairings import Pairings
 from testbed.machine import until
@@ -18,20 +18,20 @@ def test_a_copy_lends_nothing_beside_its_original_until_it_has_an_identity_of_it
     (den, laptop), copy = pair, machine("copy", start=False)
     copy_home(den, copy)
     copy.start("--port", "0")
-    until(lambda: "runs too" in (copy.ask(api.GetStatus()).problem or ""))
-    assert "Not on offer: This home is a copy" in copy.cli("status") and copy.ask(api.GetStatus()).port is None
+    until(lambda: "runs too" in (copy.ask(actions.GetStatus()).problem or ""))
+    assert "Not on offer: This home is a copy" in copy.cli("status") and copy.ask(actions.GetStatus()).port is None
     assert "neargpu identity --new" in copy.attempt("share", "cpu").stderr
-    assert den.ask(api.GetStatus()).identity_problem is None
+    assert den.ask(actions.GetStatus()).identity_problem is None
     with laptop.borrow():
-        assert len(den.ask(api.GetStatus()).leases) == 1
+        assert len(den.ask(actions.GetStatus()).leases) == 1
 
     copy.stop()
     den.stop()
-    assert "runs too" in copy.start().ask(api.GetStatus()).identity_problem  # so that no restart lets it lend
+    assert "runs too" in copy.start().ask(actions.GetStatus()).identity_problem  # so that no restart lets it lend
     old = Pairings.load(laptop.home).lenders[0].id
     assert f"has the id {old}" not in copy.cli("identity", "--new")
-    until(lambda: copy.ask(api.GetStatus()).port)
-    status = copy.ask(api.GetStatus())
+    until(lambda: copy.ask(actions.GetStatus()).port)
+    status = copy.ask(actions.GetStatus())
     assert status.id != old and (status.pairings, status.identity_problem) == ([], None) and copy.node.poll() is None
     laptop.attach_to(copy)
     assert len(Pairings.load(den.home).borrowers) == 1
@@ -52,19 +52,23 @@ def test_a_home_that_was_restored_lends_as_before_and_one_that_was_moved_is_not_
     den.stop()
     copy_home(den, restored)
     restored.start("--port", "0")
-    until(lambda: restored.ask(api.GetStatus()).port and laptop.ask(api.GetStatus(settled=True)).attached[0].online)
+    until(
+        lambda: (
+            restored.ask(actions.GetStatus()).port and laptop.ask(actions.GetStatus(settled=True)).attached[0].online
+        )
+    )
     assert "identity --keep" in restored.cli("status")
     assert "copy" not in restored.cli("identity", "--keep")
     restored.stop()
     restored.home.rename(moved.home)
-    assert moved.start().ask(api.GetStatus()).identity_problem is None
+    assert moved.start().ask(actions.GetStatus()).identity_problem is None
 
 
 def test_an_identity_that_is_no_copy_is_not_replaced_without_asking(pair):
     den, _ = pair
-    before = den.ask(api.GetStatus())
+    before = den.ask(actions.GetStatus())
     assert den.attempt("identity", "--new", typed="n\n").returncode == 1
-    assert den.ask(api.GetStatus()).pairings == before.pairings != []
+    assert den.ask(actions.GetStatus()).pairings == before.pairings != []
 
 
 @pytest.mark.usefixtures("isolated")
@@ -76,7 +80,9 @@ def test_where_neither_is_known_to_be_the_copy_work_stays_with_the_first_and_eve
     clone.start()
     assert "Two machines answer" in until(lambda: laptop.peer(den.name).problem)
     for lender in (den, clone):
-        assert "has this one's identity" in until(lambda lender=lender: lender.ask(api.GetStatus()).identity_problem)
+        assert "has this one's identity" in until(
+            lambda lender=lender: lender.ask(actions.GetStatus()).identity_problem
+        )
     assert clone.address not in {each.host for each in Pairings.load(laptop.home).lenders[0].addresses}
     with laptop.borrow():
-        assert [len(each.ask(api.GetStatus()).leases) for each in (den, clone)] == [1, 0]
+        assert [len(each.ask(actions.GetStatus()).leases) for each in (den, clone)] == [1, 0]

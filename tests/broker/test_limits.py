@@ -9,16 +9,16 @@ from pathlib import Path
 
 import pytest
 
-from neargpu.broker import gate
+from neargpu.api import actions, records
+from neargpu.broker import accept
 from neargpu.discovery.interfaces import Network
 from neargpu.discovery.mdns import Mdns
-from neargpu.protocol import control as api
 from neargpu.protocol import limits
 from neargpu.protocol.codec import encode
 from neargpu.protocol.frames import CALLS, CHUNK, PING, pack
 from neargpu.protocol.lease import Define, Open
-from neargpu.protocol.sizes import format_size
 from neargpu.protocol.version import VERSIONS
+from neargpu.sizes import format_size
 from neargpu.store.identity import load_identity
 from neargpu.store.loans import read_loans, record_loan
 from neargpu.store.running import BoundedLog
@@ -41,7 +41,7 @@ def is_closed(connection):
 @many_loopbacks
 def test_idle_connections_are_bounded_and_keep_no_borrower_out(pair):
     den, laptop = pair
-    port = den.ask(api.GetStatus()).port
+    port = den.ask(actions.GetStatus()).port
     with contextlib.ExitStack() as stack:
 
         def connect(host, count):
@@ -60,7 +60,7 @@ def test_idle_connections_are_bounded_and_keep_no_borrower_out(pair):
 
 @pytest.mark.calm
 def test_a_connection_that_never_asks_for_anything_is_closed(tmp_path, monkeypatch):
-    monkeypatch.setattr(gate, "ARRIVAL_S", 0.3)
+    monkeypatch.setattr(accept, "ARRIVAL_S", 0.3)
 
     def wait(port):
         with socket.create_connection(("127.0.0.1", port), 20) as mute, stranger(port) as slow:
@@ -71,7 +71,7 @@ def test_a_connection_that_never_asks_for_anything_is_closed(tmp_path, monkeypat
 
     async def serve():
         with socket.create_server(("127.0.0.1", 0)) as listener:
-            serving = asyncio.create_task(gate.Gate(load_identity(tmp_path).tls, asyncio.Protocol).serve(listener))
+            serving = asyncio.create_task(accept.Gate(load_identity(tmp_path).tls, asyncio.Protocol).serve(listener))
             assert await asyncio.to_thread(wait, listener.getsockname()[1]) == b""
             serving.cancel()
 
@@ -82,7 +82,7 @@ def test_a_connection_that_never_asks_for_anything_is_closed(tmp_path, monkeypat
 @pytest.mark.calm
 def test_one_machine_cannot_take_every_probe_connection(pair):
     den, laptop = pair
-    port = den.ask(api.GetStatus()).port
+    port = den.ask(actions.GetStatus()).port
     with contextlib.ExitStack() as stack:
 
         def status(source):
@@ -140,7 +140,7 @@ def test_the_logs_are_bounded_and_keep_the_latest(tmp_path):
     with (tmp_path / "node.log").open("w") as stream:
         for number in range(60):
             BoundedLog(stream).emit(logging.makeLogRecord({"msg": f"{number:100000}"}))
-            record_loan(tmp_path, api.Loan(str(number), "a", "b", "cpu", "CPU", 0, outcome=" " * 100_000))
+            record_loan(tmp_path, records.Loan(str(number), "a", "b", "cpu", "CPU", 0, outcome=" " * 100_000))
     assert all(file.stat().st_size < limits.MAX_LOG_BYTES + 200_000 for file in tmp_path.iterdir())
     assert (tmp_path / "node.log").read_text().endswith(" 59\n")
     assert [loan.lease for loan in read_loans(tmp_path)][:21] == [str(number) for number in range(59, 38, -1)]

@@ -5,7 +5,7 @@ import time
 import pytest
 
 import neargpu
-from neargpu.protocol import control as api
+from neargpu.api import actions
 from neargpu.protocol.limits import PAIRING_ATTEMPTS
 from neargpu.store.pairings import Pairings
 from testbed.machine import until
@@ -14,31 +14,31 @@ from testbed.machine import until
 @pytest.fixture
 def strangers(machine):
     lender, laptop = machine("den"), machine("laptop")
-    lender.ask(api.Share("cpu"))
+    lender.ask(actions.Share("cpu"))
     return lender, laptop
 
 
 def ask_to_pair(lender, laptop):
-    exchange = laptop.ask(api.StartPairing(lender.name))
-    return exchange, lender.ask(api.GetRequests())[-1]
+    exchange = laptop.ask(actions.StartPairing(lender.name))
+    return exchange, lender.ask(actions.GetRequests())[-1]
 
 
 def outcomes(lender, laptop, exchange):
-    until(lambda: laptop.ask(api.GetPairing(exchange.id)).over and lender.ask(api.GetRequests())[-1].over)
-    return lender.ask(api.GetRequests())[-1], laptop.ask(api.GetPairing(exchange.id))
+    until(lambda: laptop.ask(actions.GetPairing(exchange.id)).over and lender.ask(actions.GetRequests())[-1].over)
+    return lender.ask(actions.GetRequests())[-1], laptop.ask(actions.GetPairing(exchange.id))
 
 
 def stored(*machines):
-    return [len(each.ask(api.GetStatus()).pairings) for each in machines]
+    return [len(each.ask(actions.GetStatus()).pairings) for each in machines]
 
 
 def test_nothing_is_stored_until_both_people_have_acted(strangers):
     lender, laptop = strangers
     exchange, request = ask_to_pair(lender, laptop)
     assert (request.peer, request.state, request.code) == (laptop.name, "asking", None)
-    assert lender.ask(api.AnswerRequest(request.id, exchange.code)).state == "waiting"
+    assert lender.ask(actions.AnswerRequest(request.id, exchange.code)).state == "waiting"
     assert stored(lender, laptop) == [0, 0]
-    laptop.ask(api.ConfirmPairing(exchange.id, True))
+    laptop.ask(actions.ConfirmPairing(exchange.id, True))
     assert [each.state for each in outcomes(lender, laptop, exchange)] == ["paired", "paired"]
     token = Pairings.load(laptop.home).lenders[0].token
     assert len(token) == 32 and token.hex() not in (lender.home / "pairings.json").read_text()
@@ -49,14 +49,14 @@ def test_both_screens_show_the_same_failure(strangers, ending):
     lender, laptop = strangers
     exchange, request = ask_to_pair(lender, laptop)
     if ending == "cancelled":
-        laptop.ask(api.ConfirmPairing(exchange.id, False))
+        laptop.ask(actions.ConfirmPairing(exchange.id, False))
     elif ending == "wrong code":
-        laptop.ask(api.ConfirmPairing(exchange.id, True))
-        lender.ask(api.AnswerRequest(request.id, f"{(int(exchange.code) + 1) % 10**6:06}"))
+        laptop.ask(actions.ConfirmPairing(exchange.id, True))
+        lender.ask(actions.AnswerRequest(request.id, f"{(int(exchange.code) + 1) % 10**6:06}"))
     else:
         if ending == "declined after typing":
-            lender.ask(api.AnswerRequest(request.id, exchange.code))
-        lender.ask(api.AnswerRequest(request.id, None))
+            lender.ask(actions.AnswerRequest(request.id, exchange.code))
+        lender.ask(actions.AnswerRequest(request.id, None))
     on_lender, on_laptop = outcomes(lender, laptop, exchange)
     assert on_lender.state == on_laptop.state == "failed" and on_lender.failure == on_laptop.failure
     assert stored(lender, laptop) == [0, 0]
@@ -68,29 +68,29 @@ def test_one_pairing_at_a_time_and_few_failures_a_minute(strangers, machine):
     for attempt in range(PAIRING_ATTEMPTS):
         exchange, request = ask_to_pair(lender, laptop)
         if attempt == 0:
-            assert "pairing with another machine" in other.ask(api.StartPairing(lender.name)).failure.message
-        lender.ask(api.AnswerRequest(request.id, None))
+            assert "pairing with another machine" in other.ask(actions.StartPairing(lender.name)).failure.message
+        lender.ask(actions.AnswerRequest(request.id, None))
         outcomes(lender, laptop, exchange)
-    assert "too many failed pairings" in laptop.ask(api.StartPairing(lender.name)).failure.message
+    assert "too many failed pairings" in laptop.ask(actions.StartPairing(lender.name)).failure.message
 
 
 def test_an_invitation_survives_a_restart_and_expires(strangers, machine):
     lender, laptop = strangers
-    lender.ask(api.Share("cpu", port=lender.ask(api.GetStatus()).port))
-    kept, expired = lender.ask(api.Invite()), lender.ask(api.Invite())
+    lender.ask(actions.Share("cpu", port=lender.ask(actions.GetStatus()).port))
+    kept, expired = lender.ask(actions.Invite()), lender.ask(actions.Invite())
     lender.stop()
     with Pairings.edit(lender.home) as pairings:
         pairings.invitations[1].expires = time.time() - 1
-    lender.start().ask(api.GetStatus(settled=True))
-    assert "has expired" in laptop.ask(api.StartPairing(expired)).failure.message
-    assert laptop.ask(api.StartPairing(kept)).state == "paired"
+    lender.start().ask(actions.GetStatus(settled=True))
+    assert "has expired" in laptop.ask(actions.StartPairing(expired)).failure.message
+    assert laptop.ask(actions.StartPairing(kept)).state == "paired"
 
 
 def test_pairing_again_replaces_the_old_pairing_on_both_sides(pair):
     lender, laptop = pair
-    (before,) = lender.ask(api.GetStatus()).pairings
+    (before,) = lender.ask(actions.GetStatus()).pairings
     laptop.pair_with(lender)
-    (after,) = lender.ask(api.GetStatus()).pairings
+    (after,) = lender.ask(actions.GetStatus()).pairings
     assert before.id != after.id and stored(laptop) == [1]
     with laptop.borrow() as gpu:
         assert gpu.xp.ones(2).sum() == 2
@@ -98,23 +98,23 @@ def test_pairing_again_replaces_the_old_pairing_on_both_sides(pair):
 
 def test_a_borrower_that_was_unpaired_is_told_so_and_can_pair_again(pair):
     lender, laptop = pair
-    lender.ask(api.Unpair(laptop.name))
+    lender.ask(actions.Unpair(laptop.name))
     with pytest.raises(neargpu.NotPaired, match=f"neargpu pair {lender.name}"), laptop.borrow():
         pass
     until(lambda: not laptop.peer(lender.name).paired)
     laptop.pair_with(lender)
-    assert laptop.ask(api.GetStatus(settled=True)).attached[0].online
+    assert laptop.ask(actions.GetStatus(settled=True)).attached[0].online
 
 
 def test_ones_own_address_and_a_name_that_fits_two_are_refused_and_an_id_is_not(strangers, machine):
     lender, laptop = strangers
     with pytest.raises(neargpu.UnknownPeer, match="is this machine"):
-        lender.ask(api.StartPairing(lender.ask(api.GetStatus()).addresses[0]))
+        lender.ask(actions.StartPairing(lender.ask(actions.GetStatus()).addresses[0]))
     twin = machine("twin", start=False)
     twin.name = lender.name.upper()
-    twin.start("--port", "0").ask(api.Share("cpu"))
+    twin.start("--port", "0").ask(actions.Share("cpu"))
     until(lambda: laptop.peer(twin.name) and laptop.peer(lender.name))
-    twin_id = twin.ask(api.GetStatus()).id
+    twin_id = twin.ask(actions.GetStatus()).id
     with pytest.raises(neargpu.UnknownPeer, match=f"more than one peer.*{twin_id}"):
-        laptop.ask(api.StartPairing(lender.name))
-    assert laptop.ask(api.StartPairing(twin_id)).peer == twin.name
+        laptop.ask(actions.StartPairing(lender.name))
+    assert laptop.ask(actions.StartPairing(twin_id)).peer == twin.name

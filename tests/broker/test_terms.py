@@ -12,13 +12,13 @@ import psutil
 import pytest
 
 import neargpu
+from neargpu.api import actions
 from neargpu.broker.budget import Budget
 from neargpu.devices.cpu import Cpu, _Sample
 from neargpu.devices.nvidia import NvidiaGpus
-from neargpu.protocol import control as api
-from neargpu.protocol import services
 from neargpu.protocol.devices import Device
 from neargpu.protocol.limits import CONTEXT_BYTES, MAX_GRACE_S, WORKER_HOST_BYTES
+from neargpu.protocol.ops import services
 from neargpu.protocol.terms import Terms
 from neargpu.worker.budget import Budget as WorkerBudget
 from testbed.hollow.card import FAULT
@@ -50,15 +50,15 @@ def rigged(machine, cuda_python):
 def test_one_budget_holds_across_leases_and_follows_the_owners_changes(pair):
     den, laptop = pair
     with laptop.borrow() as first, laptop.borrow(grace=MAX_GRACE_S) as second:  # closing does not wait for it
-        den.ask(api.Share("cpu", "100M"))
+        den.ask(actions.Share("cpu", "100M"))
         held = fits(first, 60)
         with pytest.raises(neargpu.OutOfMemory, match=r"needs 60 MB. Of the 100 MB .* 6\d\.\d MB goes to other"):
             second.xp.ones(60 * MB, "uint8").get()
         assert fits(second, 30)
-        den.ask(api.Share("cpu", "20M"))
+        den.ask(actions.Share("cpu", "20M"))
         second.synchronize()
         assert not fits(first, 10) and not fits(second, 10) and held[0][-1].item() == 1
-        den.ask(api.Share("cpu", "100M"))
+        den.ask(actions.Share("cpu", "100M"))
         held.clear()
         first.synchronize()
         held = fits(second, 90)
@@ -70,7 +70,7 @@ def test_one_budget_holds_across_leases_and_follows_the_owners_changes(pair):
 @linux
 def test_a_temporary_past_the_cap_on_main_memory_is_out_of_memory_and_the_lease_goes_on(pair):
     den, laptop = pair
-    den.ask(api.Share("cpu", "64M"))
+    den.ask(actions.Share("cpu", "64M"))
     with laptop.borrow() as gpu:
         one = gpu.xp.ones(1)
         copies = (WORKER_HOST_BYTES + 2**31 + 2**27 * os.cpu_count()) // 8
@@ -82,8 +82,8 @@ def test_a_temporary_past_the_cap_on_main_memory_is_out_of_memory_and_the_lease_
 def test_contexts_and_caches_count_against_a_gpus_budget(rigged):
     rig, laptop = rigged
     with pytest.raises(neargpu.BadInput, match="context alone takes about 512 MB"):
-        rig.machine.ask(api.Share("cuda:0", "400M"))
-    rig.machine.ask(api.Share("cuda:0", "1000M"))  # the driver measures 256 MB for each context
+        rig.machine.ask(actions.Share("cuda:0", "400M"))
+    rig.machine.ask(actions.Share("cuda:0", "1000M"))  # the driver measures 256 MB for each context
     with laptop.borrow() as first, laptop.borrow() as second:
         with pytest.raises(neargpu.OutOfMemory, match="no room for a GPU context"), laptop.borrow():
             pass
@@ -93,12 +93,12 @@ def test_contexts_and_caches_count_against_a_gpus_budget(rigged):
         cap = rig.intrude(second, "import cupy; result = cupy.get_default_memory_pool().get_limit()")
         assert 0 < cap <= 188 * MB
         held.clear()  # into its pool's cache, which it empties once it is idle
-        until(lambda: rig.machine.ask(api.GetStatus()) and fits(second, 300))  # being watched is no work
+        until(lambda: rig.machine.ask(actions.GetStatus()) and fits(second, 300))  # being watched is no work
 
 
 def test_what_the_driver_measures_is_charged_and_a_worker_that_lies_is_ended(rigged):
     rig, laptop = rigged
-    rig.machine.ask(api.Share("cuda:0", "2G"))
+    rig.machine.ask(actions.Share("cuda:0", "2G"))
     with laptop.borrow() as liar, laptop.borrow() as honest:
         worker = worker_of(rig.machine, liar)
         rig.intrude(liar, f"import cupy; cupy.cuda.runtime.malloc({1500 * MB})")  # behind its pool's back
@@ -115,11 +115,11 @@ def test_a_limit_reaches_a_worker_that_had_none_and_so_asked_nothing(rigged):
     rig, laptop = rigged
     with laptop.borrow() as first, laptop.borrow() as second:
         held = fits(first, 3000)
-        assert until(lambda: rig.machine.ask(api.GetStatus()).leases[0].memory_used) == 3000 * MB
-        rig.machine.ask(api.Share("cuda:0", "4G"))
+        assert until(lambda: rig.machine.ask(actions.GetStatus()).leases[0].memory_used) == 3000 * MB
+        rig.machine.ask(actions.Share("cuda:0", "4G"))
         first.synchronize()
         assert held and not fits(first, 1000) and not fits(second, 1000) and fits(second, 300)
-        rig.machine.ask(api.Share("cuda:0", "none"))
+        rig.machine.ask(actions.Share("cuda:0", "none"))
         assert fits(second, 5000)
 
 
@@ -176,7 +176,7 @@ def test_a_limit_set_on_a_running_lease_ends_nothing_and_binds_once_it_has_let_g
 
 def test_memory_that_one_lease_has_just_freed_is_the_next_ones_at_once(pair):
     den, laptop = pair
-    den.ask(api.Share("cpu", "4G"))
+    den.ask(actions.Share("cpu", "4G"))
     with laptop.borrow() as first:
         held = first.xp.zeros(4000 * MB, "uint8")  # never touched, so it takes no real memory
         first.synchronize()
@@ -244,10 +244,10 @@ def test_one_program_too_many_hears_busy_and_the_record_says_who_borrowed(pair):
     ],
 )
 def test_terms_that_cannot_hold_are_refused_and_change_nothing(laptop, terms, says):
-    before = [device.terms for device in laptop.lender.ask(api.GetGpus())]
+    before = [device.terms for device in laptop.lender.ask(actions.GetGpus())]
     with pytest.raises(neargpu.BadInput, match=says):
-        laptop.lender.ask(api.Share("cpu", "1G", **terms))
-    assert [device.terms for device in laptop.lender.ask(api.GetGpus())] == before
+        laptop.lender.ask(actions.Share("cpu", "1G", **terms))
+    assert [device.terms for device in laptop.lender.ask(actions.GetGpus())] == before
 
 
 def test_lending_pauses_while_the_owner_uses_the_gpu_and_then_goes_on(rigged, capsys):
@@ -258,14 +258,14 @@ def test_lending_pauses_while_the_owner_uses_the_gpu_and_then_goes_on(rigged, ca
         worker = worker_of(den)
         rig.card.pretend({worker.pid: (0, 99), os.getpid(): (0, 3)})  # the borrower's own work, and a desktop
         with pytest.raises(TimeoutError):
-            until(lambda: den.ask(api.GetStatus()).shared[0].paused, timeout=1.5)
+            until(lambda: den.ask(actions.GetStatus()).shared[0].paused, timeout=1.5)
         rig.card.pretend({os.getpid(): (0, 80)})
         until(lambda: worker.status() == psutil.STATUS_STOPPED)
         echo = other.submit(echoes, gpu)
         with pytest.raises(neargpu.Busy, match="its owner is using"), laptop.borrow():
             pass
-        until(lambda: [each.state for each in laptop.ask(api.GetSnapshot()).activity] == ["paused"])
-        assert den.ask(api.GetStatus()).leases[0].state == "paused" and not echo.done()
+        until(lambda: [each.state for each in laptop.ask(actions.GetSnapshot()).activity] == ["paused"])
+        assert den.ask(actions.GetStatus()).leases[0].state == "paused" and not echo.done()
         rig.card.pretend({})
         assert echo.result()
     assert f"The owner of {den.name} is using the device" in capsys.readouterr().err
@@ -293,8 +293,8 @@ def test_under_mps_the_owner_is_told_and_the_limits_are_passed_on(machine, cuda_
         "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE": "40",
     }
     daemon.communicate()
-    until(lambda: not den.ask(api.GetGpus())[0].mps)
-    assert passed() == {} and den.ask(api.GetGpus())[0].sandbox.gaps == []
+    until(lambda: not den.ask(actions.GetGpus())[0].mps)
+    assert passed() == {} and den.ask(actions.GetGpus())[0].sandbox.gaps == []
 
 
 def test_on_the_cpu_the_owners_load_leaves_out_our_own_processes(monkeypatch):
@@ -312,7 +312,7 @@ def test_on_the_cpu_the_owners_load_leaves_out_our_own_processes(monkeypatch):
 def test_a_real_gpu_stays_within_its_budget_as_its_driver_measures_it(machine):
     den, laptop = machine("den"), machine("laptop")
     laptop.attach_to(den, "cuda:0")
-    den.ask(api.Share("cuda:0", "4G"))
+    den.ask(actions.Share("cuda:0", "4G"))
     gpus = NvidiaGpus()
     before, held = gpus.read()[0].memory_used, []
     with laptop.borrow() as first, laptop.borrow() as second:

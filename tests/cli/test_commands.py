@@ -9,7 +9,7 @@ import sys
 import pytest
 
 import neargpu
-from neargpu.protocol import control as api
+from neargpu.api import actions
 from testbed.machine import NEARGPU, until
 
 DEVICE_KEYS = {"id", "name", "kind", "memory_total", "memory_free", "utilization", "engines"}
@@ -125,10 +125,10 @@ def test_a_used_or_damaged_invitation(pair, machine):
 
 def test_a_changed_certificate_is_a_hard_stop(pair):
     lender, laptop = pair
-    port = str(lender.ask(api.GetStatus()).port)
+    port = str(lender.ask(actions.GetStatus()).port)
     lender.stop()
     (lender.home / "identity.pem").unlink()
-    lender.start("--port", port).ask(api.GetStatus(settled=True))
+    lender.start("--port", port).ask(actions.GetStatus(settled=True))
     with pytest.raises(neargpu.IdentityChanged), laptop.borrow():
         pass
     for command in (("attach", lender.name), ("pair", lender.name), ("attach", f"127.0.0.1:{port}")):
@@ -141,11 +141,11 @@ def test_a_changed_certificate_is_a_hard_stop(pair):
 
 def test_another_protocol_version(pair):
     lender, laptop = pair
-    port = str(lender.ask(api.GetStatus()).port)
+    port = str(lender.ask(actions.GetStatus()).port)
     lender.stop()
     future = "import neargpu.protocol.version as v; v.VERSIONS = v.Versions(2, 2); import neargpu.__main__"
     lender.node = lender.spawn(sys.executable, "-c", future, "serve", "--port", port)
-    until(lambda: lender.running() and lender.ask(api.GetStatus()).port)
+    until(lambda: lender.running() and lender.ask(actions.GetStatus()).port)
     says = f"this machine speaks protocol 1, and on {lender.name} protocol 2. Update NearGPU on this machine"
     refused(laptop, "attach", lender.name, says=says)
     assert re.search(says, laptop.cli("peers"))
@@ -155,14 +155,14 @@ def test_another_protocol_version(pair):
 
 def test_a_taken_port(pair):
     lender = pair[0]
-    port = lender.ask(api.GetStatus()).port
+    port = lender.ask(actions.GetStatus()).port
     lender.cli("share", "cpu", "--port", str(port))
     lender.stop()
     with contextlib.closing(socket.create_server(("127.0.0.1", port))):
         refused(lender, "serve", says=f"port {port}: another program is using it.*--port")
         refused(lender, "share", says=f"port {port}: another program is using it.*--port")
         assert "another program" in lender.json("status")["problem"]
-    until(lambda: lender.ask(api.GetStatus()).port == port)
+    until(lambda: lender.ask(actions.GetStatus()).port == port)
 
 
 @pytest.mark.parametrize("file", ["settings.json", "choices.json", "identity.pem"])

@@ -5,27 +5,27 @@ import socket
 
 import pytest
 
-from neargpu.protocol import control as api
+from neargpu.api import actions
 
 
 @pytest.mark.calm
 def test_bench_measures_everything_within_the_owners_limit(pair):
     den, laptop = pair
-    den.ask(api.Share("cpu", "8M"))
+    den.ask(actions.Share("cpu", "8M"))
     figures = json.loads(laptop.cli("bench", "--json"))
     unknown = {name for name, value in figures.items() if value is None}
     assert unknown == {"no_known_answers", "doubt", "failure", "warning"}
     assert figures["challenge_size"] <= figures["matmul_size"] == 512
     assert laptop.peer(den.name).checks[0].flops == figures["checked_flops"]
     assert figures["wait_median_ms"] <= figures["wait_p99_ms"]
-    assert laptop.ask(api.GetSnapshot()).trials[0].up_bytes_per_s == figures["up_bytes_per_s"]
+    assert laptop.ask(actions.GetSnapshot()).trials[0].up_bytes_per_s == figures["up_bytes_per_s"]
 
 
 def test_export_writes_the_latest_report_and_explains_a_bad_path(pair, tmp_path):
     den, laptop = pair
     with laptop.borrow() as gpu:
         gpu.xp.ones(3).get()
-    den.ask(api.Unshare())
+    den.ask(actions.Unshare())
     laptop.cli("export", tmp_path / "f.JSON")
     record = json.loads((tmp_path / "f.JSON").read_text())
     assert (record["version"], record["device"], record["report"]["bytes_down"]) == (1, "cpu", 24)
@@ -62,7 +62,7 @@ def test_a_setting_that_cannot_be_made_changes_none(machine):
 
 def test_a_command_that_brings_sharing_back_says_so(machine):
     den = machine("den")
-    den.ask(api.Share("cpu"))
+    den.ask(actions.Share("cpu"))
     den.stop()
     assert "is sharing as before" in den.attempt("gpus").stderr
     assert den.attempt("gpus").stderr == ""

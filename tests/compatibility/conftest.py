@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from neargpu.protocol import control as api
+from neargpu.api import actions
 from neargpu.protocol.terms import GAPS
 from neargpu.store.pairings import Pairings
 from testbed.machine import Machine, until
@@ -38,9 +38,11 @@ def den(samples, tmp_path_factory):
             for invitation in pairings.invitations:
                 invitation.expires += 100 * 365 * 86400
         den.start()
-        until(lambda: den.ask(api.GetStatus(settled=True)).port)
-        den.at_start = den.ask(api.GetStatus())
-        den.ask(api.Share("cpu", agree=[*GAPS]))  # this system's sandbox may have gaps that the recorded one had not
+        until(lambda: den.ask(actions.GetStatus(settled=True)).port)
+        den.at_start = den.ask(actions.GetStatus())
+        den.ask(
+            actions.Share("cpu", agree=[*GAPS])
+        )  # this system's sandbox may have gaps that the recorded one had not
         yield den
 
 

@@ -7,10 +7,10 @@ from typing import get_args, get_type_hints
 import typer
 
 import neargpu
+from neargpu import errors
 from neargpu.cli.main import app
-from neargpu.protocol import errors
-from neargpu.protocol.operations import OPERATIONS
-from neargpu.protocol.torch_operations import OPERATORS
+from neargpu.protocol.ops.operations import OPERATIONS
+from neargpu.protocol.ops.torch_operations import OPERATORS
 
 LAZY = ("DaskPlugin", "DiLoCo")  # not in __all__, since they need Dask and PyTorch
 CONSTRUCTED = ("Pool", *LAZY)  # a program is given the instances of the other classes

@@ -21,10 +21,10 @@ from PySide6.QtWidgets import QApplication
 
 import neargpu
 from installer.install import Receipt
+from neargpu.api import actions
 from neargpu.client.checks.record import accuse, record_speed
-from neargpu.client.control import Control
+from neargpu.control.client import Control
 from neargpu.discovery.mdns import _service_info
-from neargpu.protocol import control as api
 from neargpu.protocol.terms import GAPS
 from neargpu.store import loans
 from neargpu.store.choices import Choices, StoredShare
@@ -34,10 +34,9 @@ from neargpu.ui.service import Service
 from neargpu.ui.window import Window
 from testbed.machine import Machine, until
 from testbed.vulkan import NO_VULKAN
-
-from .interface import interface
-from .scenes import GPU, PORT, TERMS, compute_with_arrays, json_keys
-from .wire import Side
+from tests.compatibility.interface import interface
+from tests.compatibility.scenes import GPU, PORT, TERMS, compute_with_arrays, json_keys
+from tests.compatibility.wire import Side
 
 HERE = Path(__file__).absolute().parent
 
@@ -95,14 +94,14 @@ def pair(den, laptop, tap, folder):
     laptop.cli("peers", "--add", f"127.0.0.1:{PORT}")
     laptop.stop()
     tap.log.write_text("")
-    exchange = laptop.start().ask(api.StartPairing(den.name))
-    den.ask(api.AnswerRequest(den.ask(api.GetRequests())[-1].id, exchange.code))
-    laptop.ask(api.ConfirmPairing(exchange.id, True))
-    until(lambda: laptop.ask(api.GetPairing(exchange.id)).over)
+    exchange = laptop.start().ask(actions.StartPairing(den.name))
+    den.ask(actions.AnswerRequest(den.ask(actions.GetRequests())[-1].id, exchange.code))
+    laptop.ask(actions.ConfirmPairing(exchange.id, True))
+    until(lambda: laptop.ask(actions.GetPairing(exchange.id)).over)
     laptop.cli("attach", den.name)
     tap.keep("pairing", "/pair")
     tap.keep_probe()
-    service = _service_info(den.ask(api.GetStatus()).id, den.name, PORT, ["127.0.0.1"])
+    service = _service_info(den.ask(actions.GetStatus()).id, den.name, PORT, ["127.0.0.1"])
     tap.wire |= {"code": exchange.code, "announcement": {"name": service.name, "text": service.text.hex()}}
     den.cli("allow", laptop.name, "kernels")
     (folder / "invitation.txt").write_text(den.cli("invite"))
@@ -110,7 +109,7 @@ def pair(den, laptop, tap, folder):
 
 def borrow(den, laptop, tap, folder):
     def keep_lease(name):
-        until(lambda: not den.ask(api.GetStatus()).leases)
+        until(lambda: not den.ask(actions.GetStatus()).leases)
         tap.keep(name, "/lease")
 
     with laptop.borrow() as gpu:
@@ -156,14 +155,14 @@ def save(path, value):
 
 def record(folder, den, laptop):
     tap = Tap(den)
-    den.ask(api.ChangePreferences(port=str(PORT), interfaces=["lo"], cache_size="1G"))
-    den.ask(api.Share("cpu", memory="2G", leases="3"))
+    den.ask(actions.ChangePreferences(port=str(PORT), interfaces=["lo"], cache_size="1G"))
+    den.ask(actions.Share("cpu", memory="2G", leases="3"))
     shutil.copy(den.home / "node.json", folder)
     pair(den, laptop.start(), tap, folder)
     borrow(den, laptop, tap, folder)
     save(folder / "wire.json", tap.wire)
     den.stop()
-    den.start().ask(api.GetStatus(settled=True))
+    den.start().ask(actions.GetStatus(settled=True))
     laptop.cli("bench")
     save(folder / "keys.json", json_keys(den, laptop, folder / "report.json", folder))
     with laptop.borrow() as gpu:

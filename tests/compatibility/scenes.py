@@ -8,8 +8,8 @@ import pytest
 from typer.testing import CliRunner
 
 import neargpu
+from neargpu.api import actions, records
 from neargpu.cli.main import app
-from neargpu.protocol import control as api
 from neargpu.protocol.addresses import Address
 from neargpu.protocol.invitation import Invitation
 from neargpu.protocol.terms import Terms
@@ -58,7 +58,7 @@ def command(machine, *words):
 def json_keys(den, laptop, report, folder):
     """Give each list in the commands' output an entry. The exports are left in `folder`."""
     fingerprint = bytes.fromhex(Pairings.load(laptop.home).lenders[0].fingerprint)
-    laptop.ask(api.StartPairing(str(Invitation(fingerprint, bytes(16), [Address("127.0.0.1", PORT)]))))
+    laptop.ask(actions.StartPairing(str(Invitation(fingerprint, bytes(16), [Address("127.0.0.1", PORT)]))))
     asked = {
         den: ["gpus", "status", "requests", "log", "cache", "settings", "autostart", "setup state", "setup check"],
         laptop: ["peers", "status", "doctor", "bench", "predict"],
@@ -67,7 +67,9 @@ def json_keys(den, laptop, report, folder):
     with laptop.borrow() as gpu:
         gpu.xp.ones(1).get()
         where, printed = ("pooled", fingerprint.hex()[:16], "cpu"), {}
-        pooled = api.PostFigures(*where, "sweep.py", True, gpu.report(), pool=api.PoolShare("pool", 2, 0.5, 5, 3))
+        pooled = actions.PostFigures(
+            *where, "sweep.py", True, gpu.report(), pool=records.PoolShare("pool", 2, 0.5, 5, 3)
+        )
         for machine, names in asked.items():
             for name in names:
                 laptop.ask(pooled)

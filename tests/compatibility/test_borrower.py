@@ -13,9 +13,10 @@ from zeroconf.asyncio import AsyncServiceInfo
 
 import neargpu
 from neargpu.discovery import mdns
-from neargpu.protocol import lease, pairing, probes, tensors
+from neargpu.protocol import lease, pairing, probes
 from neargpu.protocol.addresses import Address
 from neargpu.protocol.codec import encode
+from neargpu.protocol.ops import tensors
 from neargpu.protocol.uploads import hint_of
 from neargpu.store.identity import load_identity
 from neargpu.store.pairings import Pairings

@@ -10,9 +10,9 @@ import msgspec
 import pytest
 
 from installer.install import Receipt
+from neargpu.api.report import Report
 from neargpu.protocol.addresses import Address
 from neargpu.protocol.invitation import parse_invitation
-from neargpu.protocol.report import Report
 from neargpu.protocol.terms import Terms
 from neargpu.store.checks import Checks
 from neargpu.store.choices import Choices

@@ -6,8 +6,7 @@ import json
 import msgspec
 import pytest
 
-from neargpu.client.checks import trial
-from neargpu.protocol import control as api
+from neargpu.api import actions, records
 from tests.compatibility.interface import broken, commands, python_names, takes_the_calls_of, word_lists
 from tests.compatibility.scenes import json_keys
 
@@ -50,10 +49,10 @@ def test_commands_take_the_same_flags_and_require_no_more(promised):
 
 
 def test_json_and_exports_keep_their_keys(samples, den, laptop, tmp_path, monkeypatch):
-    drive = msgspec.convert(json.loads((samples / "export.json").read_bytes())["test_drive"], api.Trial)
-    monkeypatch.setattr(trial, "test_drive", lambda target: [drive])  # a real one takes seconds
+    drive = msgspec.convert(json.loads((samples / "export.json").read_bytes())["test_drive"], records.Trial)
+    monkeypatch.setattr("neargpu.client.checks.drive.test_drive", lambda target: [drive])  # a real one takes seconds
     laptop.start()
-    laptop.ask(api.PostTrial(drive))
+    laptop.ask(actions.PostTrial(drive))
     now = json_keys(den, laptop, samples / "report.json", tmp_path)
     for name, keys in json.loads((samples / "keys.json").read_bytes()).items():
         assert keys.keys() - now[name].keys() == set(), name

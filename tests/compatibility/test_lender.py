@@ -9,7 +9,7 @@ import json
 import msgspec
 import pytest
 
-from neargpu.protocol import control as api
+from neargpu.api import actions
 from neargpu.store.pairings import Pairings
 from testbed.machine import until
 from testbed.wire import stranger
@@ -52,11 +52,11 @@ def test_nodes_take_up_their_homes(samples, den, laptop):
     assert (status.id, status.port, status.missing) == (lender.id, PORT, [GPU])
     assert [(each.id, each.memory_limit, each.terms.leases) for each in status.shared] == [("cpu", 2**31, 3)]
     assert [(each.name, each.role, each.kernels) for each in status.pairings] == [("Zoë's laptop", "borrower", True)]
-    assert (WEIGHTS.nbytes, 1) in [(each.size, each.arrays) for each in den.ask(api.GetCache())]
+    assert (WEIGHTS.nbytes, 1) in [(each.size, each.arrays) for each in den.ask(actions.GetCache())]
     oldest = json.loads((samples / "den/loans.old.jsonl").read_bytes().strip().splitlines()[0])
-    assert den.ask(api.GetLoans())[-1].lease == oldest["lease"]
+    assert den.ask(actions.GetLoans())[-1].lease == oldest["lease"]
     laptop.start()
-    (attached,) = until(lambda: [each for each in laptop.ask(api.GetStatus(settled=True)).attached if each.online])
+    (attached,) = until(lambda: [each for each in laptop.ask(actions.GetStatus(settled=True)).attached if each.online])
     assert (attached.alias, attached.peer, attached.device) == ("cuda:0", "den-pc", "cpu")
     assert laptop.peer("den-pc").checks[0].failure == "multiplied two matrices wrongly"
     with laptop.borrow() as gpu:
@@ -117,7 +117,7 @@ def test_pairing_by_code_and_forgetting(den, laptop, wire):
             return unpack(read_message(stream).payload)
 
         commit, reveal = answer_to(hello), answer_to(nonce)
-        den.ask(api.AnswerRequest(den.ask(api.GetRequests())[-1].id, code(commit, reveal)))
+        den.ask(actions.AnswerRequest(den.ask(actions.GetRequests())[-1].id, code(commit, reveal)))
         grant, done = answer_to(confirm), answer_to(acknowledge)
     assert commit["version"] == recorded[0]["version"]
     assert [each["type"] for each in (commit, reveal, grant, done)] == [each["type"] for each in recorded]
@@ -196,6 +196,6 @@ def test_a_lease_is_refused_resumed_and_ended(den, wire):
         with connected(resuming) as (send, stream, head):
             assert handshake(head)["lease"] == opened["lease"]
             replay(borrower, lender, send, stream)
-            den.ask(api.EndLease(opened["lease"]))
+            den.ask(actions.EndLease(opened["lease"]))
             end = next(frame for frame in iter(lambda: read_frame(stream), None) if frame.kind == END)
     assert unpack(end.payload)["kind"] == unpack(lender.frames[-1].payload)["kind"]

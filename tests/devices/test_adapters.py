@@ -7,9 +7,9 @@ import pytest
 from neargpu.devices.adapters import join_adapters
 from neargpu.devices.inventory import Inventory
 from neargpu.protocol.devices import Device, best_device, find_device
-from neargpu.protocol.workers import Engines
-from neargpu.worker.webgpu import adapters
-from neargpu.worker.webgpu.vulkan import Physical
+from neargpu.protocol.worker_ipc import Engines
+from neargpu.worker.engines.webgpu import adapters
+from neargpu.worker.engines.webgpu.vulkan import Physical
 
 GIB = 2**30
 FIRST, SECOND = (Physical("NVIDIA GeForce RTX 4090", 0x10DE, 1, digit * 32, 4, False, 24 * GIB) for digit in "ab")

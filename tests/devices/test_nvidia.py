@@ -7,14 +7,14 @@ from types import SimpleNamespace
 import pynvml
 import pytest
 
-from neargpu.broker.interpreter import Interpreter
-from neargpu.broker.variables import worker_variables
+from neargpu.api import actions
+from neargpu.broker.workers.interpreter import Interpreter
+from neargpu.broker.workers.variables import worker_variables
 from neargpu.devices.builds import suitable
 from neargpu.devices.inventory import Inventory
 from neargpu.devices.nvidia import NvidiaGpus
-from neargpu.protocol import control as api
 from neargpu.protocol.devices import Device, find_device
-from neargpu.protocol.workers import Engines
+from neargpu.protocol.worker_ipc import Engines
 from neargpu.system import has_nvidia_card
 
 ANSWERS = {
@@ -230,6 +230,6 @@ def test_a_gpu_in_an_environment_with_no_engine_for_it_says_what_is_missing(nvml
 
 @pytest.mark.gpu
 def test_a_real_gpu_is_listed_with_its_engine(machine):
-    first = machine("den").ask(api.GetGpus())[0]
+    first = machine("den").ask(actions.GetGpus())[0]
     assert (first.id, first.engines, first.uuid[:4]) == ("cuda:0", ["arrays", "torch"], "GPU-")
     assert first.memory_total > 2**30

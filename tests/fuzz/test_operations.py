@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 
 import neargpu
-from neargpu.protocol import control as api
+from neargpu.api import actions
 from testbed.fuzz.operations import array_calls, torch_calls
 
 PATIENCE_S = 10
@@ -18,7 +18,7 @@ def test_hostile_arguments_fail_cleanly_and_disturb_no_other_lease(pair, engine)
     if engine == "torch":
         pytest.importorskip("torch")
     den, laptop = pair
-    den.ask(api.Share("cpu", "64M"))
+    den.ask(actions.Share("cpu", "64M"))
     outcomes = []
 
     with contextlib.ExitStack() as stack:
@@ -32,7 +32,7 @@ def test_hostile_arguments_fail_cleanly_and_disturb_no_other_lease(pair, engine)
             lease = gpus[-1]._lease
             # Arguments can ask for a year's work. The owner ends that as any other lease.
             stopper = threading.Timer(
-                PATIENCE_S * (3 if lease.meter.waits == 0 else 1), den.ask, [api.EndLease(lease.id)]
+                PATIENCE_S * (3 if lease.meter.waits == 0 else 1), den.ask, [actions.EndLease(lease.id)]
             )
             stopper.start()
             try:

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from neargpu.protocol import control as api
+from neargpu.api import actions
 from neargpu.protocol.frames import END, pack
 from neargpu.protocol.lease import HEADER, Open
 from neargpu.protocol.version import VERSIONS
@@ -27,8 +27,8 @@ def test_a_parser_raises_only_our_errors_and_passes_on_only_plain_text(name, dat
 
 def test_a_node_outlasts_damaged_requests_messages_frames_and_announcements(pair, isolated):
     den, laptop = pair
-    port, token = den.ask(api.GetStatus()).port, Pairings.load(laptop.home).lenders[0].token.hex()
-    den.ask(api.Share("cpu", leases="64"))
+    port, token = den.ask(actions.GetStatus()).port, Pairings.load(laptop.home).lenders[0].token.hex()
+    den.ask(actions.Share("cpu", leases="64"))
 
     def say(connection, *parts, answered=True):
         with connection, contextlib.suppress(OSError):
@@ -62,6 +62,6 @@ def test_a_node_outlasts_damaged_requests_messages_frames_and_announcements(pair
         as_a_borrower()
         multicast.sendto(announcing("cd" * 8, port), ("224.0.0.251", 5353))
         assert gpu.xp.ones(2).sum() == 2
-        until(lambda: len(den.ask(api.GetStatus()).leases) == 1)
-    assert [each.name for each in den.ask(api.GetStatus()).pairings] == [laptop.name]
+        until(lambda: len(den.ask(actions.GetStatus()).leases) == 1)
+    assert [each.name for each in den.ask(actions.GetStatus()).pairings] == [laptop.name]
     assert laptop.peer(den.name).online

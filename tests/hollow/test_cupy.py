@@ -5,9 +5,9 @@ import re
 import numpy as np
 import pytest
 
-from neargpu.protocol import services
-from tests.client import test_operations as arrays
-from tests.cupy import test_scipy as scientific
+from neargpu.protocol.ops import services
+from tests.client.arrays import test_operations as arrays
+from tests.client.cupy import test_scipy as scientific
 
 QUERIES = """
     import json, cupy

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from neargpu.protocol import control as api
+from neargpu.api import actions
 from testbed.environments import ROOT
 from testbed.hollow import NAME
 from testbed.machine import until
@@ -41,7 +41,7 @@ def test_the_command_runs_a_lender_that_shares_the_card_under_the_whole_sandbox(
     until(den.running)
     assert "kept from your files and keys, the network and other programs" in den.cli("share")
     laptop.cli("attach", den.cli("invite").strip())
-    (device,) = den.ask(api.GetStatus()).shared
+    (device,) = den.ask(actions.GetStatus()).shared
     assert (device.id, device.name, device.engines, device.memory_total) == (
         "cuda:0",
         NAME,
@@ -91,7 +91,7 @@ def test_a_trainer_takes_its_steps(bench):
     ],
 )
 def test_the_cupy_examples_run(bench, example, says, kernel):
-    bench.den.ask(api.PermitKernels(bench.laptop.name, True))
+    bench.den.ask(actions.PermitKernels(bench.laptop.name, True))
     script, *arguments = example
     printed, launched = launches(bench, lambda: bench.borrowing(EXAMPLES / script, *arguments, cpu_wheel=True))
     assert says in printed and any(kernel in name for name in launched), launched

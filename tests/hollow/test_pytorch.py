@@ -2,7 +2,7 @@
 
 import pytest
 
-from neargpu.protocol import control as api
+from neargpu.api import actions
 from testbed.hollow import sweep
 
 pytestmark = pytest.mark.timeout(900)
@@ -138,11 +138,11 @@ HUNGRY = """
 
 @pytest.mark.parametrize("limit", ["2G", "none"])
 def test_a_call_whose_temporaries_do_not_fit_fails_at_its_line(bench, limit):
-    bench.den.ask(api.Share("cuda:0", limit))
+    bench.den.ask(actions.Share("cuda:0", limit))
     try:
         outcomes = bench.printed(bench.borrowing(bench.script(HUNGRY), cpu_wheel=True))
     finally:
-        bench.den.ask(api.Share("cuda:0", "none"))
+        bench.den.ask(actions.Share("cuda:0", "none"))
     assert outcomes == dict.fromkeys(outcomes, "at its line") and len(outcomes) == 7
 
 

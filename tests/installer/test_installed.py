@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from neargpu.protocol import control as api
+from neargpu.api import actions
 from neargpu.store.pairings import Borrower, Pairings
 from testbed.machine import until
 
@@ -48,13 +48,13 @@ def test_the_demo_runs_and_opens_the_window_beside_a_users_own_app(account, qt):
 
 def test_a_failed_upgrade_leaves_the_old_one_running_with_its_pairings(account):
     Pairings(borrowers=[Borrower("1" * 16, "laptop", "0" * 64, [])]).save(account.home)
-    before = account.start("--port", "0").ask(api.GetStatus())
-    module = "broker/node.py"
+    before = account.start("--port", "0").ask(actions.GetStatus())
+    module = "node/node.py"
     (account.checkout / "app" / module).write_text("raise RuntimeError('a bad commit')")
     code, said = account.install()
     assert code == 1 and "a bad commit" in said and "undone" in said, said
     assert (account.packages / "neargpu" / module).read_bytes() == (CHECKOUT / "app" / module).read_bytes()
-    after = account.ask(api.GetStatus())
+    after = account.ask(actions.GetStatus())
     assert after.pid != before.pid and after.id == before.id and [each.name for each in after.pairings] == ["laptop"]
     assert {path.name for path in account.root.glob("env*")} == {"env"}
 

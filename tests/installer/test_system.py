@@ -11,10 +11,10 @@ import sys
 import pytest
 from typer.testing import CliRunner
 
+from neargpu.api import actions
 from neargpu.cli.main import app
 from neargpu.cli.output import print_json
-from neargpu.protocol import control as api
-from neargpu.protocol.errors import SetupError
+from neargpu.errors import SetupError
 from neargpu.store.settings import Settings
 from neargpu.system import boot, launchers, libraries, login, streams
 from testbed.machine import until
@@ -136,7 +136,7 @@ def test_a_node_outlives_its_installed_engines_and_takes_up_a_driver_that_loads_
     card = Rig(den).card
     Settings(worker_python=str(den.home / "engines/gone/bin/python")).save(den.home)
     loaded, card.state.driver = card.state.driver, 0
-    (cpu,) = den.start("--port", "0").ask(api.GetGpus())
+    (cpu,) = den.start("--port", "0").ask(actions.GetGpus())
     assert "arrays" in cpu.engines
     card.state.driver = loaded
-    until(lambda: [each for each in den.ask(api.GetGpus()) if each.kind == "cuda" and "arrays" in each.engines], 60)
+    until(lambda: [each for each in den.ask(actions.GetGpus()) if each.kind == "cuda" and "arrays" in each.engines], 60)

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from neargpu.protocol import control as api
+from neargpu.api import actions
 from testbed.machine import until
 
 NEWER = """
@@ -34,8 +34,8 @@ def test_from_not_sharing_to_working(hosts, numpy_only):
     assert problems(laptop, "den.invalid").keys() == problems(laptop, "Den", "PC").keys() == {"no-such-host"}
     assert problems(den, den.address).keys() == {"own-address"}
     assert problems(laptop, "10.77.0.200").keys() == {"no-answer"}
-    den.ask(api.ChangePreferences(worker_python=str(numpy_only)))
-    den.ask(api.Share("cpu"))
+    den.ask(actions.ChangePreferences(worker_python=str(numpy_only)))
+    den.ask(actions.Share("cpu"))
     until(lambda: laptop.peer("den"))
     assert problems(den, den.address).keys() == {"own-address"}
     assert "port 24816, not 24817" in problems(laptop, f"{den.address}:24817")["wrong-port"]["text"]
@@ -43,9 +43,9 @@ def test_from_not_sharing_to_working(hosts, numpy_only):
     assert found.keys() == {"not-paired", "engine-missing"} and "lacks PyTorch" in found["engine-missing"]["text"]
     laptop.pair_with(den)
     assert problems(laptop, den.address).keys() == {"engine-missing"}
-    den.ask(api.Unpair("laptop"))
+    den.ask(actions.Unpair("laptop"))
     assert "has unpaired this machine" in problems(laptop, "den")["not-paired"]["text"]
-    assert laptop.ask(api.GetSnapshot()).peers[0].remembered == []  # asking changed nothing
+    assert laptop.ask(actions.GetSnapshot()).peers[0].remembered == []  # asking changed nothing
 
 
 @pytest.mark.parametrize("multicast", ["works", "blocked"])
@@ -55,7 +55,7 @@ def test_a_blocked_port_comes_with_the_command_that_opens_it(hosts, multicast, d
     den.drop(dropped)
     if multicast == "blocked":
         laptop.drop("udp dport 5353")
-    den.ask(api.Share("cpu"))
+    den.ask(actions.Share("cpu"))
     found = problems(laptop, den.address)
     assert found.keys() == {"port-blocked"} and "ufw allow 24816/tcp" in found["port-blocked"]["command"]
 
@@ -72,7 +72,7 @@ def test_a_lender_that_has_just_gone_is_not_said_to_be_awake(hosts):
 def test_blocked_multicast_is_a_problem_until_the_address_is_remembered(hosts):
     den, laptop = hosts
     laptop.drop("udp dport 5353")
-    den.ask(api.Share("cpu"))
+    den.ask(actions.Share("cpu"))
     said = laptop.cli("doctor")
     assert "block discovery" in said and "ufw allow 5353/udp" in said and laptop.address in said
     assert "ufw allow 24816/tcp" in den.cli("doctor")
@@ -85,7 +85,7 @@ def test_a_reinstalled_lender_has_a_changed_identity(hosts):
     laptop.attach_to(den)
     den.stop()
     (den.home / "identity.pem").unlink()
-    den.start().ask(api.Share("cpu"))
+    den.start().ask(actions.Share("cpu"))
     for peer in ("den", den.address):
         found = problems(laptop, peer)
         assert "identity-changed" in found and "not-paired" not in found
@@ -95,7 +95,7 @@ def test_another_protocol_version_names_the_side_to_update(lan):
     den, laptop = lan.host("den"), lan.host("laptop").start()
     den.spawn(sys.executable, "-c", NEWER, "serve", "--name", "den")
     until(den.running)
-    den.ask(api.Share("cpu"))
+    den.ask(actions.Share("cpu"))
     found = problems(laptop, den.address)
     assert found.keys() == {"wrong-version"} and "Update NearGPU on this machine" in found["wrong-version"]["text"]
 

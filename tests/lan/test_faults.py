@@ -16,7 +16,7 @@ import psutil
 import pytest
 
 import neargpu
-from neargpu.protocol import control as api
+from neargpu.api import actions
 from neargpu.system import DEAD_PEER_S
 from testbed.machine import NEARGPU, until
 from testbed.workers import is_gone, keep_busy, worker_of
@@ -61,7 +61,7 @@ def program(laptop, source, grace=NEVER):
 
 
 def states(host):
-    return [lease.state for lease in host.ask(api.GetStatus()).leases]
+    return [lease.state for lease in host.ask(actions.GetStatus()).leases]
 
 
 def received(host):
@@ -78,7 +78,7 @@ def test_a_link_cut_in_mid_upload_until_both_ends_give_up_on_it_loses_nothing(ho
         until(lambda: received(den) > 5e6)
         laptop.namespace.run("ip link set eth0 down")
         assert received(den) < host.nbytes
-        until(lambda: [each.state for each in laptop.ask(api.GetSnapshot()).activity] == ["reconnecting"])
+        until(lambda: [each.state for each in laptop.ask(actions.GetSnapshot()).activity] == ["reconnecting"])
         until(lambda: states(den) == ["reconnecting"])
         laptop.shape("10gbit")
         laptop.namespace.run("ip link set eth0 up")
@@ -108,7 +108,7 @@ def test_training_through_a_cut_and_a_new_address_ends_with_the_same_losses(host
     laptop.shape("10gbit")
     laptop.namespace.run("ip address add 10.77.0.99/24 dev eth0")
     assert run.communicate("\n")[0] == undisturbed and len(set(undisturbed.split())) == 100
-    assert run.returncode == 0 and len(den.ask(api.GetLoans())) == 1
+    assert run.returncode == 0 and len(den.ask(actions.GetLoans())) == 1
 
 
 def test_a_link_that_stays_down_ends_the_lease_at_both_ends(hosts):
@@ -119,7 +119,7 @@ def test_a_link_that_stays_down_ends_the_lease_at_both_ends(hosts):
         with pytest.raises(neargpu.LenderLost, match="den has not answered"):
             result.get()
     until(lambda: is_gone(worker))
-    assert "did not come back" in den.ask(api.GetLoans())[0].outcome
+    assert "did not come back" in den.ask(actions.GetLoans())[0].outcome
 
 
 def test_a_worker_that_is_killed_crashes_or_freezes_ends_only_its_lease(hosts):
@@ -161,7 +161,7 @@ def test_a_frozen_borrower_keeps_its_lease_and_a_killed_one_does_not(hosts):
     den, laptop = hosts
     holds = "a = gpu.xp.ones(3); gpu.synchronize(); print(flush=True); input(); print(a.sum().item())"
     frozen, killed_frozen, killed = program(laptop, holds, grace=1), program(laptop, holds), program(laptop, holds)
-    workers = [psutil.Process(lease.pid) for lease in den.ask(api.GetStatus()).leases]
+    workers = [psutil.Process(lease.pid) for lease in den.ask(actions.GetStatus()).leases]
     killed.kill()
     for each in (frozen, killed_frozen):
         each.send_signal(signal.SIGSTOP)
@@ -223,22 +223,22 @@ def test_a_full_disk_loses_no_setting_and_never_keeps_the_owner_from_the_gpu(lan
         before = {path.name: path.read_bytes() for path in den.home.glob("*.json")}
         with contextlib.suppress(OSError):
             (den.home / "filler").write_bytes(bytes(2**20))
-        for change in (api.ChangePreferences(name="attic"), api.Share("cpu", "1G"), api.Invite()):
+        for change in (actions.ChangePreferences(name="attic"), actions.Share("cpu", "1G"), actions.Invite()):
             with pytest.raises(neargpu.Error, match=r"No space left on device. Nothing was changed"):
                 den.ask(change)
-        status = den.ask(api.GetStatus())
+        status = den.ask(actions.GetStatus())
         assert (status.name, status.shared[0].memory_limit, gpu.xp.ones(2).sum()) == ("den", None, 2)
-        for change in (api.Unpair("laptop"), api.Unshare()):
+        for change in (actions.Unpair("laptop"), actions.Unshare()):
             with pytest.raises(neargpu.Error, match=r"only until NearGPU restarts.*No space left"):
                 den.ask(change)
             with pytest.raises(neargpu.LenderLost):
                 gpu.synchronize()
-    assert den.ask(api.GetStatus()).port is None
+    assert den.ask(actions.GetStatus()).port is None
     assert {path.name: path.read_bytes() for path in den.home.glob("*.json")} == before
     (den.home / "filler").unlink()
-    for change in (api.Unpair("laptop"), api.Unshare(), api.ChangePreferences(name="attic")):
+    for change in (actions.Unpair("laptop"), actions.Unshare(), actions.ChangePreferences(name="attic")):
         den.ask(change)
     den.stop()
-    status = den.start().ask(api.GetStatus(settled=True))
+    status = den.start().ask(actions.GetStatus(settled=True))
     assert status.shared == status.pairings == [] and not list(den.home.glob(".*"))
     den.stop()

@@ -3,7 +3,7 @@
 import pytest
 
 import neargpu
-from neargpu.protocol import control as api
+from neargpu.api import actions
 from neargpu.store.pairings import Pairings
 from testbed.machine import until
 
@@ -27,8 +27,8 @@ def test_the_lenders_first_address_is_one_that_the_borrower_cannot_reach(lan):
     lender, laptop = lan.host("den", plugged=False), lan.host("laptop").start()
     lan.plug(lender, "corp0", "10.77.9.1", bridge="vpn")
     lan.plug(lender, "eth0", lender.address)
-    lender.start().ask(api.Share("cpu"))
-    assert lender.ask(api.GetStatus()).addresses == ["10.77.9.1", lender.address]
+    lender.start().ask(actions.Share("cpu"))
+    assert lender.ask(actions.GetStatus()).addresses == ["10.77.9.1", lender.address]
     assert until(lambda: online(laptop)).address == lender.address
     laptop.attach_to(lender)
     assert computes(laptop) and len(laptop.json("peers")) == 1
@@ -55,13 +55,13 @@ def test_with_multicast_blocked_an_address_works_and_is_remembered(hosts, addres
     for number, host in enumerate(hosts, 1):
         host.drop("udp dport 5353")
         host.namespace.run(f"ip address add fd77::{number}/64 dev eth0 nodad")
-    lender.ask(api.Share("cpu"))
+    lender.ask(actions.Share("cpu"))
     assert "peers --add ADDRESS" in laptop.cli("peers")
     laptop.cli("peers", "--add", address)
     laptop.stop()
     laptop.start()
     assert until(lambda: online(laptop)).rtt_ms > 0
-    lender.ask(api.Unshare())
+    lender.ask(actions.Unshare())
     until(lambda: not online(laptop))
     laptop.attach_to(lender)
     assert computes(laptop)
@@ -71,26 +71,26 @@ def test_with_multicast_blocked_an_address_works_and_is_remembered(hosts, addres
 
 def test_a_host_name_works_as_an_address(machine):
     lender, laptop = machine("den"), machine("laptop")
-    lender.ask(api.Share("cpu"))
-    peer = laptop.ask(api.AddAddress(f"LocalHost:{lender.ask(api.GetStatus()).port}"))
+    lender.ask(actions.Share("cpu"))
+    peer = laptop.ask(actions.AddAddress(f"LocalHost:{lender.ask(actions.GetStatus()).port}"))
     assert (peer.name, peer.online) == (lender.name, True)
 
 
 def test_a_firewalled_port_is_named_with_the_command_that_opens_it(hosts):
     lender, laptop = hosts
     lender.drop("tcp dport 24816")
-    lender.ask(api.Share("cpu"))
+    lender.ask(actions.Share("cpu"))
     peer = until(lambda: laptop.peer("den"))
     assert not peer.online and "firewall" in peer.problem and "ufw allow 24816/tcp" in peer.problem
     with pytest.raises(neargpu.Unreachable, match="ufw allow"):
-        laptop.ask(api.StartPairing("den"))
+        laptop.ask(actions.StartPairing("den"))
     lender.drop_nothing()
     assert until(lambda: online(laptop)).problem is None
 
 
 def test_the_network_comes_up_after_both_nodes(lan):
     lender, laptop = lan.host("den", plugged=False).start(), lan.host("laptop", plugged=False).start()
-    lender.ask(api.Share("cpu"))
+    lender.ask(actions.Share("cpu"))
     for host in (lender, laptop):
         lan.plug(host, "eth0", host.address)
     assert until(lambda: online(laptop)).address == lender.address
@@ -99,7 +99,7 @@ def test_the_network_comes_up_after_both_nodes(lan):
 def test_lost_announcements_are_made_up_for(hosts):
     lender, laptop = hosts
     laptop.drop("udp dport 5353")
-    lender.ask(api.Share("cpu"))
+    lender.ask(actions.Share("cpu"))
     assert laptop.json("peers") == []  # by now every repeat of the announcement has been dropped
     laptop.drop_nothing()
     assert until(lambda: online(laptop))
@@ -120,7 +120,7 @@ def test_a_lender_whose_address_changes_is_found_again_and_its_lease_resumes(hos
 
 def test_a_crash_leaves_no_ghost_and_a_restart_no_double(hosts):
     lender, laptop = hosts
-    lender.ask(api.Share("cpu"))
+    lender.ask(actions.Share("cpu"))
     identity = until(lambda: online(laptop)).id
     lender.node.kill()
     lender.node.wait()
@@ -138,8 +138,8 @@ def test_an_announcement_never_changes_a_stored_name_or_pin(lan, hosts):
     laptop.attach_to(lender)
     before = (laptop.home / "pairings.json").read_text()
     lender.stop()
-    lan.host("den").start().ask(api.Share("cpu"))
+    lan.host("den").start().ask(actions.Share("cpu"))
     until(lambda: len(laptop.json("peers")) == 2)
     with pytest.raises(neargpu.IdentityChanged):
-        laptop.ask(api.Attach("den"))
+        laptop.ask(actions.Attach("den"))
     assert (laptop.home / "pairings.json").read_text() == before

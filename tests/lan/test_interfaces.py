@@ -5,7 +5,7 @@ import json
 import pytest
 
 import neargpu
-from neargpu.protocol import control as api
+from neargpu.api import actions
 from testbed.machine import until
 
 
@@ -17,15 +17,15 @@ def test_a_lender_is_reached_only_on_the_chosen_interfaces(lan):
     den, laptop, stranger = lan.host("den"), lan.host("laptop").start(), lan.host("stranger", plugged=False)
     lan.plug(den, "wlan0", "10.77.1.1", bridge="cafe")
     lan.plug(stranger, "wlan0", "10.77.1.3", bridge="cafe")
-    den.start().ask(api.Share("cpu"))
+    den.start().ask(actions.Share("cpu"))
     stranger.start()
     until(lambda: online(stranger, "den"))
 
     assert json.loads(den.cli("settings", "--interfaces", "ETH0, ", "--json"))["interfaces"] == ["eth0"]
     until(lambda: not online(stranger, "den") and online(laptop, "den"))
-    assert "not sharing" in stranger.ask(api.AddAddress("10.77.1.1")).problem
+    assert "not sharing" in stranger.ask(actions.AddAddress("10.77.1.1")).problem
     den.namespace.run("ip address flush dev eth0")
-    until(lambda: "(eth0) is connected" in (den.ask(api.GetStatus()).problem or ""))
+    until(lambda: "(eth0) is connected" in (den.ask(actions.GetStatus()).problem or ""))
     den.namespace.run("ip address add 10.77.0.99/24 dev eth0")
     until(lambda: online(laptop, "den") and laptop.peer("den").address == "10.77.0.99")
 

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 import neargpu
-from neargpu.protocol import control as api
+from neargpu.api import actions
 from neargpu.protocol.terms import GAPS
 from neargpu.store.pairings import Pairings
 from testbed.cheat import Cheater
@@ -34,27 +34,27 @@ def room(dask, lasting_room, monkeypatch):
     for name, value in room.laptop.variables.items():
         monkeypatch.setenv(name, value)
     monkeypatch.delenv("NEARGPU_ACTIVE", raising=False)
-    room.share = lambda lender: lender.ask(api.Share("cpu", agree=[*GAPS]))
+    room.share = lambda lender: lender.ask(actions.Share("cpu", agree=[*GAPS]))
     room.pool = lambda *targets, **options: neargpu.Pool(*targets, activate=False, **options)
     yield room
     room.cheat.be_honest()
     for lender in lenders:
         room.share(lender)
         until(lambda lender=lender: knows_its_port(room.laptop, lender))
-    if [each.peer for each in room.laptop.ask(api.GetStatus()).attached] != [lender.name for lender in lenders]:
-        room.laptop.ask(api.Detach())
+    if [each.peer for each in room.laptop.ask(actions.GetStatus()).attached] != [lender.name for lender in lenders]:
+        room.laptop.ask(actions.Detach())
         for lender in lenders:
             until(lambda lender=lender: attaches(room.laptop, lender))
     for lender in lenders:
-        until(lambda lender=lender: not lender.ask(api.GetStatus()).leases)
+        until(lambda lender=lender: not lender.ask(actions.GetStatus()).leases)
 
 
 def knows_its_port(laptop, lender):
     """These lenders take any free port, so one that shares again has to be found again."""
     (known,) = (each for each in Pairings.load(laptop.home).lenders if each.name == lender.name)
-    return lender.ask(api.GetStatus()).port in [address.port for address in known.addresses]
+    return lender.ask(actions.GetStatus()).port in [address.port for address in known.addresses]
 
 
 def attaches(laptop, lender):
     with contextlib.suppress(neargpu.Error):
-        return laptop.ask(api.Attach(f"{lender.name}/cpu"))
+        return laptop.ask(actions.Attach(f"{lender.name}/cpu"))

@@ -10,17 +10,17 @@ import psutil
 import pytest
 
 import neargpu
+from neargpu.api import actions
 from neargpu.pool.tasks import ATTEMPTS
-from neargpu.protocol import control as api
 from testbed.machine import NEARGPU, until
 
 PROGRAMS = Path(__file__).with_name("programs")
 
 
 def kill_worker(lender):
-    (lease,) = lender.ask(api.GetStatus()).leases
+    (lease,) = lender.ask(actions.GetStatus()).leases
     psutil.Process(lease.pid).kill()
-    until(lambda: lease.id not in [each.id for each in lender.ask(api.GetStatus()).leases])
+    until(lambda: lease.id not in [each.id for each in lender.ask(actions.GetStatus()).leases])
 
 
 def peers(pool):
@@ -61,7 +61,7 @@ def test_a_lender_that_comes_back_joins_in_and_loads_again(room):
     with room.pool() as pool:
         table = pool.per_device(lambda gpu: loaded.append(gpu.peer) or gpu.xp.arange(5))
         pool.each(table)
-        room.den.ask(api.Unshare())
+        room.den.ask(actions.Unshare())
         until(lambda: peers(pool) == [room.attic.name])
         assert [gpu.peer for gpu in pool.each(table)] == [room.attic.name]
         room.share(room.den)
@@ -106,7 +106,7 @@ def test_a_task_that_ends_every_lease_is_not_tried_for_ever(room):
 def test_with_no_lender_left_the_job_fails_and_keeps_what_had_finished(room):
     def task(gpu, number):
         if number == 7:
-            room.den.ask(api.Unshare())
+            room.den.ask(actions.Unshare())
         return gpu.xp.asarray(number).item()
 
     with room.pool(room.den.name, grace=3) as pool:
@@ -123,12 +123,12 @@ def test_with_no_lender_left_the_job_fails_and_keeps_what_had_finished(room):
 
 
 def test_waiting_tasks_outlast_dasks_patience_and_the_clients_own_do_not(room, monkeypatch):
-    monkeypatch.setattr("neargpu.pool.cluster._LATER_S", 0.1)
+    monkeypatch.setattr("neargpu.pool.dask.cluster._LATER_S", 0.1)
     gate = threading.Event()
     with room.pool(room.den.name, grace=0) as pool:
         first, second = pool.submit(lambda gpu: gate.wait(60)), pool.submit(lambda gpu: gpu.peer)
         until(first.running)  # which keeps the pool from giving up
-        room.den.ask(api.Unshare())
+        room.den.ask(actions.Unshare())
         # Until Dask has heard, it would put the task behind the one that is running.
         until(lambda: [each["status"] for each in pool.client.scheduler_info()["workers"].values()] in ([], ["paused"]))
         assert not pool.gpus
@@ -155,7 +155,7 @@ def test_a_silent_lender_gets_no_task_and_no_repeat_until_it_answers(room):
 def test_a_lender_lost_during_each_or_a_repeat_is_left_out(room):
     def task(gpu):
         if gpu.peer == room.den.name:
-            room.den.ask(api.Unshare())
+            room.den.ask(actions.Unshare())
         return gpu.xp.ones(2).sum().item()
 
     with room.pool(repeat=1) as pool:
@@ -167,11 +167,11 @@ def test_a_lender_lost_during_each_or_a_repeat_is_left_out(room):
 
 
 def test_a_pool_starts_with_those_that_answer_and_says_why_none_does(room, capsys):
-    room.den.ask(api.Unshare())
+    room.den.ask(actions.Unshare())
     with room.pool() as pool:
         assert peers(pool) == [room.attic.name] and f"{room.den.name} has not joined" in str(pool.report())
     assert f"starts without {room.den.name}" in capsys.readouterr().err
-    room.attic.ask(api.Unshare())
+    room.attic.ask(actions.Unshare())
     with pytest.raises(neargpu.LenderLost, match=f"(?s){room.den.name} is not sharing.*{room.attic.name} is not"):
         room.pool()
 
@@ -181,30 +181,30 @@ def test_a_detached_device_finishes_its_task_and_leaves(room):
     with room.pool() as pool:
         tasks = [pool.submit(lambda gpu: gate.wait(20) and gpu.xp.ones(2).sum().item()) for _ in range(2)]
         until(lambda: all(task.running() for task in tasks))
-        room.laptop.ask(api.Detach(room.den.name))
+        room.laptop.ask(actions.Detach(room.den.name))
         until(lambda: peers(pool) == [room.attic.name])
         gate.set()
         assert [task.result() for task in tasks] == [2, 2]
-        until(lambda: not room.den.ask(api.GetStatus()).leases)
+        until(lambda: not room.den.ask(actions.GetStatus()).leases)
         assert [(each.tasks, each.lost) for each in pool.report().devices] == [(1, 0), (1, 0)]
 
 
 def test_a_lease_that_its_owner_ends_is_not_opened_again(room):
     with room.pool() as pool:
-        room.den.ask(api.EndLease(room.den.ask(api.GetStatus()).leases[0].id))
+        room.den.ask(actions.EndLease(room.den.ask(actions.GetStatus()).leases[0].id))
         for _ in range(2):  # the other has time to come back twice
             before = pool.gpus[-1]
             kill_worker(room.attic)
             until(lambda before=before: before not in pool.gpus and room.attic.name in peers(pool))
-        assert peers(pool) == [room.attic.name] and not room.den.ask(api.GetStatus()).leases
+        assert peers(pool) == [room.attic.name] and not room.den.ask(actions.GetStatus()).leases
 
 
 def test_cuda_and_cupy_follow_each_tasks_device_as_lenders_come_and_go(room):
     pytest.importorskip("torch")
-    room.laptop.ask(api.Detach(room.attic.name))
+    room.laptop.ask(actions.Detach(room.attic.name))
     program = room.laptop.spawn(sys.executable, PROGRAMS / "on_cuda.py")
     for line, deed in (
-        ("attach\n", lambda: room.laptop.ask(api.Attach(room.attic.name))),
+        ("attach\n", lambda: room.laptop.ask(actions.Attach(room.attic.name))),
         ("kill\n", lambda: kill_worker(room.den)),
     ):
         assert program.stdout.readline() == line, program.communicate()[1]

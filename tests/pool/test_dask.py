@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import neargpu
-from neargpu.protocol import control as api
+from neargpu.api import actions
 from testbed.machine import until
 from tests.pool.test_coming_and_going import kill_worker
 
@@ -90,7 +90,7 @@ def test_without_dask_the_error_says_what_to_install(room, monkeypatch):
 
 
 def test_the_advice_names_the_version_that_the_extra_does():
-    from neargpu.pool.needs import REQUIREMENT
+    from neargpu.pool.dask.needs import REQUIREMENT
 
     assert f"pool = {json.dumps([REQUIREMENT])}" in (Path(__file__).parents[2] / "pyproject.toml").read_text()
 
@@ -123,12 +123,12 @@ def test_a_cluster_of_processes_borrows_a_device_for_each_worker_and_outlives_a_
         assert sorted(peer for peer, _, _ in first) == [room.attic.name, room.den.name] and first[0][1] == 4
         assert on_each_worker() == first
         kill_worker(room.attic)
-        room.den.ask(api.Unshare())
+        room.den.ask(actions.Unshare())
         assert [(peer, value) for peer, value, _ in on_each_worker()] == [(room.attic.name, 4)] * 2
         client.unregister_worker_plugin(gpus.name)
-        until(lambda: not room.attic.ask(api.GetStatus()).leases)
+        until(lambda: not room.attic.ask(actions.GetStatus()).leases)
         client.register_plugin(gpus)
-        room.attic.ask(api.Unshare())
+        room.attic.ask(actions.Unshare())
         with pytest.raises(neargpu.LenderLost, match="no lender for 3 s"):
             on_each_worker()
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from neargpu.client.startup.neargpu_imports import after_whole_import
-from neargpu.protocol import control as api
+from neargpu.api import actions
+from neargpu.environments.startup.neargpu_imports import after_whole_import
 from testbed.machine import NEARGPU
 from testbed.models import is_cached
 
@@ -30,14 +30,14 @@ def seen(lasting_machine):
     for lender, limit in zip(lenders, LIMITS, strict=True):
         lender.variables |= OFFLINE
         laptop.attach_to(lender.start("--port", "0"))
-        lender.ask(api.Share("cpu", memory=str(limit)))
+        lender.ask(actions.Share("cpu", memory=str(limit)))
     with (log := laptop.home / "program.log").open("w") as errors:
         program = laptop.spawn(*NEARGPU, "run", PROGRAM, env=OFFLINE, stderr=errors)
     found = {"lenders": [lender.name for lender in lenders]}
     for leaving in [*lenders, None]:
         found |= json.loads(program.stdout.readline() or pytest.fail(log.read_text()))
         if leaving is not None:
-            leaving.ask(api.Unshare())
+            leaving.ask(actions.Unshare())
             print(file=program.stdin, flush=True)
     assert program.wait() == 0, log.read_text()
     for each in (laptop, *lenders):

@@ -26,9 +26,9 @@ import psutil
 import pytest
 
 import neargpu
-from neargpu.client.control import Control
-from neargpu.protocol import control as api
-from neargpu.protocol.errors import StoreError
+from neargpu.api import actions
+from neargpu.control.client import Control
+from neargpu.errors import StoreError
 from neargpu.protocol.terms import GAPS
 from testbed.machine import until
 from tests.test_manual import run_examples
@@ -56,10 +56,10 @@ def laptop(lasting_machine):
         machine.variables |= one_thread
         machine.start("--port", "0")
     for lender in lenders:
-        lender.ask(api.Share("cpu", agree=[*GAPS]))
+        lender.ask(actions.Share("cpu", agree=[*GAPS]))
         laptop.pair_with(lender)
-    laptop.facts = [[f"{each.ask(api.GetStatus()).id}/cpu", each.node.pid, str(each.home)] for each in lenders]
-    laptop.ask(api.Attach(laptop.facts[0][0]))
+    laptop.facts = [[f"{each.ask(actions.GetStatus()).id}/cpu", each.node.pid, str(each.home)] for each in lenders]
+    laptop.ask(actions.Attach(laptop.facts[0][0]))
     yield laptop
     for machine in machines:
         machine.close()
@@ -95,7 +95,7 @@ class Room:
 
     def fill(self):
         if len(self.pool.gpus) < 2:
-            self.control(api.Attach(self.targets[1]))
+            self.control(actions.Attach(self.targets[1]))
             until(lambda: len(self.pool.gpus) == 2, 120)
         return self.pool
 

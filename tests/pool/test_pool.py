@@ -16,10 +16,10 @@ import numpy as np
 import pytest
 
 import neargpu
-from neargpu.client.startup.neargpu_imports import after_import
-from neargpu.client.target import resolve_target
+from neargpu.api import actions
+from neargpu.environments.startup.neargpu_imports import after_import
 from neargpu.pool.compare import difference
-from neargpu.protocol import control as api
+from neargpu.store.targets import resolve_target
 from testbed.machine import until
 
 Pair = collections.namedtuple("Pair", "left right")
@@ -192,7 +192,7 @@ def test_ctrl_c_keeps_the_results_so_far_and_gives_the_devices_back(room):
 
     with pytest.raises(KeyboardInterrupt) as caught, room.pool(room.den.name) as pool:
         pool.map(task, range(100))
-    until(lambda: not room.den.ask(api.GetStatus()).leases)
+    until(lambda: not room.den.ask(actions.GetStatus()).leases)
     gate.set()
     assert caught.value.finished == {number: number for number in range(5)}
 

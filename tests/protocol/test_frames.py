@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from neargpu.errors import ProtocolError
 from neargpu.protocol.codec import encode
-from neargpu.protocol.errors import ProtocolError
 from neargpu.protocol.frames import CALLS, CHUNK, END, HEADER_BYTES, FrameReader, Outbox, pack
 from neargpu.protocol.lease import Call, Fetch, Free, Request, decode_commands, decode_request, join_request
 from neargpu.protocol.limits import MAX_PAYLOAD, WINDOW_BYTES

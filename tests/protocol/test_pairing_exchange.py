@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from neargpu.errors import Error, PairingFailed, VersionMismatch
 from neargpu.protocol.codec import encode
-from neargpu.protocol.errors import Error, PairingFailed, VersionMismatch
 from neargpu.protocol.pairing import (
     Acknowledge,
     BorrowerSide,

@@ -2,14 +2,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from neargpu.errors import BadInput
 from neargpu.protocol.addresses import Address, matching, parse_address, split_target
 from neargpu.protocol.devices import Device, find_device
-from neargpu.protocol.errors import BadInput
 from neargpu.protocol.invitation import Invitation, is_invitation, parse_invitation
 from neargpu.protocol.pairing import parse_code
-from neargpu.protocol.sizes import format_size, parse_size
-from neargpu.protocol.text import plain_text
+from neargpu.sizes import format_size, parse_size
 from neargpu.store.pairings import Lender
+from neargpu.text import plain_text
 
 GB = 2**30
 

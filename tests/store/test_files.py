@@ -5,8 +5,8 @@ import sys
 import pytest
 
 from neargpu.discovery import interfaces
+from neargpu.errors import StoreError
 from neargpu.protocol.addresses import Address
-from neargpu.protocol.errors import StoreError
 from neargpu.store import files
 from neargpu.store.choices import Choices
 from neargpu.store.identity import load_identity

@@ -9,8 +9,8 @@ import sys
 import psutil
 import pytest
 
+from neargpu.api import actions
 from neargpu.client.checks.record import accuse
-from neargpu.protocol import control as api
 from testbed.crowd import gather
 from testbed.user import until
 
@@ -56,7 +56,7 @@ def test_a_test_drive_fills_in_its_figures_and_reports_a_lender_that_goes(drive,
 
         await user.click(dialog.confirm, "Again")
         await until(lambda: dialog.message.text() == "Measuring…")
-        await asyncio.to_thread(den.ask, api.Unshare())
+        await asyncio.to_thread(den.ask, actions.Unshare())
         await until(lambda: "stopped sharing" in dialog.message.text())
         assert dialog.results["Matmul there"].text() == "–"
 
@@ -108,7 +108,7 @@ def test_a_script_runs_in_its_projects_environment_shows_its_output_and_stops(dr
         await user.click(user.console.stop, "Stop")
         await until(lambda: user.console.state.text() == "stopped")
         assert "50%\nsaved\nNearGPU:" in output()
-        await until(lambda: not den.ask(api.GetStatus()).leases)
+        await until(lambda: not den.ask(actions.GetStatus()).leases)
         await user.click(user.panel.run, "Run a script…")
         assert (await user.dialog()).script.text() == str(project / "job.py")
 
@@ -173,8 +173,8 @@ def test_the_copied_command_works_and_the_panel_follows_it_and_exports(drive, ma
         assert "$" not in command and ("Den PC" in command) == (name == "Den PC")
         assert await asyncio.to_thread(laptop.cli, *shlex.split(command)[1:], cwd=tmp_path) == "3.0\n"
         await until(lambda: user.panel.heading.text().endswith(den.name) and "last ran" in user.panel.path.text())
-        await asyncio.to_thread(laptop.ask, api.Detach(den.name))
-        await asyncio.to_thread(den.ask, api.Unshare())
+        await asyncio.to_thread(laptop.ask, actions.Detach(den.name))
+        await asyncio.to_thread(den.ask, actions.Unshare())
         await until(lambda: "last ran" in user.panel.path.text() and "offline" in user.panel.path.text())
         for file, says in (("f", "f.csv."), ("f.json", "f.json."), ("f.txt", "neither .csv nor .json")):
             await user.click(user.panel.export, "Export…")

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 import neargpu
-from neargpu.protocol import control as api
+from neargpu.api import actions
 from neargpu.store.choices import Choices, StoredShare
 from testbed.hollow import UUID
 from testbed.machine import until as wait_for
@@ -122,8 +122,8 @@ def test_the_owner_sets_terms_and_both_windows_show_a_pause_and_the_log_shows_th
 
 def test_a_share_that_fails_says_why(drive, machine):
     den, other = machine("den"), machine("other")
-    den.ask(api.ChangePreferences(port="24999"))
-    other.ask(api.Share("cpu", port=24999))
+    den.ask(actions.ChangePreferences(port="24999"))
+    other.ask(actions.Share("cpu", port=24999))
 
     async def scenario(owner):
         card = await owner.own()
@@ -150,11 +150,13 @@ def test_a_shared_gpu_that_has_vanished_is_shown_and_can_be_withdrawn(drive, mac
 
 
 def test_a_gpu_with_no_engine_says_so_and_installs_one_with_progress(drive, bare_gpu, index, numpy_only):
-    before = bare_gpu.ask(api.GetPreferences()).worker_python
+    before = bare_gpu.ask(actions.GetPreferences()).worker_python
     offer = "Install PyTorch and CuPy"
 
     def unchanged():
-        return bare_gpu.ask(api.GetPreferences()).worker_python == before and not any(bare_gpu.home.glob("engines/*"))
+        return bare_gpu.ask(actions.GetPreferences()).worker_python == before and not any(
+            bare_gpu.home.glob("engines/*")
+        )
 
     async def scenario(owner):
         card = await owner.own(UUID)

@@ -7,7 +7,7 @@ import sys
 import psutil
 import pytest
 
-from neargpu.protocol import control as api
+from neargpu.api import actions, records
 from neargpu.protocol.devices import Device
 from testbed.machine import NEARGPU
 from testbed.machine import until as wait_for
@@ -65,7 +65,7 @@ def unnamed(root):
 
 def test_the_keyboard_reaches_everything_in_reading_order_and_all_has_a_name(drive, pair, machine):
     (den, laptop), other = pair, machine("other")
-    other.ask(api.Share("cpu"))
+    other.ask(actions.Share("cpu"))
 
     async def scenario(user):
         await until(lambda: user.panel.export.isVisible() and user.card(other.name))
@@ -103,7 +103,7 @@ def test_long_figures_leave_a_card_inside_the_narrowest_sidebar(drive, pair, fig
         card, own, area = await until(lambda: user.card(pair[0].name)), await user.own(), user.sidebar.area
         await until(card.memory.isVisible)
         room = user.sidebar.minimumWidth() - area.verticalScrollBar().sizeHint().width()
-        card._show_checks(api.Checked(uuid="", device="cpu", name="", flops=999.9e12))
+        card._show_checks(records.Checked(uuid="", device="cpu", name="", flops=999.9e12))
         for each in (card, own):
             each._show_usage(Device(id="cuda:0", name="", kind="cuda", **figures), "blue")
             QApplication.sendPostedEvents(None, QEvent.Type.LayoutRequest)
@@ -116,7 +116,7 @@ def test_long_figures_leave_a_card_inside_the_narrowest_sidebar(drive, pair, fig
 def test_odd_names_stay_plain_and_everything_fits_a_small_screen(drive, machine, name):
     den, laptop = machine(name), machine(name)
     laptop.attach_to(den)
-    shown = den.ask(api.GetStatus()).name
+    shown = den.ask(actions.GetStatus()).name
     for command in ("peers", "status", "settings", "doctor"):
         assert not set(laptop.attempt(command).stdout) & set("\x1b\r\u202e")
 
@@ -172,7 +172,7 @@ def test_with_no_tray_closing_while_sharing_asks(drive, machine):
         dialog = await owner.dialog()
         assert not dialog.leave_on.isVisible()
         await owner.click(dialog.minimise, "Minimise")
-        assert owner.window.isMinimized() and den.ask(api.GetStatus()).shared
+        assert owner.window.isMinimized() and den.ask(actions.GetStatus()).shared
         owner.window.close()
         await owner.click((await owner.dialog()).confirm, "Stop sharing and quit")
         await until(owner.attending.done)
@@ -184,10 +184,10 @@ def test_with_no_tray_closing_while_sharing_asks(drive, machine):
         await until(owner.attending.done)
 
     drive(scenario, den)
-    assert not den.ask(api.GetStatus()).shared
-    den.ask(api.Share("cpu"))
+    assert not den.ask(actions.GetStatus()).shared
+    den.ask(actions.Share("cpu"))
     drive(started_outside, den)
-    assert den.ask(api.GetStatus()).shared
+    assert den.ask(actions.GetStatus()).shared
 
 
 def test_with_a_tray_closing_hides_only_while_sharing_and_while_the_tray_lasts(drive, machine, tray):
@@ -223,7 +223,7 @@ def test_a_window_that_is_ended_unasked_takes_back_what_it_shared(drive, machine
         await until(lambda: owner.model.shared if landed else owner.model.sharing)
 
     drive(scenario, den)
-    assert not den.ask(api.GetStatus(settled=True)).shared and "Sharing" in den.log.read_text()
+    assert not den.ask(actions.GetStatus(settled=True)).shared and "Sharing" in den.log.read_text()
 
 
 DIES = """
@@ -253,9 +253,9 @@ def test_a_window_that_dies_leaves_nothing_shared_on_a_node_that_outlives_it(qt,
     window = den.spawn(sys.executable, "-c", DIES.format(ending=ending))
     errors = window.stderr.read()  # and it is left a zombie
     assert says in errors and "Traceback" not in errors and "Sharing" in den.log.read_text()
-    wait_for(lambda: den.ask(api.GetStatus()).port is None)
+    wait_for(lambda: den.ask(actions.GetStatus()).port is None)
     den.stop()
-    assert not den.start().ask(api.GetStatus(settled=True)).shared
+    assert not den.start().ask(actions.GetStatus(settled=True)).shared
 
 
 QUITS = """
@@ -278,7 +278,7 @@ def test_the_systems_own_quit_goes_through_the_window(qt, machine):
 
 def test_a_node_that_crashes_or_freezes_is_replaced_and_one_that_quits_is_not(drive, machine):
     den = machine("den")
-    den.ask(api.Share("cpu"))
+    den.ask(actions.Share("cpu"))
 
     async def scenario(user):
         async def node():

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from neargpu.protocol import control as api
+from neargpu.api import actions
 from testbed.user import until
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "conjugate_gradient.py"
@@ -51,7 +51,7 @@ def test_share_attach_pair_compute_and_watch(drive, machine):
 )
 def test_a_failed_pairing_closes_both_dialogs_and_says_why(drive, machine, ending, says):
     den, laptop = machine("den"), machine("laptop")
-    den.ask(api.Share("cpu"))
+    den.ask(actions.Share("cpu"))
 
     async def scenario(owner, borrower):
         await owner.own()
@@ -76,10 +76,10 @@ def test_a_failed_pairing_closes_both_dialogs_and_says_why(drive, machine, endin
 
 def test_add_by_address_explains_bad_input_and_takes_an_invitation(drive, machine):
     den, laptop = machine("<b>den"), machine("laptop")
-    den.ask(api.Share("cpu"))
+    den.ask(actions.Share("cpu"))
 
     async def scenario(user):
-        for text in ("127.0.0.1:1", den.ask(api.Invite())):
+        for text in ("127.0.0.1:1", den.ask(actions.Invite())):
             await user.click(user.sidebar.add, "Add by address")
             dialog = await user.dialog()
             user.qtbot.keyClicks(dialog.address, "1.2.3")
@@ -99,12 +99,12 @@ def test_add_by_address_explains_bad_input_and_takes_an_invitation(drive, machin
 
 def test_a_request_to_a_window_in_the_tray_notifies_and_waits_to_be_opened(drive, machine, tray):
     den, laptop = machine("den"), machine("<img src=x>")
-    den.ask(api.Share("cpu"))
+    den.ask(actions.Share("cpu"))
 
     async def scenario(owner):
         await until(lambda: owner.model.shared)
         owner.window.close()
-        await asyncio.to_thread(laptop.ask, api.StartPairing(den.name))
+        await asyncio.to_thread(laptop.ask, actions.StartPairing(den.name))
         await until(lambda: len(tray.messages) == 2)
         title, body = tray.messages[1]
         assert title == f"{laptop.name} asks to pair" and "compute on whatever you share" in body and "<" not in body
@@ -118,14 +118,14 @@ def test_a_request_to_a_window_in_the_tray_notifies_and_waits_to_be_opened(drive
 @pytest.mark.skipif(sys.platform != "linux", reason="the other systems always have a tray")
 def test_with_no_tray_the_desktop_still_gets_a_notification(drive, machine, tmp_path, monkeypatch):
     den, laptop = machine("den"), machine("--help")
-    den.ask(api.Share("cpu"))
+    den.ask(actions.Share("cpu"))
     sent, program = tmp_path / "sent", tmp_path / "notify-send"
     program.write_text(f'#!/bin/sh\nprintf "%s\\n" "$@" > {sent}\n')
     program.chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
 
     async def scenario(owner):
-        await asyncio.to_thread(laptop.ask, api.StartPairing(den.name))
+        await asyncio.to_thread(laptop.ask, actions.StartPairing(den.name))
         await until(lambda: sent.exists() and "unpair" in sent.read_text())
         assert sent.read_text().splitlines()[1:3] == ["--", f"{laptop.name} asks to pair"]
 

@@ -7,18 +7,17 @@ import time
 
 import pytest
 
-from neargpu.broker.activity import Activities
-from neargpu.protocol import control as api
-from neargpu.protocol import figures
-from neargpu.protocol.report import Parts, Report
+from neargpu.api import actions, formatting, records
+from neargpu.api.report import Parts, Report
+from neargpu.node.borrowing.activity import Activities
 from testbed.user import until
 
 
 def posted(lease, peer, done=None, finished=0, pool="one", **rest):
     counts = dict.fromkeys(("overhead", "device_busy_s", "ops", "waits", "bytes_up", "bytes_down"), 0)
     report = Report(devices=[f"RTX on {peer}-pc"], wall_s=1.0, seconds=Parts(), wait_sites=[], **counts)
-    share = None if done is None else api.PoolShare(pool, done, done / 4, 100, finished)
-    return api.PostFigures(lease, peer, "cuda:0", "sweep.py", **{"running": True} | rest, report=report, pool=share)
+    share = None if done is None else records.PoolShare(pool, done, done / 4, 100, finished)
+    return actions.PostFigures(lease, peer, "cuda:0", "sweep.py", **{"running": True} | rest, report=report, pool=share)
 
 
 def test_a_device_that_came_back_has_one_line_and_an_ended_pool_stays_until_the_next_program(monkeypatch):
@@ -30,7 +29,7 @@ def test_a_device_that_came_back_has_one_line_and_an_ended_pool_stays_until_the_
         for each in posts:
             activities.post(each)
         return [
-            [figures.pool_progress(pool), figures.pool_standing(pool), *map(figures.pool_device, pool.devices)]
+            [formatting.pool_progress(pool), formatting.pool_standing(pool), *map(formatting.pool_device, pool.devices)]
             for pool in activities.pools({"den": "den-pc", "lab": "lab-pc"})
         ]
 
@@ -84,7 +83,7 @@ def test_the_window_and_the_command_line_show_each_devices_share(drive, machine,
         user.qtbot.mouseClick(second, Qt.MouseButton.LeftButton)
         await until(lambda: lab.name in user.panel.heading.text())
 
-        await asyncio.to_thread(den.ask, api.Unshare())
+        await asyncio.to_thread(den.ask, actions.Unshare())
         print(file=program.stdin, flush=True)
         await until(
             lambda: card.count.text() == "40 of 40 tasks" and first.state.text() == "lost" and sum(done()) == 40

@@ -4,10 +4,10 @@ import asyncio
 
 import pytest
 
-from neargpu.protocol import control as api
+from neargpu.api import actions, formatting
 from testbed.user import until
 from tests.broker.test_copied_home import copy_home
-from tests.broker.test_kept import keep_for
+from tests.node.test_kept import keep_for
 
 
 def findings(dialog):
@@ -35,7 +35,7 @@ def test_an_empty_list_leads_through_the_troubleshooter_to_the_lender(drive, lan
         await user.click(dialog.confirm, "Check")
         await until(lambda: "is not an address" in dialog.message.text())
         await check(den.address, "not-sharing")
-        den.ask(api.Share("cpu"))
+        den.ask(actions.Share("cpu"))
         den.drop("tcp dport 24816")
         await user.click((await check(den.address, "port-blocked")).copy, "Copy")
         assert "ufw allow 24816/tcp" in QGuiApplication.clipboard().text()
@@ -49,7 +49,7 @@ def test_an_empty_list_leads_through_the_troubleshooter_to_the_lender(drive, lan
         await user.click(dialog.confirm, "Add")
         card = await until(lambda: user.card("den"))
         assert not nobody.isVisible()
-        den.ask(api.Unshare())
+        den.ask(actions.Unshare())
         await until(lambda: user.model.nearby[0].peer.problem and user.card("den") not in (None, card))
         await user.click(user.card("den").troubleshoot, "Troubleshoot")
         dialog = await user.dialog()
@@ -85,20 +85,20 @@ def test_settings_refuse_bad_values_apply_good_ones_invite_and_unpair(drive, pai
         dialog.everywhere.setChecked(False)
         await owner.click(dialog.confirm, "Save")
         await until(lambda: "at least one network" in dialog.message.text())
-        assert den.ask(api.GetStatus()).name == den.name and owner.window.theme.scheme == "light"
+        assert den.ask(actions.GetStatus()).name == den.name and owner.window.theme.scheme == "light"
         dialog.interfaces[next(iter(dialog.interfaces))].setChecked(True)
         dialog.port.setText("24900 ")
         await owner.click(dialog.confirm, "Save")
         await until(lambda: owner.window.identity.text() == "Büro · 127.0.0.1:24900")
-        assert owner.window.theme.scheme == "dark" and len(den.ask(api.GetPreferences()).interfaces) == 1
+        assert owner.window.theme.scheme == "dark" and len(den.ask(actions.GetPreferences()).interfaces) == 1
 
     drive(scenario, den)
-    assert [pairing.name for pairing in den.ask(api.GetStatus()).pairings] == [guest.name]
+    assert [pairing.name for pairing in den.ask(actions.GetStatus()).pairings] == [guest.name]
 
 
 def test_the_owner_sees_sizes_and_clears_the_upload_cache(drive, pair):
     den, laptop = pair
-    folder = den.home / "scratch" / den.ask(api.GetStatus()).pairings[0].id / "uploads"
+    folder = den.home / "scratch" / den.ask(actions.GetStatus()).pairings[0].id / "uploads"
     folder.mkdir(parents=True)
     (folder / "entry").write_bytes(bytes(3 * 2**20))
 
@@ -113,7 +113,7 @@ def test_the_owner_sees_sizes_and_clears_the_upload_cache(drive, pair):
         await until(lambda: dialog.closed)
 
     drive(scenario, den)
-    assert den.ask(api.GetPreferences()).cache_size == 2 * 2**30 and not any(folder.iterdir())
+    assert den.ask(actions.GetPreferences()).cache_size == 2 * 2**30 and not any(folder.iterdir())
 
 
 def test_a_borrower_sees_and_clears_what_a_lender_keeps(drive, pair):
@@ -144,14 +144,14 @@ def test_a_copied_home_is_offered_a_new_identity(drive, machine, new):
         await until(lambda: dialog.closed and user.model.snapshot and not user.window.message.isVisible())
 
     drive(scenario, copy.start())
-    assert (copy.ask(api.GetStatus()).id != den.ask(api.GetStatus()).id) == new and copy.node.poll() is None
+    assert (copy.ask(actions.GetStatus()).id != den.ask(actions.GetStatus()).id) == new and copy.node.poll() is None
 
 
 def test_the_owner_is_warned_before_allowing_kernels_and_can_take_that_back(drive, pair):
     den, laptop = pair
 
     def granted():
-        return den.ask(api.GetStatus()).pairings[0].kernels
+        return den.ask(actions.GetStatus()).pairings[0].kernels
 
     async def scenario(owner, borrower):
         await owner.click(owner.window.settings, "Settings")
@@ -159,7 +159,7 @@ def test_the_owner_is_warned_before_allowing_kernels_and_can_take_that_back(driv
         for answer, allowed in (("Cancel", False), ("Allow kernels", True)):
             row.kernels.click()
             asking = await owner.dialog()
-            assert asking.text.text() == api.KERNELS_WARNING and not row.kernels.isChecked() and not granted()
+            assert asking.text.text() == formatting.KERNELS_WARNING and not row.kernels.isChecked() and not granted()
             await owner.click(asking.confirm if allowed else asking.cancel, answer)
             await until(lambda asking=asking: asking.closed)
             assert row.kernels.isChecked() == granted() == allowed

@@ -11,8 +11,8 @@ import psutil
 import pytest
 
 import neargpu
-from neargpu.protocol import control as api
-from neargpu.protocol.errors import NeedsConsent
+from neargpu.api import actions
+from neargpu.errors import NeedsConsent
 from testbed.hollow import UUID
 from testbed.machine import NEARGPU, until
 from testbed.workers import Rig, echoes, is_gone, without_landlock, worker_of
@@ -167,14 +167,14 @@ def test_a_gpus_worker_can_do_what_cuda_is_known_to_need(hollow, machine, tmp_pa
         assert rig.intrude(gpu, needs) == [14, UUID]
     scratch = rig.scratch
     assert (scratch / ".cupy/kernel_cache/kernel.cubin").exists()
-    rig.machine.ask(api.Unpair(laptop.name))
+    rig.machine.ask(actions.Unpair(laptop.name))
     assert not scratch.exists()
 
 
 def test_an_old_kernel_is_named_and_nothing_is_shared_until_the_owner_agrees(machine):
     den, laptop = machine("den", start=False).start("--port", "0", **without_landlock()), machine("laptop")
     refused = den.attempt("share", "cpu")
-    assert refused.returncode == 1 and den.ask(api.GetStatus()).port is None
+    assert refused.returncode == 1 and den.ask(actions.GetStatus()).port is None
     for words in ("kept from the network", "Landlock is not available", "read and change your files", "--agree"):
         assert words in refused.stderr
     keyboard, terminal = pty.openpty()
@@ -186,21 +186,21 @@ def test_an_old_kernel_is_named_and_nothing_is_shared_until_the_owner_agrees(mac
     laptop.attach_to(den)
     with laptop.borrow() as gpu:
         assert gpu.xp.ones(2).sum() == 2
-    den.ask(api.Unshare())
-    assert den.ask(api.Share("cpu")).sandbox.agreed  # it is asked once
+    den.ask(actions.Unshare())
+    assert den.ask(actions.Share("cpu")).sandbox.agreed  # it is asked once
 
 
 def test_a_layer_that_goes_missing_later_is_never_dropped_in_silence(pair):
     den, laptop = pair
-    port = den.ask(api.GetStatus()).port
+    port = den.ask(actions.GetStatus()).port
     den.stop()
     den.start("--port", str(port), **without_landlock())
-    until(lambda: den.ask(api.GetStatus(settled=True)).shared[0].sandbox)
+    until(lambda: den.ask(actions.GetStatus(settled=True)).shared[0].sandbox)
     with pytest.raises(neargpu.NotShared, match="has a new gap"), laptop.borrow():
         pass
     until(lambda: (peer := laptop.peer(den.name)).online and not peer.devices)
     assert "Not on offer: Borrowed work is kept from the network" in den.cli("status")
-    assert "sandbox-gap" in [finding.code for finding in den.ask(api.Diagnose())]
+    assert "sandbox-gap" in [finding.code for finding in den.ask(actions.Diagnose())]
     assert "could read and change your files" in den.cli("share", "cpu", "--agree")
     with laptop.borrow() as gpu:
         assert gpu.xp.ones(2).sum() == 2
@@ -211,7 +211,7 @@ def test_a_driver_that_needs_more_loses_only_that_layer(rig, machine, tmp_path):
     rig.after_import("cupy", "import socket; socket.socket(type=socket.SOCK_DGRAM).close()")
     den.start("--port", "0")
     with pytest.raises(NeedsConsent, match=r"kept from your files.*not permitted.*reach the network"):
-        den.ask(api.Share("cuda:0", agree=["files"]))
+        den.ask(actions.Share("cuda:0", agree=["files"]))
     laptop.attach_to(den, "cuda:0")
     with laptop.borrow() as gpu, pytest.raises(neargpu.OperationFailed, match="Permission denied"):
         rig.intrude(gpu, f"open({str(den.home / 'identity.pem')!r})")
@@ -220,7 +220,7 @@ def test_a_driver_that_needs_more_loses_only_that_layer(rig, machine, tmp_path):
 def test_a_gpu_that_does_not_compute_is_not_shared(rig):
     rig.card.stop_excusing()
     with pytest.raises(neargpu.Error, match=r"does not compute.*a known sum came out wrong"):
-        rig.machine.start("--port", "0").ask(api.Share("cuda:0"))
+        rig.machine.start("--port", "0").ask(actions.Share("cuda:0"))
 
 
 FAILS_TO_MULTIPLY = """
@@ -238,12 +238,12 @@ def test_an_engine_that_fails_its_trial_is_withheld_and_the_other_is_lent(both_e
     assert "CuPy does not compute on it. The arrays engine failed (division" in den.start("--port", "0").cli("share")
     flag.unlink()
     laptop.pair_with(den)
-    laptop.ask(api.Attach(f"{den.name}/cuda:0"))
-    (shared,) = den.ask(api.GetStatus()).shared
+    laptop.ask(actions.Attach(f"{den.name}/cuda:0"))
+    (shared,) = den.ask(actions.GetStatus()).shared
     assert (shared.engines, shared.sandbox.gaps) == (["torch"], [])
     with pytest.raises(neargpu.SetupError, match="CuPy does not compute on Hollow GPU"), laptop.borrow():
         pass
-    assert den.ask(api.Share("cuda:0")).engines == ["arrays", "torch"]  # sharing again tries it again
+    assert den.ask(actions.Share("cuda:0")).engines == ["arrays", "torch"]  # sharing again tries it again
     with laptop.borrow() as gpu:
         assert echoes(gpu)
 
@@ -251,7 +251,7 @@ def test_an_engine_that_fails_its_trial_is_withheld_and_the_other_is_lent(both_e
 def test_a_library_that_crashes_as_it_loads_costs_no_other_engine(both_engines):
     rig = both_engines
     rig.after_import("cupy", "import os; os.abort()")
-    first = rig.machine.start("--port", "0").ask(api.GetGpus())[0]
+    first = rig.machine.start("--port", "0").ask(actions.GetGpus())[0]
     assert (first.engines, first.problem) == (["torch"], "CuPy crashes as it starts")
 
 
@@ -275,7 +275,7 @@ def test_the_broker_does_not_trust_a_worker(hosted, act, says):
     rig, laptop = hosted
     prelude = """import mmap, os, time
 from neargpu.protocol.codec import encode
-from neargpu.protocol.errors import Failure
+from neargpu.errors import Failure
 from neargpu.protocol.frames import *
 import sys
 frame = sys._getframe()
@@ -300,7 +300,7 @@ link = frame.f_locals["connection"]
 def hosted(hollow, lasting_machine):
     rig, laptop = Rig(lasting_machine("den", start=False)), lasting_machine("laptop")
     laptop.attach_to(rig.machine.start("--port", "0"))
-    rig.machine.ask(api.Share("cpu", "64M"))
+    rig.machine.ask(actions.Share("cpu", "64M"))
     yield rig, laptop
     rig.machine.stop(), laptop.stop()
 
@@ -314,7 +314,7 @@ def test_new_memory_reads_as_zeros(gpu):
 
 @pytest.mark.gpu
 def test_a_real_gpu_works_under_the_whole_sandbox(machine):
-    assert machine("den").ask(api.Share("cuda:0")).sandbox.gaps == []
+    assert machine("den").ask(actions.Share("cuda:0")).sandbox.gaps == []
 
 
 def test_a_worker_loads_no_numpy_before_it_is_confined():

@@ -5,10 +5,10 @@ import functools
 import numpy as np
 import pytest
 
-from neargpu.protocol.arguments import ARRAY, DTYPE, LIST, SCALAR, TUPLE
+from neargpu.errors import OutOfMemory, ProtocolError
 from neargpu.protocol.devices import Device
-from neargpu.protocol.errors import OutOfMemory, ProtocolError
 from neargpu.protocol.lease import Call, Define, Fetch, Spec, Upload
+from neargpu.protocol.ops.arguments import ARRAY, DTYPE, LIST, SCALAR, TUPLE
 from neargpu.worker.permit import Permit
 from neargpu.worker.session import Session
 from neargpu.worker.start import start_engine

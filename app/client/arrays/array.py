@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
-from ...protocol.errors import BadInput, OperationFailed, Unsupported, blended, unknown_operation
-from ...protocol.operations import OPERATIONS
+from ...errors import BadInput, OperationFailed, Unsupported, blended, unknown_operation
+from ...protocol.ops.operations import OPERATIONS
 from .interop import Interop
 from .signature import ArrayType, Shape
 from .views import Flags, Flat, flags_of

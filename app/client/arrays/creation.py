@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ...protocol.errors import BadInput
+from ...errors import BadInput
 from .array import Array
 from .place import Place
 

@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...protocol.arrays import blocks, bytes_of, wire_dtype
+from ...errors import Error, OperationFailed, OutOfMemory, ProtocolError, Unsupported, blended, familiar_type
 from ...protocol.devices import ARRAYS
-from ...protocol.errors import Error, OperationFailed, OutOfMemory, ProtocolError, Unsupported, blended, familiar_type
 from ...protocol.lease import Call, Define, Fetch, Spec, Upload
 from ...protocol.limits import INLINE_BYTES, MAX_DIMENSIONS, MAX_RESULTS
-from ...protocol.operations import OPERATIONS, Operation
-from ...protocol.services import STRIDES
-from ..lease import Lease
+from ...protocol.ops.arrays import blocks, bytes_of, wire_dtype
+from ...protocol.ops.operations import OPERATIONS, Operation
+from ...protocol.ops.services import STRIDES
+from ..lease.lease import Lease
 from .array import Array, new_array
 from .doubts import Doubt, Reaches, doubt_of
 from .place import Device

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from ...protocol.arguments import ARRAY, NUMBER, SCALAR
-from ...protocol.scipy_operations import PREFIX
+from ...protocol.ops.arguments import ARRAY, NUMBER, SCALAR
+from ...protocol.ops.scipy_operations import PREFIX
 from . import shapes
 from .predict import quietly
 from .signature import Signature

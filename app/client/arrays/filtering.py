@@ -7,7 +7,7 @@ functions keep CuPy's on every lender, by asking it only to filter from rest.
 from collections.abc import Callable
 from typing import Any
 
-from ...protocol.errors import BadInput
+from ...errors import BadInput
 from . import shapes
 from .creation import Functions
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
-from ...protocol.errors import BadInput, Unsupported, blended
+from ...errors import BadInput, Unsupported, blended
 
 if TYPE_CHECKING:
     from .dispatch import Dispatcher

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from ...protocol.arrays import DTYPES
-from ...protocol.errors import unknown_operation
-from ...protocol.operations import OPERATIONS
+from ...errors import unknown_operation
+from ...protocol.ops.arrays import DTYPES
+from ...protocol.ops.operations import OPERATIONS
 from ..kernels import kernel_classes
 from .array import ON_THE_HOST, Array
 from .composed import Composed

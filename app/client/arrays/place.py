@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from ...protocol.errors import BadInput
-from ...protocol.operations import OPERATIONS, Operation
+from ...errors import BadInput
+from ...protocol.ops.operations import OPERATIONS, Operation
 from .array import Array
 
 if TYPE_CHECKING:

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from ...exact.namespace import shape_of
-from ...protocol.arrays import as_shape, wire_dtype
+from ...protocol.ops.arrays import as_shape, wire_dtype
 from . import shapes
 from .signature import ArrayType, Shape, Signature, array_type
 

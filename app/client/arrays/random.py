@@ -10,9 +10,9 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from ...protocol.arrays import as_shape
-from ...protocol.errors import BadInput, Unsupported, blended, familiar_type
-from ...protocol.operations import OPERATIONS
+from ...errors import BadInput, Unsupported, blended, familiar_type
+from ...protocol.ops.arrays import as_shape
+from ...protocol.ops.operations import OPERATIONS
 from .array import Array
 from .dispatch import Dispatcher
 from .place import Place

@@ -5,9 +5,9 @@ import itertools
 from collections.abc import Callable
 from typing import Any
 
-from ...protocol.errors import BadInput
-from ...protocol.operations import OPERATIONS
-from ...protocol.scipy_operations import PEAK_PROPERTIES, PREFIX
+from ...errors import BadInput
+from ...protocol.ops.operations import OPERATIONS
+from ...protocol.ops.scipy_operations import PEAK_PROPERTIES, PREFIX
 from .array import Array
 
 Function = Callable[..., Any]

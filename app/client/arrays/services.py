@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import msgspec
 
-from ...protocol.errors import ProtocolError
+from ...errors import ProtocolError
 from ...protocol.lease import Call, Define, Spec
 
 if TYPE_CHECKING:

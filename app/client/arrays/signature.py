@@ -5,9 +5,9 @@ from typing import Any, Final, NamedTuple
 
 import numpy as np
 
-from ...protocol.arguments import ARRAY, NUMBER, Operands
 from ...protocol.lease import Spec
-from ...protocol.operations import Operation, resolve
+from ...protocol.ops.arguments import ARRAY, NUMBER, Operands
+from ...protocol.ops.operations import Operation, resolve
 
 Shape = tuple[int, ...]
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ...protocol.errors import BadInput, OperationFailed, blended
+from ...errors import BadInput, OperationFailed, blended
 from ...protocol.limits import MAX_DIMENSIONS
 from . import shapes
 from .array import Array

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ...protocol.arguments import COMPLEX, DTYPE, ELLIPSIS, LIST, LONG, NUMBER, SCALAR, SLICE, TUPLE
-from ...protocol.arrays import wire_dtype
-from ...protocol.errors import Error, Unsupported, blended
+from ...errors import Error, Unsupported, blended
 from ...protocol.limits import MAX_NESTING
-from ...protocol.operations import Operation
+from ...protocol.ops.arguments import COMPLEX, DTYPE, ELLIPSIS, LIST, LONG, NUMBER, SCALAR, SLICE, TUPLE
+from ...protocol.ops.arrays import wire_dtype
+from ...protocol.ops.operations import Operation
 from .array import Array
 from .doubts import Reaches
 from .signature import EXACT, Token

@@ -3,8 +3,8 @@
 from inspect import Parameter, Signature
 from typing import Any, NoReturn, Self
 
-from ...protocol.errors import unknown_operation
-from ...protocol.operations import OPERATIONS, Operation
+from ...errors import unknown_operation
+from ...protocol.ops.operations import OPERATIONS, Operation
 from .array import ON_THE_HOST
 from .place import Place, takes_a_device
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
-from ...protocol.errors import unknown_operation
+from ...errors import unknown_operation
 
 if TYPE_CHECKING:
     from .array import Array

@@ -4,10 +4,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ...errors import BadInput
 from ...exact import freivalds
 from ...exact.arithmetic import compute
 from ...exact.freivalds import Matrix
-from ...protocol.errors import BadInput
 from .record import accuse
 
 if TYPE_CHECKING:

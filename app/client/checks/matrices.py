@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...protocol import arguments, services, tensors
 from ...protocol.devices import ARRAYS, TORCH, WEBGPU
 from ...protocol.lease import Call, Define, Fetch, Free, Reply, Spec, Synchronize, Upload
+from ...protocol.ops import arguments, services, tensors
 from ..gpu import Gpu
-from ..uploads import chunks_of
+from ..lease.uploads import chunks_of
 
 Matrix = np.ndarray[Any, np.dtype[np.float32]]
 

@@ -5,10 +5,10 @@ import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from ...protocol.control import Checked
-from ...protocol.errors import CheckFailed, StoreError
-from ...protocol.text import plain_text
+from ...api.records import Checked
+from ...errors import CheckFailed, StoreError
 from ...store.checks import Checks
+from ...text import plain_text
 
 if TYPE_CHECKING:
     from ..gpu import Gpu

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from ...exact.namespace import ARRANGING
-from ...protocol import services
-from ...protocol.exact import PREFIX
+from ...protocol.ops import services
+from ...protocol.ops.exact import PREFIX
 from ..arrays.array import Array
 from ..arrays.dispatch import Dispatcher
 from ..arrays.services import Held

@@ -4,13 +4,13 @@ import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from ...errors import BadInput, CheckFailed, NotAttached
 from ...exact.dispute import settle
 from ...exact.trace import trace
 from ...protocol.devices import ARRAYS
-from ...protocol.errors import BadInput, CheckFailed, NotAttached
 from ...store.files import home
+from ...store.targets import attached_devices
 from ..gpu import Gpu, open_gpu
-from ..target import attached_devices
 from .record import accuse
 from .remote import Remote
 

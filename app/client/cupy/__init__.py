@@ -5,11 +5,11 @@ from types import ModuleType
 
 import numpy as np
 
-from ...protocol.errors import SetupError, Unsupported
+from ...errors import SetupError, Unsupported
 from ..arrays.array import ON_THE_HOST
 from ..arrays.namespace import Namespace, add_members, build_namespace, members_of
 from ..arrays.place import Place
-from ..borrowed import Borrowed
+from ..registry import Borrowed
 from .cuda import cuda_members
 from .devices import Devices
 from .extensions import cupyx_members

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ...protocol.errors import OutOfMemory
+from ...errors import OutOfMemory
 from .devices import CUDARuntimeError, Devices, Facts
 from .memory import PinnedMemoryPool, Pools
 from .streams import get_elapsed_time, stream_classes

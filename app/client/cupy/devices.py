@@ -4,13 +4,13 @@ import operator
 import threading
 from typing import Any, NoReturn, Self
 
-from ...protocol import services
+from ...errors import Error, Unsupported, blended
 from ...protocol.devices import ARRAYS
-from ...protocol.errors import Error, Unsupported, blended
 from ...protocol.lease import Synchronize
+from ...protocol.ops import services
 from ..arrays.dispatch import Dispatcher
-from ..borrowed import Borrowed
-from ..lease import FORKED
+from ..lease.lease import FORKED
+from ..registry import Borrowed
 
 
 class CUDARuntimeError(Error, RuntimeError):

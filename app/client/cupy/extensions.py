@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from ...protocol.errors import BadInput
+from ...errors import BadInput
 from ..arrays.array import Array
 
 

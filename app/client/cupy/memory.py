@@ -4,8 +4,8 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
-from ...protocol import services
-from ...protocol.errors import BadInput
+from ...errors import BadInput
+from ...protocol.ops import services
 from .devices import Devices, lacking
 
 

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, NoReturn, Self
 
-from ...protocol import services
+from ...protocol.ops import services
 from ..arrays.services import Held
 from .devices import CUDARuntimeError, Devices, lacking
 

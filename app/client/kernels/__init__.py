@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from ...protocol.errors import CompileException
+from ...errors import CompileException
 from ..arrays.dispatch import Dispatcher
 from .generated import ElementwiseKernel, ReductionKernel
 from .raw import RawKernel, RawModule

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
 
 import numpy as np
 
-from ...protocol.errors import Error, OperationFailed, Unsupported, blended, familiar_type
+from ...errors import Error, OperationFailed, Unsupported, blended, familiar_type
 from ..arrays.array import Array
 from ..arrays.dispatch import Dispatcher
 

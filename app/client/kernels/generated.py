@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...protocol import kernels as wire
-from ...protocol.errors import OperationFailed, blended, familiar_type
+from ...errors import OperationFailed, blended, familiar_type
+from ...protocol.ops import kernels as wire
 from ..arrays.array import Array
 from ..arrays.shapes import reduced
 from ..arrays.signature import ArrayType, Shape, array_type

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from ...protocol.arrays import wire_dtype
-from ...protocol.kernels import IDENTIFIER, Parameter
+from ...protocol.ops.arrays import wire_dtype
+from ...protocol.ops.kernels import IDENTIFIER, Parameter
 from .base import mistake, text
 
 Dtype = np.dtype[Any]

@@ -9,10 +9,10 @@ from typing import Any, ClassVar, NoReturn, TextIO
 
 import numpy as np
 
-from ...protocol import kernels as wire
-from ...protocol.arrays import DTYPES
-from ...protocol.errors import Unsupported
+from ...errors import Unsupported
 from ...protocol.limits import MAX_KERNEL_ARGUMENT_BYTES
+from ...protocol.ops import kernels as wire
+from ...protocol.ops.arrays import DTYPES
 from ..arrays.array import Array
 from ..arrays.dispatch import Dispatcher
 from .base import Compiled, mistake, not_an_argument, numbers_of, text, texts, whole

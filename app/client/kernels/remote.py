@@ -6,18 +6,18 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from ...protocol import kernels as wire
+from ...errors import CompileException, ProtocolError, Unsupported
 from ...protocol.codec import encode
 from ...protocol.devices import ARRAYS
-from ...protocol.errors import CompileException, ProtocolError, Unsupported
 from ...protocol.lease import Call, Define, Reply
 from ...protocol.limits import MAX_COMPILER_LOG, MAX_KERNEL_BYTES
-from ...protocol.sizes import format_size
-from ...protocol.text import plain_text
+from ...protocol.ops import kernels as wire
+from ...sizes import format_size
+from ...text import plain_text
 from ..arrays.array import Array, new_array
 from ..arrays.dispatch import Dispatcher
 from ..arrays.signature import ArrayType
-from ..lease import Lease
+from ..lease.lease import Lease
 
 _Attributes = dict[str, int]
 

@@ -4,33 +4,29 @@ import os
 
 import torch
 
-from ...protocol.errors import SetupError
-from ...protocol.tensors import is_untested
-from .. import program
-from ..borrowed import Borrowed
-from . import (
-    attention,
+from ...environments.variables import DETERMINISTIC
+from ...errors import SetupError
+from ...protocol.ops.tensors import is_untested
+from ..registry import Borrowed
+from . import self_check
+from .compat import (
     autocast,
-    compiler,
     cuda,
     encoder,
     foreign,
-    generators,
-    guard,
     hugging_face,
-    kernels,
-    layers,
     parallel,
     recurrent,
     saving,
     scripting,
-    self_check,
     streams,
     tensors,
 )
-from .devices import Devices
-from .storages import Storages
-from .transfers import Transfers
+from .compat.storages import Storages
+from .compat.transfers import Transfers
+from .compile import compiler
+from .dispatch import attention, generators, guard, kernels, layers
+from .dispatch.devices import Devices
 
 
 def install(borrowed: Borrowed) -> None:
@@ -62,6 +58,6 @@ def install(borrowed: Borrowed) -> None:
     if is_untested(torch.__version__):
         self_check.check_names()
         devices.check_first_use = self_check.check_answers
-    if os.environ.get(program.DETERMINISTIC):  # these reach the lender like the program's own settings
+    if os.environ.get(DETERMINISTIC):  # these reach the lender like the program's own settings
         torch.use_deterministic_algorithms(True)
         torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark = True, False

@@ -18,7 +18,7 @@ from typing import Any
 
 import torch
 
-from ..startup.neargpu_imports import after_import
+from ...environments.startup.neargpu_imports import after_import
 
 _C = torch._C
 _Key = _C.DispatchKey

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from ..environment import untested_refusal
+from ...environments.interpreters import untested_refusal
 from ..program import ABOUT_THE_LENDER
 from . import internals
 

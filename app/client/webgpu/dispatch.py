@@ -11,17 +11,17 @@ from typing import Any
 
 import numpy as np
 
-from ...protocol.arguments import DTYPE, SCALAR
-from ...protocol.arrays import bytes_of
+from ...errors import Error, OperationFailed, Unsupported, blended
 from ...protocol.devices import WEBGPU
-from ...protocol.errors import Error, OperationFailed, Unsupported, blended
 from ...protocol.lease import Fetch, Spec
+from ...protocol.ops.arguments import DTYPE, SCALAR
+from ...protocol.ops.arrays import bytes_of
+from ...protocol.ops.webgpu import DTYPES, INT32, TOTALS, check_operation, check_shape, kind_of, lacking
 from ...protocol.version import WHOLE_TOTALS
-from ...protocol.webgpu import DTYPES, INT32, TOTALS, check_operation, check_shape, kind_of, lacking
 from ..arrays.array import Array
 from ..arrays.dispatch import Dispatcher
 from ..arrays.signature import ArrayType, Signature, array_type
-from ..lease import Lease
+from ..lease.lease import Lease
 
 _POSITIONS = ("argmax", "argmin", "count_nonzero", "flatnonzero", "nonzero")
 # Given integers that fit 32 bits, these give only such integers, or fail on the lender.

@@ -4,11 +4,11 @@ import operator
 import struct
 from typing import Any
 
+from ...errors import BadInput, Unsupported, blended
 from ...protocol.devices import WEBGPU
-from ...protocol.errors import BadInput, Unsupported, blended
 from ...protocol.lease import Call, Define, Spec
-from ...protocol.webgpu import COMPILE, LAUNCH, MAX_SOURCE_BYTES, UNIFORM, UNIFORM_WORDS, WRITE
-from ...protocol.wgsl import Binding, bindings_of
+from ...protocol.ops.webgpu import COMPILE, LAUNCH, MAX_SOURCE_BYTES, UNIFORM, UNIFORM_WORDS, WRITE
+from ...protocol.ops.wgsl import Binding, bindings_of
 from ..arrays.array import Array
 from ..arrays.dispatch import Dispatcher
 

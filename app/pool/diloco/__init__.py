@@ -2,8 +2,8 @@
 
 import importlib.util
 
-from ...protocol.errors import SetupError
-from ...protocol.tensors import REQUIREMENT
+from ...errors import SetupError
+from ...protocol.ops.tensors import REQUIREMENT
 from ...system import pip_command
 
 if importlib.util.find_spec("torch") is None:

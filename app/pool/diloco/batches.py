@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from ...protocol.errors import BadInput
+from ...errors import BadInput
 
 _END = object()
 _GENERATORS = threading.RLock()  # this process's own, which data sets draw from

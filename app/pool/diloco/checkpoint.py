@@ -16,7 +16,7 @@ from typing import Any
 import msgspec
 import torch
 
-from ...protocol.errors import StoreError
+from ...errors import StoreError
 from ...store.files import check_version
 from ...system import patiently
 from .record import Round

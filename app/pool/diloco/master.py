@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from ...protocol.errors import BadInput
+from ...errors import BadInput
 from .models import Settings, lasting_buffers, make_optimizer, take_step, trained, twin, widened
-from .parcels import Parcel
+from .packed import Parcel
 from .replica import Outcome, Recipe
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ...protocol.errors import BadInput
+from ...errors import BadInput
 
 Settings = list[dict[str, Any]]  # an optimiser's rate and its other options, for each group of parameters
 

@@ -2,8 +2,8 @@
 
 import msgspec
 
-from ...protocol.sizes import format_size
-from ...protocol.text import counted
+from ...sizes import format_size
+from ...text import counted
 
 
 class Round(msgspec.Struct, frozen=True, kw_only=True):

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 
 from ...client.gpu import Gpu
-from ...protocol.errors import BadInput
+from ...errors import BadInput
 from .batches import Batches, on_device, seed_for
 from .models import Settings, lasting_buffers, make_optimizer, restore, take_step, trained, twin, widened
-from .parcels import Parcel
+from .packed import Parcel
 
 _JUDGED_EVERY, _MOST_JUDGED = 10, 8  # of a round's batches, one in ten is read again with the new weights
 

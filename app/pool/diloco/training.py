@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from ...client.gpu import Gpu
-from ...protocol.errors import BadInput, Error, OperationFailed, StoreError
+from ...errors import BadInput, Error, OperationFailed, StoreError
 from ...system import expanded
 from . import checkpoint as file
 from .batches import Batches

@@ -2,7 +2,8 @@
 
 from PySide6.QtWidgets import QWidget
 
-from ...protocol.control import PAIRING_WARNING, AddAddress
+from ...api.actions import AddAddress
+from ...api.formatting import PAIRING_WARNING
 from ...protocol.invitation import is_invitation
 from ..model import Model
 from ..widgets import Text, field

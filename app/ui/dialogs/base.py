@@ -3,7 +3,7 @@
 from PySide6.QtCore import QSize
 from PySide6.QtWidgets import QDialog, QLayout, QWidget
 
-from ...protocol.errors import Error
+from ...errors import Error
 from ..layouts import Item, column, order_tabs, row
 from ..model import Model, Work
 from ..widgets import Button, Name, Text

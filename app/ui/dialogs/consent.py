@@ -4,9 +4,11 @@ from collections.abc import Callable
 
 from PySide6.QtWidgets import QWidget
 
-from ...protocol.control import KERNELS_WARNING, GetGpus, Pairing
+from ...api.actions import GetGpus
+from ...api.formatting import KERNELS_WARNING
+from ...api.records import Pairing
+from ...errors import NeedsConsent
 from ...protocol.devices import Device, find_device
-from ...protocol.errors import NeedsConsent
 from ...protocol.terms import Sandbox
 from ..model import Model, Work
 from ..widgets import Text

@@ -5,9 +5,9 @@ import asyncio
 import msgspec
 from PySide6.QtWidgets import QWidget
 
-from ...protocol import figures
-from ...protocol.control import Trial
-from ...protocol.errors import Error
+from ...api import formatting
+from ...api.records import Trial
+from ...errors import Error
 from ..gauges import Bar
 from ..jobs import Job
 from ..layouts import row
@@ -22,7 +22,7 @@ _POLL_S = 0.1
 class DriveDialog(Dialog):
     def __init__(self, parent: QWidget, model: Model, nearby: Nearby) -> None:
         super().__init__(parent, model, f"Test drive: {nearby.label}", "Again", "Cancel", width=520)
-        self.results = {title: Text(style="caption") for title in figures.trial_rows(None)}
+        self.results = {title: Text(style="caption") for title in formatting.trial_rows(None)}
         self.progress = Bar(6)
         self._target = nearby.key
         self._show(self.progress, *(row(Text(title), None, result) for title, result in self.results.items()))
@@ -49,7 +49,7 @@ class DriveDialog(Dialog):
                     self.cancel.setText("Close")
                     if job.code or trial is None:
                         raise Error(last_words or f"The test drive stopped with exit code {job.code}. Try again.")
-                    self._say(figures.trial_verdict(trial) or "", "amber" if trial.doubt or trial.warning else "")
+                    self._say(formatting.trial_verdict(trial) or "", "amber" if trial.doubt or trial.warning else "")
                     return
                 await asyncio.sleep(_POLL_S)
         finally:
@@ -57,10 +57,12 @@ class DriveDialog(Dialog):
             await asyncio.wait([ending])
 
     def _show_trial(self, trial: Trial | None, over: bool) -> None:
-        rows = figures.trial_rows(trial)
+        rows = formatting.trial_rows(trial)
         done = sum(words is not None for words in rows.values())
         for position, (title, words) in enumerate(rows.items()):
-            self.results[title].setText(words or ("…" if trial and position == done and not over else figures.UNKNOWN))
+            self.results[title].setText(
+                words or ("…" if trial and position == done and not over else formatting.UNKNOWN)
+            )
         if trial and trial.failure and done < len(rows):
             self.results[[*rows][done]].setText("failed")
         colour = "amber" if trial and trial.failure else "blue"

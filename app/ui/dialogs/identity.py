@@ -2,7 +2,7 @@
 
 from PySide6.QtWidgets import QWidget
 
-from ...protocol.control import NEW_IDENTITY
+from ...api.formatting import NEW_IDENTITY
 from ..model import Model
 from ..widgets import Button, Text
 from .base import Dialog

@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 from PySide6.QtWidgets import QWidget
 
-from ...protocol.errors import NoNode
-from ...protocol.text import counted
+from ...errors import NoNode
+from ...text import counted
 from ..model import Model
 from ..widgets import Button, Text
 from .base import Dialog

@@ -5,8 +5,9 @@ from typing import Self
 from PySide6.QtCore import Qt
 from PySide6.QtWidgets import QWidget
 
-from ...protocol.control import GetLoans, Loan
-from ...protocol.figures import joined, loan_row
+from ...api.actions import GetLoans
+from ...api.formatting import joined, loan_row
+from ...api.records import Loan
 from ..layouts import column, row, scrolling
 from ..model import Model
 from ..widgets import Name, Text

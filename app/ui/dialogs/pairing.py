@@ -5,15 +5,9 @@ import asyncio
 from PySide6.QtCore import Qt
 from PySide6.QtWidgets import QWidget
 
-from ...protocol.control import (
-    PAIRING_ALLOWS,
-    PAIRING_WARNING,
-    AnswerRequest,
-    ConfirmPairing,
-    Exchange,
-    GetPairing,
-    StartPairing,
-)
+from ...api.actions import AnswerRequest, ConfirmPairing, GetPairing, StartPairing
+from ...api.formatting import PAIRING_ALLOWS, PAIRING_WARNING
+from ...api.records import Exchange
 from ...protocol.pairing import format_code
 from ..model import Model
 from ..widgets import Text, field

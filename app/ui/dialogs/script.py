@@ -9,9 +9,9 @@ from pathlib import Path
 from PySide6.QtCore import QUrl
 from PySide6.QtWidgets import QCheckBox, QComboBox, QWidget
 
-from ...client.environment import find_python
-from ...client.program import NOTEBOOK
-from ...protocol.errors import BadInput
+from ...environments.interpreters import find_python
+from ...environments.variables import NOTEBOOK
+from ...errors import BadInput
 from ...system import expanded
 from .. import pythons
 from ..jobs import Job

@@ -7,10 +7,10 @@ import msgspec
 from PySide6.QtCore import Qt
 from PySide6.QtWidgets import QComboBox, QWidget
 
-from ...protocol.control import GetGpus
+from ...api.actions import GetGpus
+from ...api.selftest import COLUMNS, Progress, Row, SelfTest
+from ...errors import Error
 from ...protocol.devices import best_device
-from ...protocol.errors import Error
-from ...protocol.selftest import COLUMNS, Progress, Row, SelfTest
 from ...store.files import write_atomically
 from ..gauges import Bar
 from ..jobs import Job

@@ -7,11 +7,12 @@ from typing import Any, Literal, Self
 from PySide6.QtGui import QGuiApplication
 from PySide6.QtWidgets import QBoxLayout, QCheckBox, QComboBox, QWidget
 
-from ...protocol import control as api
-from ...protocol.errors import BadInput
-from ...protocol.limits import DEFAULT_CACHE_BYTES, INVITATION_MINUTES, MAX_NAME
-from ...protocol.sizes import format_size
+from ...api import actions, formatting, records
+from ...errors import BadInput
+from ...protocol.limits import DEFAULT_CACHE_BYTES, INVITATION_MINUTES
+from ...sizes import format_size
 from ...system.login import start_at_login, starts_at_login
+from ...text import MAX_NAME
 from ..layouts import Stack, column, row, scrolling
 from ..model import Model
 from ..widgets import Button, Name, Text, field, show_if
@@ -25,7 +26,7 @@ _ROLES = {"lender": "lends to this machine", "borrower": "may borrow from this m
 class PairingRow(QWidget):
     def __init__(
         self,
-        pairing: api.Pairing,
+        pairing: records.Pairing,
         unpair: Callable[[Button], None],
         permit: Callable[[bool], None],
         clear: Callable[[Button], None],
@@ -49,7 +50,7 @@ class PairingRow(QWidget):
         show_if(self.kept, pairing.role == "lender")
         show_if(self.clear, False)
 
-    def show_kept(self, kept: api.Kept) -> None:
+    def show_kept(self, kept: records.Kept) -> None:
         held = format_size(kept.size) if kept.size else "none"
         self.kept.setText("What it keeps is unknown now." if kept.problem else f"It keeps {held} of your weights.")
         self.kept.setToolTip(html.escape(kept.problem or ""))
@@ -63,16 +64,16 @@ class PairingRow(QWidget):
 class SettingsDialog(Dialog):
     @classmethod
     async def open_on(cls, parent: QWidget, model: Model, set_theme: Callable[[str], None]) -> Self:
-        now, status = await model.ask(api.GetPreferences()), await model.ask(api.GetStatus())
-        return cls(parent, model, now, status, await model.ask(api.GetCache()), set_theme)
+        now, status = await model.ask(actions.GetPreferences()), await model.ask(actions.GetStatus())
+        return cls(parent, model, now, status, await model.ask(actions.GetCache()), set_theme)
 
     def __init__(
         self,
         parent: QWidget,
         model: Model,
-        now: api.Preferences,
-        status: api.Status,
-        cached: list[api.CacheUse],
+        now: records.Preferences,
+        status: records.Status,
+        cached: list[records.CacheUse],
         set_theme: Callable[[str], None],
     ) -> None:
         super().__init__(parent, model, "Settings", "Save", "Cancel", width=600)
@@ -101,7 +102,7 @@ class SettingsDialog(Dialog):
             box.setChecked(name in now.interfaces)
             self.everywhere.toggled.connect(box.setDisabled)
         self.everywhere.setChecked(not now.interfaces)
-        self.invite = Button("Copy an invitation", lambda: self._try(self.invite, api.Invite()), "link")
+        self.invite = Button("Copy an invitation", lambda: self._try(self.invite, actions.Invite()), "link")
         self.paired = Stack(self._pairing_row, spacing=12)
         self._nobody = Text("None yet.", "muted")
         self._pairings = {pairing.id: pairing for pairing in status.pairings}
@@ -136,21 +137,21 @@ class SettingsDialog(Dialog):
         self.name.setFocus()
         model.spawn(self._guarded(self._show_kept()))
 
-    def _show_cache(self, cached: list[api.CacheUse]) -> None:
+    def _show_cache(self, cached: list[records.CacheUse]) -> None:
         held = ", ".join(f"{format_size(each.size)} for {each.peer}" for each in cached if each.size)
         self.cached.setText(f"It keeps weights on this disk, and holds {held or 'nothing'}.")
         show_if(self.clear, held)
 
     async def _clear(self) -> None:
-        await self._model.ask(api.ClearCache())
-        cached = await self._model.ask(api.GetCache())
+        await self._model.ask(actions.ClearCache())
+        cached = await self._model.ask(actions.GetCache())
         if not self.closed:
             self._show_cache(cached)
 
     async def _show_kept(self, clearing: str | None = None) -> None:
         if clearing is not None:
-            await self._model.ask(api.ClearKept(clearing))
-        for kept in await self._model.ask(api.GetKept()):
+            await self._model.ask(actions.ClearKept(clearing))
+        for kept in await self._model.ask(actions.GetKept()):
             if not self.closed and (shown := self.paired.widgets.get(kept.peer_id)):
                 shown.show_kept(kept)
 
@@ -166,11 +167,11 @@ class SettingsDialog(Dialog):
         def clear(button: Button) -> None:
             button.work(self._model, self._guarded(self._show_kept(pairing_id)))
 
-        return PairingRow(pairing, lambda button: self._try(button, api.Unpair(pairing_id)), permit, clear)
+        return PairingRow(pairing, lambda button: self._try(button, actions.Unpair(pairing_id)), permit, clear)
 
-    async def _permit(self, pairing: api.Pairing, allowed: bool) -> None:
+    async def _permit(self, pairing: records.Pairing, allowed: bool) -> None:
         """It takes effect at once, with or without Save."""
-        await self._model.ask(api.PermitKernels(pairing.id, allowed))
+        await self._model.ask(actions.PermitKernels(pairing.id, allowed))
         self._say(f"{pairing.name} may {'now' if allowed else 'no longer'} send kernels.", "green")
         if not self.closed and (shown := self.paired.widgets.get(pairing.id)):
             shown.kernels.setChecked(allowed)
@@ -179,17 +180,19 @@ class SettingsDialog(Dialog):
         self.paired.arrange(list(self._pairings))
         show_if(self._nobody, not self._pairings)
 
-    def _try(self, button: Button, action: api.Invite | api.Unpair) -> None:
+    def _try(self, button: Button, action: actions.Invite | actions.Unpair) -> None:
         """These two take effect at once, with or without Save."""
 
         async def act() -> None:
-            if isinstance(action, api.Invite):
+            if isinstance(action, actions.Invite):
                 QGuiApplication.clipboard().setText(await self._model.ask(action))
                 how = f"Copied. Pasted into Add by address, it pairs one machine, within {INVITATION_MINUTES} minutes."
-                self._say(f"{how} {api.PAIRING_WARNING}", "blue")
+                self._say(f"{how} {formatting.PAIRING_WARNING}", "blue")
             else:
                 del self._pairings[(gone := await self._model.ask(action)).id]
-                self._say(" ".join([f"Unpaired from {gone.name}.", *[api.UNTOLD] * (gone.told is False)]), "green")
+                self._say(
+                    " ".join([f"Unpaired from {gone.name}.", *[formatting.UNTOLD] * (gone.told is False)]), "green"
+                )
                 if not self.closed:
                     self._show_pairings()
 
@@ -206,7 +209,7 @@ class SettingsDialog(Dialog):
         theme = _THEMES[self.theme.currentText()]
         # Only what was edited, since an installation or a command may have changed the rest meanwhile.
         edited = {key: value for key, value in self._values().items() if value != self._as_opened[key]}
-        await self._model.ask(api.ChangePreferences(**edited))
+        await self._model.ask(actions.ChangePreferences(**edited))
         if self.at_login.isChecked() != self._at_login_as_opened:
             start_at_login(self.at_login.isChecked())
         self._model.memory.remembered.theme = theme

@@ -6,8 +6,8 @@ from PySide6.QtWidgets import QCheckBox, QLineEdit, QWidget
 
 from ...protocol.devices import Device
 from ...protocol.limits import DEFAULT_LEASES
-from ...protocol.sizes import format_size
 from ...protocol.terms import parse_compute, parse_leases, parse_limit
+from ...sizes import format_size
 from ..layouts import column, holder, row
 from ..model import Model
 from ..widgets import Text, field

@@ -3,7 +3,8 @@
 from PySide6.QtCore import Qt
 from PySide6.QtWidgets import QWidget
 
-from ...protocol.control import Diagnose, Finding
+from ...api.actions import Diagnose
+from ...api.records import Finding
 from ..layouts import Stack, column, order_tabs, row, scrolling
 from ..model import Model
 from ..widgets import Button, CopyButton, Text, field

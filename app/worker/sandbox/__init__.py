@@ -11,9 +11,9 @@ from importlib import import_module
 from pathlib import Path
 from types import ModuleType
 
-from ...protocol.errors import SetupError
+from ...errors import SetupError
 from ...protocol.terms import CALLS, FILES
-from ...protocol.workers import Confinement
+from ...protocol.worker_ipc import Confinement
 from ...system.restraints import give_up_privileges
 from .access import Access
 from .calls import restrict_calls

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from types import ModuleType
 
 from ...protocol.terms import MPS
-from ...protocol.workers import Confinement
+from ...protocol.worker_ipc import Confinement
 from .access import Access
 
 _ANY_ARGUMENTS = """

@@ -12,7 +12,7 @@ from pathlib import Path
 from types import ModuleType
 
 from ...protocol.terms import MPS
-from ...protocol.workers import Confinement
+from ...protocol.worker_ipc import Confinement
 from .access import Access
 
 _SYSTEM = """

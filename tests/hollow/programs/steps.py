@@ -76,7 +76,7 @@ def main():
     parser.add_argument("models", nargs="+")
     parser.add_argument("--fill", type=float)
     options = parser.parse_args()
-    if link := sys.modules.get("neargpu.client.pytorch.link"):
+    if link := sys.modules.get("neargpu.client.pytorch.dispatch.remote_device"):
         link._BACKLOG_S = math.inf  # or a busy machine would pass for a slow device, and add waits
     card, found = Card(options.card), {}
 

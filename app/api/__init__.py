@@ -1,0 +1,1 @@
+"""A node's local API, as records, and their figures in words. No I/O."""

@@ -1,0 +1,221 @@
+"""What the window, the command line and programs ask of their own node."""
+
+from typing import Any, Generic, TypeVar, get_args
+
+import msgspec
+
+from ..protocol.devices import Device
+from ..protocol.limits import INVITATION_MINUTES
+from .records import (
+    Attached,
+    CacheUse,
+    Checked,
+    Exchange,
+    Finding,
+    Installation,
+    Kept,
+    LeaseState,
+    Loan,
+    Pairing,
+    Peer,
+    PoolShare,
+    Preferences,
+    Snapshot,
+    Status,
+    Trial,
+)
+from .report import Report
+
+CONTROL_VERSION = 1
+
+T = TypeVar("T")
+
+
+class Action(msgspec.Struct, Generic[T]):
+    """A request to the node, answered with a T. It is posted as JSON to `path()`."""
+
+    @classmethod
+    def path(cls) -> str:
+        return f"/v{CONTROL_VERSION}/{cls.__name__}"
+
+    @classmethod
+    def answer_type(cls) -> Any:
+        return get_args(vars(cls)["__orig_bases__"][0])[0]
+
+
+class GetStatus(Action[Status]):
+    settled: bool = False  # first wait for fresh probes
+
+
+class GetGpus(Action[list[Device]]):
+    pass
+
+
+class GetPeers(Action[list[Peer]]):
+    pass
+
+
+class GetRequests(Action[list[Exchange]]):
+    pass
+
+
+class GetSnapshot(Action[Snapshot]):
+    watching: bool = True  # someone sees the figures, so they are worth brisk probes and a history
+
+
+class GetPreferences(Action[Preferences]):
+    pass
+
+
+class ChangePreferences(Action[Preferences]):
+    """None leaves a setting as it is, and an empty value restores its default."""
+
+    name: str | None = None
+    port: str | None = None
+    interfaces: list[str] | None = None
+    worker_python: str | None = None
+    cache_size: str | None = None
+
+
+class GetCache(Action[list[CacheUse]]):
+    pass
+
+
+class ClearCache(Action[list[CacheUse]]):
+    """Answered with what it held."""
+
+    peer: str | None = None
+
+
+class GetKept(Action[list[Kept]]):
+    pass
+
+
+class ClearKept(Action[Kept]):
+    """Answered with what it held."""
+
+    peer: str
+
+
+class SettleIdentity(Action[None]):
+    """For a `new` one the node starts afresh, just after it has answered."""
+
+    new: bool
+
+
+class Diagnose(Action[list[Finding]]):
+    peer: str | None = None
+
+
+class InstallEngines(Action[Installation]):
+    device: str | None = None
+
+
+class GetInstallation(Action[Installation | None]):
+    pass
+
+
+class CancelInstallation(Action[None]):
+    pass
+
+
+class Share(Action[Device]):
+    """Terms are as people type them. None leaves one as it is, and an empty one restores its default."""
+
+    device: str | None = None
+    memory: str | None = None
+    port: int | None = None
+    tied_to: int | None = None  # a process whose end is also that of the share
+    leases: str | None = None
+    host_memory: str | None = None
+    compute: str | None = None
+    pause_for_owner: bool | None = None
+    agree: list[str] = msgspec.field(default_factory=list)  # the gaps in the sandbox that the owner has been told of
+
+
+class GetLoans(Action[list[Loan]]):
+    """The newest first."""
+
+    count: int | None = None
+
+
+class Unshare(Action[list[str]]):
+    device: str | None = None
+
+
+class EndLease(Action[None]):
+    lease: str
+
+
+class Invite(Action[str]):
+    minutes: int = INVITATION_MINUTES
+
+
+class AnswerRequest(Action[Exchange]):
+    request: str
+    code: str | None  # None declines
+
+
+class AddAddress(Action[Peer]):
+    address: str
+
+
+class ForgetAddress(Action[None]):
+    address: str
+
+
+class StartPairing(Action[Exchange]):
+    peer: str  # or an invitation
+
+
+class GetPairing(Action[Exchange]):
+    exchange: str
+
+
+class ConfirmPairing(Action[Exchange]):
+    exchange: str
+    confirmed: bool  # False cancels
+
+
+class Unpair(Action[Pairing]):
+    peer: str
+
+
+class PermitKernels(Action[Pairing]):
+    peer: str
+    allowed: bool
+
+
+class Attach(Action[Attached]):
+    target: str
+
+
+class Detach(Action[list[Attached]]):
+    target: str | None = None
+
+
+class DismissWarnings(Action[list[Checked]]):
+    """Answered with the records that had one, as they were."""
+
+    target: str
+
+
+class PostFigures(Action[None]):
+    lease: str
+    peer_id: str
+    device: str
+    program: str
+    running: bool
+    report: Report
+    state: LeaseState = "borrowing"
+    pool: PoolShare | None = None
+    pid: int | None = None
+    lost: bool = False  # it is over, and the program did not close it
+
+
+class PostTrial(Action[None]):
+    trial: Trial
+
+
+class Quit(Action[None]):
+    pass

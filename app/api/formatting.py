@@ -1,0 +1,205 @@
+"""Puts measured figures into words, for the window and the command line alike. What is unknown says so."""
+
+import time
+
+from ..protocol.devices import Device
+from ..sizes import format_size
+from ..text import counted, plain_text
+from .records import Checked, Loan, PoolDevice, PoolFigures, Trial
+from .report import Report
+
+MISSING_GPU = "A GPU that is shared is no longer listed by its driver. It will be lent again when it returns."
+UNTOLD = "It did not answer, and is told when it is next seen. It then deletes what it keeps of this machine's."
+NEW_IDENTITY = "A new identity forgets every pairing here, as a lender and as a borrower. The other machine keeps them."
+PAIRING_ALLOWS = "Pairing lets it compute on whatever you share, whenever you share it, until you unpair."
+PAIRING_WARNING = (
+    "The lender can see the data that the borrower sends. Where the lender has no sandbox (Windows, macOS, an old "
+    "Linux), a hostile borrower might take over the owner's account. Pair only with people you trust."
+)
+KERNELS_WARNING = (
+    "Kernels are the borrower's own code, compiled on this machine and run on its GPU. They weaken the memory limit "
+    "and the zeroing of memory: a kernel can take memory that is not counted, and may read what other programs left "
+    "on the GPU. One that never ends can freeze a screen on that GPU. Allow them only for people you trust."
+)
+
+UNKNOWN = "–"
+LOAN_COLUMNS = ("began", "peer", "id", "device", "lasted", "end")
+
+_SMALL_OVERHEAD = 0.25
+GIGABIT_CABLE = 0.0004, 117e6  # a typical round trip through a switch, and what TCP carries of 1 Gbit/s
+
+
+def milliseconds(value: float | None) -> str:
+    return UNKNOWN if value is None else f"{value:,.{2 if value < 1 else 1 if value < 100 else 0}f} ms"
+
+
+def megabytes(per_second: float) -> str:
+    value = per_second / 1e6
+    return f"{value:,.{1 if 0 < value < 10 else 0}f}"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 60:
+        return f"{seconds:.0f} s"
+    return f"{seconds // 60:.0f} min" if seconds < 7200 else f"{seconds // 3600:.0f} h"
+
+
+def memory(device: Device) -> tuple[float | None, str]:
+    """Return the share of memory in use, and the words for it."""
+    used, total = device.memory_used, device.memory_total
+    if used is None or not total:
+        return None, "memory unknown"
+    return used / total, f"{used / 2**30:.1f} of {format_size(total)}" if total >= 2**30 else format_size(used)
+
+
+def load(device: Device) -> str:
+    if device.utilization is None:
+        return "load unknown"
+    return f"{device.utilization:.0f}% busy" if device.utilization >= 0.5 else "idle"
+
+
+def joined(*parts: str | None) -> str:
+    return " · ".join(part for part in parts if part)
+
+
+def loan_row(loan: Loan) -> tuple[str, ...]:
+    began = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(loan.started))
+    lasted = UNKNOWN if loan.ended is None else duration(max(0.0, loan.ended - loan.started))
+    device = loan.device_name if loan.device == "cpu" else f"{loan.device_name} ({loan.device})"
+    return began, plain_text(loan.peer), loan.peer_id, device, lasted, plain_text(loan.outcome or "Still running", 200)
+
+
+def speed(flops: float) -> str:
+    value, unit = (flops / 1e12, "TFLOPS") if flops >= 1e12 else (flops / 1e9, "GFLOPS")
+    return f"{value:,.{2 if value < 1 else 1 if value < 100 else 0}f} {unit}"
+
+
+def date(moment: float | None) -> str:
+    try:
+        return UNKNOWN if moment is None else time.strftime("%Y-%m-%d %H:%M", time.localtime(moment))
+    except (OverflowError, ValueError, OSError):
+        return UNKNOWN
+
+
+def failure_words(checked: Checked) -> str | None:
+    if checked.failure is None:
+        return None
+    return f"A check failed on {date(checked.failed)}: it {checked.failure}. Do not rely on its results."
+
+
+def doubt_words(doubt: str | None) -> str | None:
+    return doubt and f"It may overstate its speed: it {doubt}. A busy lender or a stalled link can look the same."
+
+
+def warnings(checked: Checked | None) -> list[str]:
+    return [] if checked is None else [*filter(None, (failure_words(checked), doubt_words(checked.doubt)))]
+
+
+def trial_rows(trial: Trial | None) -> dict[str, str | None]:
+    """Return each figure's title, in the order of measuring, with its words once it is known."""
+    trial = trial or Trial(peer_id="", device="", label="")
+
+    def rate(per_second: float | None) -> str | None:
+        return None if per_second is None else f"{megabytes(per_second)} MB/s"
+
+    def matmul(seconds: float | None) -> str | None:
+        if seconds is None or trial.matmul_size is None:
+            return None
+        return f"{milliseconds(1000 * seconds)}, {speed(2 * trial.matmul_size**3 / seconds)}"
+
+    wait = f"{milliseconds(trial.wait_median_ms)}, p99 {milliseconds(trial.wait_p99_ms)}"
+    known = f"{trial.known_answers:,} results, all correct" if trial.known_answers else "not asked"
+    return {
+        "A call that waits": None if trial.wait_median_ms is None else wait,
+        "Upload": rate(trial.up_bytes_per_s),
+        "Download": rate(trial.down_bytes_per_s),
+        "Matmul on this CPU": matmul(trial.matmul_here_s),
+        "Known answers": None if trial.known_answers is None else known,
+        "Matmul there": None if trial.checked_flops is None else f"at least {speed(trial.checked_flops)}",
+        "Spot checks": None if trial.spot_checks is None else f"{trial.spot_checks:,} rows, all correct",
+    }
+
+
+def trial_verdict(trial: Trial) -> str | None:
+    if trial.failure or not (trial.matmul_size and trial.matmul_here_s and trial.checked_flops):
+        return trial.failure
+    gain = trial.checked_flops * trial.matmul_here_s / (2 * trial.matmul_size**3)
+    times = max(gain, 1 / gain)
+    than = "as fast as" if gain > 1 else "slower than"
+    pace = "about as fast as" if times < 1.25 else f"{times:,.{1 if times < 20 else 0}f} times {than}"
+    sentences = (
+        f"At multiplying float32 matrices, {trial.label} was {pace} this machine's CPU, leaving out the transfer.",
+        "The results agree.",
+        trial.no_known_answers and f"No known answers were asked of it. {trial.no_known_answers}",
+        doubt_words(trial.doubt),
+        trial.warning,
+    )
+    return " ".join(filter(None, sentences))
+
+
+def pool_progress(pool: PoolFigures) -> str:
+    return f"{pool.finished:,} of {counted(pool.total, 'task')}" if pool.total else "no tasks"
+
+
+def pool_standing(pool: PoolFigures) -> str:
+    lost = sum(device.state == "lost" for device in pool.devices)
+    doing = "running for" if pool.running else "ended after" if pool.finished >= pool.total else "stopped after"
+    devices = counted(len(pool.devices), "device") + (f", {lost} lost" if lost else "")
+    return f"{devices}, {doing} {duration(pool.wall_s)}"
+
+
+def pool_trouble(device: PoolDevice) -> str | None:
+    return None if device.state in ("borrowing", "ended") else device.state
+
+
+def pool_pace(device: PoolDevice) -> str | None:
+    if not device.done:
+        return None
+    each_s = device.busy_s / device.done
+    return f"{milliseconds(1000 * each_s) if each_s < 1 else f'{each_s:,.1f} s'} each"
+
+
+def pool_device(device: PoolDevice) -> str:
+    work = counted(device.done, "task"), f"{device.share:.0%} of the work", pool_pace(device), pool_trouble(device)
+    return f"{device.name} on {device.peer}/{device.device}: {', '.join(filter(None, work))}"
+
+
+def forecast(report: Report, seconds: float, link: str) -> str:
+    change = seconds / (report.wall_s or 1) - 1
+    than = "about the same" if abs(change) < 0.02 else f"{abs(change):.0%} {'more' if change > 0 else 'less'}"
+    return f"Over {link} it would take about {seconds:,.{1 if seconds < 100 else 0}f} s, {than}."
+
+
+def _by_cable(report: Report) -> str:
+    """Say what the usual remedy would bring, if that is worth a cable."""
+    seconds = report.predict(*GIGABIT_CABLE)
+    return f" {forecast(report, seconds, 'a gigabit cable')}" if seconds < 0.9 * report.wall_s else ""
+
+
+def advice(report: Report) -> str:
+    """Say what holds a program up, and what would help."""
+    if report.wall_s <= 0 or not (report.ops or report.waits or report.bytes_up):
+        return "Nothing has been computed on the device yet."
+    share = {part: seconds / report.wall_s for part, seconds in report.seconds.items()}
+    costs = {part: share[part] for part in ("transfer", "network", "startup")}
+    costs["calls"] = share["dispatch"] + share["lender"]
+    worst = max(costs, key=lambda part: costs[part])
+    if report.overhead < _SMALL_OVERHEAD:
+        link = share["transfer"] + share["network"]
+        saving = f"A faster network would save {'under 1%' if link < 0.01 else f'at most {link:.0%}'}."
+        if share["device"] >= share["script"]:
+            return f"The device is the limit here, not the link. {saving}"
+        return f"The script's own code takes {share['script']:.0%} of the time, so the link is not the limit. {saving}"
+    cost = f"{costs[worst]:.0%} of the time"
+    if worst == "transfer":
+        moved = f"{format_size(report.bytes_up)} up, {format_size(report.bytes_down)} down"
+        remedy = f"Keep data on the device, or use a faster link.{_by_cable(report)}"
+        return f"Moving data takes {cost} ({moved}). {remedy}"
+    if worst == "network":
+        sites = sorted(report.wait_sites, key=lambda site: -site.waits)
+        where = f", starting with {sites[0].site}" if sites else ""
+        remedy = f"Read results less often{where}.{_by_cable(report)}"
+        return f"Round trips take {cost} ({counted(report.waits, 'wait')}). {remedy}"
+    if worst == "startup":
+        return f"Opening the lease takes {cost}. That is paid once, so it matters less in a longer run."
+    return f"Handling {counted(report.ops, 'call')} takes {cost}. Fewer and larger operations would help."

@@ -1,0 +1,92 @@
+"""The interpreter that workers run in: what it can do, and changing it for another."""
+
+import asyncio
+import contextlib
+from pathlib import Path
+
+from ...api.records import Installation
+from ...devices.inventory import Inventory
+from ...errors import BadInput, Error, SetupError
+from ...protocol.devices import ARRAYS, TORCH, WEBGPU, Device
+from ...protocol.worker_ipc import Engines
+from ...store.settings import Settings
+from .installing import Installer
+from .interpreter import Interpreter
+from .sandbox_probe import Trials
+
+# A library or a driver can take the whole probe down, which must not cost the other engines.
+_SUSPECTS = ((), (WEBGPU,), (ARRAYS,), (TORCH,), (WEBGPU, ARRAYS, TORCH))
+
+
+def _has_nvidia(devices: list[Device]) -> bool:
+    return any(device.kind == "cuda" for device in devices)
+
+
+class Workshop:
+    def __init__(self, home: Path, settings: Settings) -> None:
+        self.inventory = Inventory()
+        self.installer = Installer(home, self._adopt)
+        self.trials = Trials(home)
+        self.interpreter: Interpreter | None = None
+        self.probed = asyncio.Event()
+        self._home = home
+        self._settings = settings
+        self._probed_nvidia = False
+
+    async def probe(self) -> None:
+        python, interpreter = self._settings.worker_python, None
+        self._probed_nvidia = _has_nvidia(await self.inventory.devices())
+        try:
+            interpreter, engines = await self._try_out_or_own(python)
+        except Error as error:
+            engines = Engines({}, dict.fromkeys(("cpu", "cuda"), str(error).rstrip(".")))
+        if python == self._settings.worker_python:  # else whoever changed it meanwhile has probed the new one
+            self.use(interpreter, engines)
+
+    async def follow_driver(self) -> None:
+        """At boot, the driver may load after the node has looked for engines."""
+        if not self._probed_nvidia and _has_nvidia(self.inventory.latest):
+            await self.probe()
+
+    async def _try_out_or_own(self, python: str | None) -> tuple[Interpreter, Engines]:
+        """Installed engines stop working when the Python under them is replaced. They can then be installed again."""
+        try:
+            return await self.try_out(python)
+        except Error:
+            if not (python and self.installer.made(python)):
+                raise
+        return await self.try_out(None)
+
+    async def try_out(self, python: str | None) -> tuple[Interpreter, Engines]:
+        interpreter = await asyncio.to_thread(Interpreter.prepare, python, self._home)
+        kinds = {device.kind for device in await self.inventory.devices()}
+        for crashing in _SUSPECTS[:-1]:
+            with contextlib.suppress(SetupError):
+                return interpreter, await asyncio.to_thread(interpreter.probe_engines, kinds, crashing)
+        return interpreter, await asyncio.to_thread(interpreter.probe_engines, kinds, _SUSPECTS[-1])
+
+    def use(self, interpreter: Interpreter | None, engines: Engines) -> None:
+        """Leases that are open keep their workers."""
+        self.interpreter = interpreter
+        self.inventory.set_engines(engines)
+        self.probed.set()
+
+    async def install(self, device: Device) -> Installation:
+        packages = await asyncio.to_thread(self.inventory.packages_for, device)
+        if not packages or self.interpreter is None:
+            why = device.problem or ("It has its engines" if device.is_gpu else "It is not a GPU")
+            raise BadInput(f"There is nothing that NearGPU can install for {device.name}. {why}.")
+        return self.installer.start(device, packages, self.interpreter.python)
+
+    async def _adopt(self, python: str, device: Device) -> None:
+        interpreter, engines = await self.try_out(python)
+        if not set(await self.inventory.engines_under(engines, device.uuid)) > set(device.engines):
+            why = engines.problems.get(device.kind) or engines.webgpu_problem or "WebGPU does not find the GPU"
+            raise SetupError(
+                f"The download worked, but {why}. Nothing was changed. "
+                f"Update the {'NVIDIA' if device.kind == 'cuda' else 'graphics'} driver, and try again."
+            )
+        with Settings.edit(self._home) as stored:
+            stored.worker_python = python
+        self._settings.worker_python = python
+        self.use(interpreter, engines)

@@ -1,0 +1,233 @@
+"""Starts a worker process, answers its claims on memory, and ends it. Whatever it sends is a stranger's word."""
+
+import asyncio
+import contextlib
+import functools
+import hmac
+import importlib.util
+import secrets
+import socket
+import subprocess
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar
+
+import msgspec
+import psutil
+
+from ...devices.mps import mps_pipes, mps_variables
+from ...errors import Error, SetupError, Unsupported, VersionMismatch
+from ...protocol.devices import Device
+from ...protocol.frames import END
+from ...protocol.lease import decode_failure
+from ...protocol.limits import CONNECT_S, MAX_SCRATCH_BYTES, WORKER_START_S
+from ...protocol.terms import MPS, Terms
+from ...protocol.worker_ipc import CLAIM, GRANT, MEMORY, SOFTWARE, WORK, Assignment, Claim, Confinement, Grant, Start
+from ...system import expanded, hold_child, signal_name, start_apart
+from ...text import plain_text
+from ..streams import FrameStream
+from .interpreter import Interpreter
+from .variables import worker_variables
+
+_POLL_S = 0.02
+_OUTPUT_BYTES = 4096  # read in each _POLL_S, and kept
+_PIPE_BYTES = 2**20  # read at once after its death, since the explanation waits for the last line
+_REFUSALS = {kind.__name__: kind for kind in (Unsupported, VersionMismatch)}
+_SANDBOX_LIBRARIES = ("py_landlock", "pyseccomp")
+
+
+@dataclass(frozen=True)
+class Orders:
+    """All that is settled when a worker's process starts."""
+
+    python: list[str]
+    variables: dict[str, str]
+    kind: str
+    confinement: Confinement
+    scratch_id: int  # a worker cannot write in a folder that has been made anew
+
+    @classmethod
+    def of(
+        cls, interpreter: Interpreter, home: Path, device: Device, gaps: list[str], scratch: Path, cache_size: int = 0
+    ) -> "Orders":
+        pipes = mps_pipes() if MPS in gaps else None
+        variables = worker_variables(interpreter.variables, device)
+        variables |= mps_variables(pipes, device.terms or Terms()) if pipes else {}
+        private, largest = [str(home), str(expanded("~"))], max(MAX_SCRATCH_BYTES, cache_size)
+        confinement = Confinement(gaps, str(scratch), private, _sandbox_libraries(), largest, pipes)
+        kind = SOFTWARE if device.software else device.kind
+        return cls(interpreter.command, variables, kind, confinement, scratch.stat().st_ino)
+
+
+def last_word(payload: memoryview) -> Error:
+    """Read a worker's END. It does not get to choose an error that would make a borrower drop its pairing."""
+    failure = decode_failure(payload)
+    return _REFUSALS.get(failure.kind, SetupError)(plain_text(failure.message, 1000))
+
+
+@functools.cache
+def _sandbox_libraries() -> list[str]:
+    specs = [spec for name in _SANDBOX_LIBRARIES if (spec := importlib.util.find_spec(name))]
+    return [str(Path(spec.origin or "").parents[bool(spec.submodule_search_locations)]) for spec in specs]
+
+
+class Worker:
+    """One lease's process. It connects back over loopback, which works alike on every system."""
+
+    living: ClassVar[set["Worker"]] = set()  # trials too, and those that are still dying
+
+    def __init__(self, orders: Orders, engines: list[str]) -> None:
+        self.orders, self.engines = orders, engines
+        self._claims: asyncio.Task[None] | None = None
+        self._connections: list[socket.socket] = []  # until a lease takes them
+        self._secret = secrets.token_bytes(32)
+        self._output = b""
+        with contextlib.ExitStack() as undo:
+            self._listener = undo.enter_context(socket.create_server(("127.0.0.1", 0)))
+            self._listener.setblocking(False)
+            root = Path(Path(orders.confinement.scratch).anchor)
+            self._child = start_apart(orders.python, orders.variables, subprocess.PIPE, subprocess.PIPE, root)
+            undo.callback(self._child.kill)
+            self._let_go = hold_child(self._child.pid)
+            undo.pop_all()
+        self.process = psutil.Process(self._child.pid)  # the one that computes
+        self.living.add(self)
+        self._reading = threading.Thread(target=self._read_output, name="neargpu-worker-output", daemon=True)
+        self._reading.start()
+        self._connecting = asyncio.create_task(self._connect())
+        assignment = Assignment(self._listener.getsockname()[1], self._secret, orders.kind, orders.confinement, engines)
+        if self._child.stdin is not None:
+            with contextlib.suppress(OSError):  # it has died already, as `ready` will find
+                self._child.stdin.write(msgspec.json.encode(assignment) + b"\n")
+                self._child.stdin.flush()
+
+    def _read_output(self) -> None:
+        """Keep the end of what it prints, which explains a crash. It never reaches the owner's terminal or log."""
+        if (output := self._child.stdout) is not None:
+            with output:
+                while data := output.read1(_OUTPUT_BYTES if self._child.returncode is None else _PIPE_BYTES):  # type: ignore[attr-defined]
+                    self._output = (self._output + data)[-_OUTPUT_BYTES:]
+                    time.sleep(_POLL_S)
+
+    @property
+    def alive(self) -> bool:
+        return self._child.poll() is None
+
+    async def ready(self, start: Start, claim: Callable[[Claim], Grant]) -> FrameStream:
+        """Turn it to a lease, and wait until its engines have started. The stream is paused."""
+        greeting = asyncio.ensure_future(self._greeting(start, claim))
+        death = asyncio.ensure_future(self._exit_code())
+        try:
+            await asyncio.wait([greeting, death], timeout=WORKER_START_S, return_when=asyncio.FIRST_COMPLETED)
+            if greeting.done() and not greeting.cancelled():
+                return greeting.result()
+            what = await self.cause_of_death() if death.done() or greeting.done() else "did not start in time"
+            raise SetupError(f"The worker on {start.lender} {what}. Its owner should check `neargpu gpus`.")
+        finally:
+            greeting.cancel()
+            death.cancel()
+            await asyncio.gather(greeting, death, return_exceptions=True)
+
+    async def _connect(self) -> None:
+        with self._listener:
+            for purpose in (WORK, MEMORY):
+                self._connections.append(await self._accept(purpose))
+        with contextlib.suppress(psutil.Error, OSError):  # on Windows, a venv's python.exe only launches the real one
+            children = self.process.children() if psutil.WINDOWS else ()
+            self.process = next((each for each in children if each.name().startswith("python")), self.process)
+
+    async def _greeting(self, start: Start, claim: Callable[[Claim], Grant]) -> FrameStream:
+        streams: list[FrameStream] = []
+        arrived = asyncio.Event()
+
+        class Adopt(asyncio.Protocol):
+            def connection_made(self, transport: asyncio.BaseTransport) -> None:
+                streams.append(FrameStream(transport))
+                streams[0].on_data = arrived.set
+
+        await self._connecting
+        (work, memory), self._connections = self._connections, []
+        self._claims = asyncio.create_task(self._answer_claims(memory, msgspec.json.encode(start), claim))
+        await asyncio.get_running_loop().create_connection(Adopt, sock=work)
+        stream = streams[0]
+        try:
+            while (frame := stream.reader.take()) is None:
+                arrived.clear()
+                await arrived.wait()
+            if frame[0] == END:
+                raise last_word(frame[4])
+        except BaseException:
+            stream.transport.abort()
+            raise
+        stream.transport.pause_reading()
+        return stream
+
+    async def _accept(self, purpose: bytes) -> socket.socket:
+        """Any local process can connect to the port. Only the worker knows the secret."""
+        loop, expected = asyncio.get_running_loop(), self._secret + purpose
+        while True:
+            connection, _ = await loop.sock_accept(self._listener)
+            with contextlib.suppress(OSError), contextlib.ExitStack() as undo:
+                undo.callback(connection.close)
+                async with asyncio.timeout(CONNECT_S):
+                    if hmac.compare_digest(await loop.sock_recv(connection, len(expected)), expected):
+                        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                        undo.pop_all()
+                        return connection
+
+    @staticmethod
+    async def _answer_claims(connection: socket.socket, start: bytes, answer: Callable[[Claim], Grant]) -> None:
+        reader, writer = await asyncio.open_connection(sock=connection, limit=CLAIM.size)
+        try:
+            with contextlib.suppress(OSError, asyncio.IncompleteReadError):
+                writer.write(len(start).to_bytes(4, "big") + start)
+                while True:
+                    claim = Claim(*CLAIM.unpack(await reader.readexactly(CLAIM.size)))
+                    writer.write(GRANT.pack(*answer(claim)))
+                    await writer.drain()
+                    await asyncio.sleep(0)  # a flood of claims does not hold up the node
+        finally:
+            writer.transport.abort()
+
+    async def _exit_code(self) -> int:
+        while (code := self._child.poll()) is None:  # noqa: ASYNC110 (asyncio cannot watch a Popen)
+            await asyncio.sleep(_POLL_S)
+        return code
+
+    async def cause_of_death(self) -> str:
+        """Say how it ended, to follow "The worker"."""
+        try:
+            async with asyncio.timeout(1.0):
+                code = await self._exit_code()
+        except TimeoutError:
+            return "stopped answering"
+        await asyncio.to_thread(self._reading.join, 0.5)
+        name, words = signal_name(code), self.last_output()
+        how = "killed, as the system does when memory runs out" if name == "SIGKILL" else name or f"exit code {code}"
+        return f"stopped ({how}{': ' * bool(words)}{words})"
+
+    def last_output(self) -> str:
+        return plain_text(self._output.decode(errors="replace").strip().rpartition("\n")[2], 400)
+
+    def kill(self) -> None:
+        """End the process, even in mid-call."""
+        self._child.kill()
+        self._let_go()
+        self._let_go = lambda: None
+        if self._claims is not None:
+            self._claims.cancel()
+        self._connecting.cancel()
+
+    async def gone(self) -> None:
+        """Wait until it has been killed, and its memory is free."""
+        await self._exit_code()
+        self.living.discard(self)
+        await asyncio.gather(self._connecting, return_exceptions=True)
+        for connection in (self._listener, *self._connections):
+            connection.close()
+        if self._child.stdin is not None:
+            with contextlib.suppress(OSError):
+                self._child.stdin.close()

@@ -1,0 +1,1 @@
+"""A program's end of a lease. It knows nothing of NumPy or PyTorch."""

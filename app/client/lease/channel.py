@@ -1,0 +1,266 @@
+"""The borrower's end of a lease's frame stream, over whichever connection currently carries it.
+
+One thread uses it at a time. Whatever leaves a method half done, be it Ctrl-C or a dead link, marks the connection
+as torn. The next use resumes on a fresh one from the last whole frame, so half a frame never counts.
+"""
+
+import contextlib
+import ssl
+import sys
+import time
+from collections.abc import Callable
+
+from ...api.records import LeaseState
+from ...errors import Error, IdentityChanged, LenderLost, ProtocolError, Unreachable
+from ...protocol.frames import ACK, CHUNK, END, PAUSED, PING, REPLY, Frame, FrameReader, Outbox, pack
+from ...protocol.lease import decode_failure
+from ...protocol.limits import ACK_EVERY_BYTES, HEARTBEAT_S, MAX_NOTICES, SILENCE_S
+from .dial import TICK_S, Refused, clear_tls_errors
+
+_UNEASY_S = 2.0  # without an answer, the user is told
+_REOPENING_S = 4.0  # for a lender to listen again once its network is back
+_MUTE_RESUMES = 3  # in a row, of which nothing comes
+_NOT_NOW = (TimeoutError, ssl.SSLWantReadError, ssl.SSLWantWriteError, BlockingIOError)
+_NOTHING = memoryview(b"")
+
+Reconnect = Callable[[int], tuple[ssl.SSLSocket, int]]
+"""Takes the last frame that arrived; returns a resumed connection and the last frame that the lender has."""
+
+
+class Channel:
+    def __init__(self, connection: ssl.SSLSocket, reconnect: Reconnect, lender: str, grace_s: float) -> None:
+        self.outbox = Outbox()
+        self.received = 0
+        self.stalled_s = 0.0  # for which the lender has held our frames back because its worker was busy
+        self.lost: Error | None = None
+        self.state: LeaseState = "borrowing"
+        self._reconnect = reconnect
+        self._lender = lender
+        self._grace_s = grace_s
+        self._down_since: float | None = None  # until the lender is next heard
+        self._mute_resumes = self._notices = 0
+        self._adopt(connection, 0)
+
+    def _adopt(self, connection: ssl.SSLSocket, lender_has: int) -> None:
+        self._connection = connection
+        self._timeout: float | None = None
+        self._reader = FrameReader()
+        self._written = lender_has
+        self._rest = memoryview(pack(PING, 0, self.received))  # the lender stays silent until it hears from us
+        self._unacknowledged_bytes = 0
+        self._heard = self._pinged = time.monotonic()
+        self._asked: float | None = self._pinged  # since when an answer has been due
+        self._refused_since: float | None = None
+        self._torn = False
+
+    def add(self, kind: int, payload: bytes | memoryview, source: list[bytes] | None = None) -> None:
+        """Put a frame in the outbox, which must have room."""
+        self.outbox.add(kind, self.received, 0, payload, source)
+
+    def send(self, patient: bool = True) -> bool:
+        """Write what is in the outbox. Return whether all went and the window has room, which patience ensures."""
+        while True:
+            self._begin()
+            try:
+                written = self._write(TICK_S if patient else 0)
+                done = written and self.outbox.room > 0
+                if not done:
+                    self._listen(TICK_S if patient and written else 0)
+            except OSError:
+                continue
+            self._torn = False
+            if done or not patient:
+                return done
+
+    def receive(self) -> Frame:
+        """Write what is left, and wait for the next reply or chunk."""
+        while True:
+            self._begin()
+            try:
+                frame = self._take()
+                if frame is None and self._read(TICK_S if self._write(TICK_S) else 0):
+                    frame = self._take()
+            except OSError:
+                continue
+            self._torn = False
+            if frame is not None:
+                return frame
+
+    def await_answer(self) -> None:
+        """Wait until the lender has answered the latest heartbeat."""
+        while self._asked is not None:
+            self._begin()
+            with contextlib.suppress(OSError):
+                self._write(TICK_S)
+                self._listen(TICK_S)
+                self._torn = False
+
+    def tend(self) -> None:
+        """Keep an unused lease alive without waiting for the lender."""
+        if self.lost is None and (not self._torn or self._try_resume()):
+            self._torn = True
+            with contextlib.suppress(OSError):
+                self._listen(0)
+                self._write(0)
+                self._torn = False
+            if self._torn:
+                clear_tls_errors()
+
+    def close(self, say_goodbye: bool) -> None:
+        if say_goodbye and not (self._torn or self._rest or self.lost):
+            with contextlib.suppress(OSError):
+                self._set_timeout(TICK_S)
+                self._connection.send(pack(END))
+        self._connection.close()
+        clear_tls_errors()
+
+    def retire(self) -> None:
+        self._reader.retire()
+        self.outbox.frames.clear()
+
+    def fail(self, error: Error) -> Error:
+        self.lost = error
+        self.close(say_goodbye=False)
+        return error
+
+    def _begin(self) -> None:
+        if self.lost is not None:
+            raise self.lost.with_traceback(None)
+        while self._torn and not self._try_resume():
+            time.sleep(TICK_S)
+        self._torn = True
+
+    def _try_resume(self) -> bool:
+        self._read_last_words()
+        began = time.monotonic()
+        self._down_since = self._down_since or self._asked or began
+        # Only an attempt that begins after the grace period is the last, so a link that is back within it is found.
+        last = began - self._down_since >= self._grace_s
+        if last and self._mute_resumes > _MUTE_RESUMES:
+            raise self._gone("takes each new connection, and says nothing on it")
+        try:
+            connection, lender_has = self._reconnect(self.received)
+            self.outbox.check_resume(lender_has)
+        except Refused:
+            self._refused_since = self._refused_since or began
+            if self.state == "reconnecting" and not last and began - self._refused_since < _REOPENING_S:
+                return False
+            raise self._gone("stopped sharing or shut down") from None
+        except (OSError, Unreachable, IdentityChanged):  # another machine may have taken over its address
+            if not last:
+                if time.monotonic() - self._down_since > HEARTBEAT_S:  # a lender that is dying fails one attempt too
+                    self._show("reconnecting")
+                return False
+            raise self._gone(f"has not answered for {time.monotonic() - self._down_since:.0f} s") from None
+        except Error as error:
+            raise self.fail(error if isinstance(error, LenderLost) else LenderLost(str(error))) from None
+        # Closed only now: a lender takes a closed connection as a sign that the program has died.
+        self._connection.close()
+        self._adopt(connection, lender_has)
+        self._mute_resumes += 1
+        return True
+
+    def _show(self, state: LeaseState) -> None:
+        if state != self.state:
+            self.state, self._notices = state, self._notices + 1
+            news = {
+                "reconnecting": f"{self._lender} does not answer; reconnecting for up to {self._grace_s:.0f} s.",
+                "paused": f"The owner of {self._lender} is using the device. This program waits until they are done.",
+                "borrowing": f"{self._lender} is back.",
+            }
+            with contextlib.suppress(OSError, ValueError, AttributeError):  # it may be closed, or None
+                sys.stderr.write(f"neargpu: {news[state]}\n" if self._notices <= MAX_NOTICES else "")
+
+    def _gone(self, what: str) -> Error:
+        return self.fail(
+            LenderLost(
+                f"{self._lender} {what}, so this lease and its arrays are gone. "
+                "Borrow again when it is back, or attach another GPU in the window or with `neargpu attach`."
+            )
+        )
+
+    def _read_last_words(self) -> None:
+        """A write can fail before we have read the frame that says why."""
+        with contextlib.suppress(OSError, ProtocolError):
+            reader = FrameReader()
+            self._set_timeout(0)
+            reader.filled(self._connection.recv_into(reader.space()))
+            while frame := reader.take():
+                if frame[0] == END:
+                    raise self.fail(decode_failure(frame[4]).error())
+
+    def _set_timeout(self, timeout: float) -> None:
+        if timeout != self._timeout:
+            self._timeout = None
+            self._connection.settimeout(timeout)
+            self._timeout = timeout
+
+    def _write(self, timeout: float) -> bool:
+        """Return whether everything has been written."""
+        while True:
+            if not self._rest:
+                if self._written < self.outbox.last:
+                    self._written += 1
+                    self._rest = memoryview(self.outbox.frames[self._written])
+                elif self._unacknowledged_bytes >= ACK_EVERY_BYTES:
+                    self._rest, self._unacknowledged_bytes = memoryview(pack(ACK, 0, self.received)), 0
+                else:
+                    return True
+            self._set_timeout(timeout)
+            try:
+                sent = self._connection.send(self._rest)
+            except _NOT_NOW:
+                return False
+            self._rest = self._rest[sent:] if sent < len(self._rest) else _NOTHING
+
+    def _read(self, timeout: float) -> bool:
+        """Return whether anything arrived. Silence leads to a heartbeat, and then to a new connection."""
+        self._set_timeout(timeout)
+        try:
+            count = self._connection.recv_into(self._reader.space())
+        except _NOT_NOW:
+            now = time.monotonic()
+            if self._asked is not None and now - self._asked > min(SILENCE_S, max(self._grace_s, 2 * HEARTBEAT_S)):
+                raise ConnectionError("no answer to heartbeats") from None
+            if self._asked is not None and now - self._asked > _UNEASY_S:
+                self._show("reconnecting")
+            if now - max(self._heard, self._pinged) > HEARTBEAT_S:
+                self._pinged, self._asked = now, self._asked or now
+                self._rest = self._rest or memoryview(pack(PING, 0, self.received))
+            return False
+        if not count:
+            raise ConnectionError("closed by the lender")
+        self._reader.filled(count)
+        self._heard, self._asked = time.monotonic(), None
+        if self._down_since is not None:
+            self._down_since, self._mute_resumes = None, 0
+        return True
+
+    def _listen(self, timeout: float) -> None:
+        """Take in acknowledgements. A reply that arrives here belongs to a wait that was interrupted."""
+        while True:
+            while self._take() is not None:
+                pass
+            if not self._read(timeout):
+                return
+            timeout = 0
+
+    def _take(self) -> Frame | None:
+        try:
+            while (frame := self._reader.take()) is not None:
+                kind, number, ack, time_ns, payload = frame
+                if kind == END:
+                    raise self.fail(decode_failure(payload).error())
+                self.outbox.acknowledge(ack)
+                if kind == ACK:
+                    self.stalled_s = time_ns / 1e9
+                    self._show("paused" if number == PAUSED else "borrowing")
+                elif kind in (REPLY, CHUNK) and number == self.received + 1:
+                    self.received = number
+                    self._unacknowledged_bytes += len(payload) + 64
+                    return frame
+                else:
+                    raise ProtocolError(f"Frame {number} of kind {kind} came out of turn.")
+        except ProtocolError as error:
+            raise self.fail(LenderLost(f"The lease on {self._lender} broke. {error}")) from None
+        return None

@@ -1,0 +1,150 @@
+"""Connects to a paired lender: finds an address that answers, checks the pin, and upgrades to a lease."""
+
+import contextlib
+import http.client
+import io
+import queue
+import socket
+import ssl
+import threading
+import time
+from typing import Any, cast
+
+from ...errors import Error, IdentityChanged, ProtocolError, SetupError, Unreachable
+from ...protocol.addresses import Address, fingerprint_of
+from ...protocol.lease import HEADER, PATH, UPGRADE, Open, Opened, decode_failure, from_header, to_header
+from ...protocol.limits import CONNECT_S, MAX_MESSAGE
+from ...protocol.version import VERSIONS, Versions, agree
+from ...store.pairings import Lender, identity_changed
+
+TICK_S = 0.2  # the longest that one socket call blocks, since on Windows Ctrl-C waits for it
+_HEAD_START_S = 0.25  # that each address has on the next, so that the fastest path wins if it works
+
+
+class Refused(Unreachable):
+    """The lender's machine is there, and nothing listens on the port."""
+
+
+def clear_tls_errors() -> None:
+    """OpenSSL can keep a broken connection's error for the thread, and Python then raises it on healthy ones.
+
+    Making a TLS object is the only way that the ssl module offers to empty that queue.
+    """
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.wrap_bio(ssl.MemoryBIO(), ssl.MemoryBIO(), server_hostname="neargpu")
+
+
+def _connect(lender: Lender, address: Address) -> ssl.SSLSocket:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.minimum_version = ssl.TLSVersion.TLSv1_3
+    # The pin below takes the place of names and authorities.
+    context.check_hostname = False
+    context.verify_mode = ssl.CERT_NONE
+    with socket.create_connection((address.host, address.port), CONNECT_S) as plain:
+        plain.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        connection = context.wrap_socket(plain)
+    if fingerprint_of(connection.getpeercert(binary_form=True) or b"") != lender.fingerprint:
+        connection.close()
+        raise identity_changed(lender, address)
+    return connection
+
+
+def dial(lender: Lender, last_used: Address | None = None) -> tuple[ssl.SSLSocket, Address]:
+    """Return the first connection on which the lender shows its pinned certificate. Nothing has been sent on it."""
+    clear_tls_errors()
+    outcomes: queue.SimpleQueue[tuple[Address, ssl.SSLSocket | Exception]] = queue.SimpleQueue()
+    first = threading.Lock()
+
+    def attempt(address: Address) -> None:
+        try:
+            connection = _connect(lender, address)
+        except (OSError, UnicodeError, Error) as error:
+            outcomes.put((address, error))
+            return
+        if first.acquire(blocking=False):
+            outcomes.put((address, connection))
+        else:
+            connection.close()
+
+    addresses = list(dict.fromkeys([*lender.addresses, *([last_used] if last_used else [])]))
+    waiting, failures = list(addresses), dict[Address, Exception]()
+    deadline = time.monotonic() + 2 * CONNECT_S + _HEAD_START_S * len(waiting)
+    while len(failures) < len(addresses) and time.monotonic() < deadline:
+        if waiting:
+            threading.Thread(target=attempt, args=(waiting.pop(0),), daemon=True).start()
+        try:
+            address, outcome = outcomes.get(timeout=_HEAD_START_S)
+        except queue.Empty:
+            continue
+        if isinstance(outcome, ssl.SSLSocket):
+            return outcome, address
+        failures[address] = outcome
+    # Only the latest address speaks for the lender. The others may have passed to other machines long ago.
+    raise _explain(lender, failures.get(last_used or addresses[0]) if addresses else None)
+
+
+def _explain(lender: Lender, failure: Exception | None) -> Error:
+    if isinstance(failure, ConnectionRefusedError):
+        return Refused(f"{lender.name} is not sharing anything. Ask its owner to click Share, or run `neargpu share`.")
+    if isinstance(failure, IdentityChanged):
+        return failure
+    return Unreachable(
+        f"{lender.name} does not answer at {', '.join(map(str, lender.addresses))}. Check that it is awake and on "
+        "this network. If its address has changed, the window or `neargpu peers` finds it again."
+    )
+
+
+class _Answer(io.RawIOBase):
+    """A lender's HTTP response, which may not be longer or slower than any real one."""
+
+    def __init__(self, connection: ssl.SSLSocket, timeout: float) -> None:
+        self._connection, self._deadline, self._left = connection, time.monotonic() + timeout, MAX_MESSAGE
+        connection.settimeout(TICK_S)
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        while self._left > 0 and time.monotonic() < self._deadline:
+            with contextlib.suppress(TimeoutError):
+                count = self._connection.recv_into(buffer)
+                self._left -= count
+                return count
+        raise TimeoutError("no answer in time" if self._left > 0 else "too long an answer")
+
+    def makefile(self, mode: str) -> io.BufferedReader:
+        return io.BufferedReader(self)
+
+
+def upgrade(connection: ssl.SSLSocket, lender: Lender, request: Open, timeout: float) -> Opened:
+    """Ask for a lease on a dialled connection. Raises OSError if the connection fails, and the lender's refusal."""
+    connection.settimeout(timeout)
+    headers = {
+        "Host": "neargpu",
+        "Authorization": f"Bearer {lender.token.hex()}",
+        "Connection": "Upgrade",
+        "Upgrade": UPGRADE,
+        HEADER: to_header(request),
+    }
+    lines = [f"GET {PATH} HTTP/1.1", *(f"{name}: {value}" for name, value in headers.items()), "", ""]
+    connection.sendall("\r\n".join(lines).encode())
+    # The lender sends no frame before our first, so reading ahead here loses nothing.
+    with http.client.HTTPResponse(cast(socket.socket, _Answer(connection, timeout))) as response:
+        refusal = None
+        try:
+            response.begin()
+            if response.status != http.HTTPStatus.SWITCHING_PROTOCOLS:
+                refusal = response.read(MAX_MESSAGE)
+        except (http.client.HTTPException, ValueError) as error:
+            raise ConnectionError(str(error)) from None
+        if response.status == http.HTTPStatus.INTERNAL_SERVER_ERROR:
+            raise SetupError(
+                f"NearGPU on {lender.name} met an error of its own. Its owner should run `neargpu doctor`."
+            )
+        if refusal is not None:
+            raise decode_failure(refusal).error()
+        opened = from_header(response.getheader(HEADER, ""), Opened)
+    agree(VERSIONS, Versions(opened.version, opened.version), "this machine", lender.name)
+    if request.resume and opened.lease != request.resume.lease:
+        raise ProtocolError(f"{lender.name} resumed another lease than the one asked for.")
+    return opened

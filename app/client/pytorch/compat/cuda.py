@@ -1,0 +1,126 @@
+"""Answers the functions of `torch.cuda` and `torch.accelerator` from the lender."""
+
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+from ....protocol.ops.tensors import Memory
+from .. import internals
+from ..dispatch.devices import Devices
+from ..dispatch.refusals import refusing
+
+# What a device that is not NVIDIA's has of these. Libraries compare and divide them, so None would not do.
+_UNLESS_REPORTED = {"major": 0, "minor": 0, "is_multi_gpu_board": 0, "multi_processor_count": 1}
+
+_GRAPHS = "CUDA graphs cannot be captured on a borrowed GPU. Call the model directly."
+_LOAD = "It would read this machine's driver. `neargpu peers` shows the lender's load."
+_ALLOCATOR = "The lender's allocator is not open to borrowers. Leave this call out."
+_REFUSED = {
+    **dict.fromkeys(("make_graphed_callables", "graph_pool_handle", "CUDAGraph.__new__"), _GRAPHS),
+    **dict.fromkeys(("utilization", "memory_usage", "device_memory_used", "temperature"), _LOAD),
+    **dict.fromkeys(("power_draw", "clock_rate", "list_gpu_processes"), _LOAD),
+    **dict.fromkeys(("caching_allocator_alloc", "change_current_allocator", "memory_snapshot"), _ALLOCATOR),
+}
+
+
+def _nothing(*args: Any, **kwargs: Any) -> None:
+    """For what has no counterpart across a network, and changes no result."""
+
+
+def _refusing(name: str, why: str) -> Callable[..., Any]:
+    return refusing(f"torch.cuda.{name.partition('.')[0]} does not work under NearGPU. {why}")
+
+
+def _nested(flat: dict[str, int]) -> dict[str, Any]:
+    nested: dict[str, Any] = {}
+    for name, value in flat.items():
+        *path, last = name.split(".")
+        level = nested
+        for step in path:
+            level = level.setdefault(step, {})
+        level[last] = value
+    return nested
+
+
+def install(devices: Devices) -> None:
+    def link(device: Any = None) -> Any:
+        return devices.link(internals.device_index(device))
+
+    def exchange_index(index: int) -> int:
+        previous, devices.current.index = devices.current.index, devices.checked(index)
+        return previous
+
+    def properties(device: Any = None) -> SimpleNamespace:
+        found = link(device)
+        ours = {"name": found.lease.device.name, "is_integrated": 0}  # its memory is never this machine's
+        return SimpleNamespace(**_UNLESS_REPORTED | found.properties.figures | ours)
+
+    def room(device: Any = None) -> tuple[int, int]:
+        memory = link(device).ask("memory.room", Memory)
+        return memory.free, memory.total
+
+    def statistics(index: int) -> dict[str, Any]:
+        return _nested(link(index).ask("memory.statistics", dict[str, int]))
+
+    def summary(device: Any = None, abbreviated: bool = False) -> str:
+        figures = link(device).ask("memory.statistics", dict[str, int])
+        return "\n".join(f"{name}: {value:,}" for name, value in figures.items() if ".all." in name)
+
+    def empty_cache() -> None:
+        for index in filter(devices.within_reach, range(devices.count)):
+            if each := devices.working(index):
+                each.tell("memory.empty_cache")
+
+    def if_open(action: Callable[[Any], None]) -> Callable[..., None]:
+        def act(index: int | None = None) -> None:
+            if devices.checked(index) in devices.links:
+                action(devices.link(index))
+
+        return act
+
+    internals.answer(
+        start=_nothing,
+        nothing=_nothing,
+        run_when_started=lambda function, **_: function(),
+        started=lambda: bool(devices.links),
+        forked=lambda: devices.forked,
+        current_index=lambda: devices.current.index,
+        set_index=lambda index: exchange_index(index) and None,
+        exchange_index=exchange_index,
+        synchronize=if_open(lambda link: link.synchronize()),
+        reset_peak=if_open(lambda link: link.tell("memory.reset_peak")),
+        statistics=statistics,
+        room=room,
+        empty_cache=empty_cache,
+        record_memory_history=_refusing("memory", _ALLOCATOR),
+    )
+    runtime = SimpleNamespace(
+        cudaError=SimpleNamespace(success=0),
+        cudaMemGetInfo=room,
+        **dict.fromkeys(
+            ("cudaHostRegister", "cudaHostUnregister", "cudaProfilerStart", "cudaProfilerStop"), lambda *_: 0
+        ),
+    )
+    public: dict[str, Any] = {
+        "is_available": lambda: True,
+        "device_count": lambda: devices.count,
+        "init": lambda: link() and None,
+        "get_device_properties": properties,
+        "is_bf16_supported": lambda including_emulation=True: link().properties.bfloat16,
+        "is_current_stream_capturing": lambda: False,
+        "can_device_access_peer": lambda device, peer_device: False,
+        "get_allocator_backend": lambda: "native",
+        "get_arch_list": lambda: [f"sm_{facts.major}{facts.minor}" for facts in [properties()] if facts.major],
+        "memory_summary": summary,
+        "host_memory_stats": dict,
+        "get_per_process_memory_fraction": lambda device=None: 1.0,
+        "get_sync_debug_mode": lambda: 0,
+        "cudart": lambda: runtime,
+        **dict.fromkeys(("ipc_collect", "set_per_process_memory_fraction", "set_sync_debug_mode"), _nothing),
+        **dict.fromkeys(
+            ("nvtx.range_push", "nvtx.range_pop", "nvtx.range_start", "nvtx.range_end", "nvtx.mark"), _nothing
+        ),
+        **{name: _refusing(name, why) for name, why in _REFUSED.items()},
+    }
+    for name, function in public.items():
+        internals.replace(f"cuda.{name}", function)

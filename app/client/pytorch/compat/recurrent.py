@@ -1,0 +1,54 @@
+"""Gives recurrent layers what cuDNN does on an NVIDIA lender: one buffer for their weights, and its autocast dtype."""
+
+import functools
+from typing import Any
+
+import torch
+
+from ....errors import ProtocolError
+from .. import internals
+from ..dispatch.devices import Devices
+from ..dispatch.layout import DTYPES_BY_NAME
+from ..dispatch.remote_device import Link
+
+
+def _uses_cudnn(link: Link) -> bool:
+    return bool(link.properties.cuda and torch.backends.cudnn.enabled)
+
+
+def autocast_dtype(link: Link, low: Any) -> Any:
+    """Before PyTorch 2.16, cuDNN's layers compute in float16 whichever dtype autocast was given."""
+    return DTYPES_BY_NAME.get(link.ask_once("recurrent.autocast", str, low), low) if _uses_cudnn(link) else low
+
+
+def _flatten(link: Link, network: Any, weights: list[Any]) -> None:
+    """Otherwise cuDNN would copy the weights into such a buffer at every call."""
+    first, sizes = weights[0], (network.input_size, network.hidden_size, network.num_layers, network.proj_size)
+    described = first.dtype, network.mode, sizes, bool(network.bias), bool(network.bidirectional)
+    if not (places := link.ask_once("recurrent.places", list[int], *described)):
+        return
+    size, *offsets = places
+    if len(offsets) != len(weights):
+        raise ProtocolError(f"{link.lease.lender.name} described another recurrent network. Update NearGPU there.")
+    storage = first.untyped_storage()
+    if [each.storage_offset() if each.untyped_storage() is storage else None for each in weights] == offsets:
+        return  # many models ask again at every step
+    with torch.no_grad():
+        buffer = first.new_empty(size)
+        for weight, offset in zip(weights, offsets, strict=True):
+            weight.set_(buffer[offset : offset + weight.numel()].view_as(weight).copy_(weight))
+
+
+def install(devices: Devices) -> None:
+    @functools.wraps(torch.nn.RNNBase.flatten_parameters)
+    def flatten_parameters(network: Any) -> None:
+        weights = internals.recurrent_weights(network)
+        if not weights or not all(isinstance(each, torch.Tensor) and each.is_cuda for each in weights):
+            return
+        alike = len({(each.device, each.dtype) for each in weights}) == 1
+        if alike and len({each.data_ptr() for each in weights}) == len(weights):
+            link = devices.link(weights[0].get_device())
+            if _uses_cudnn(link):
+                _flatten(link, network, weights)
+
+    internals.replace("nn.RNNBase.flatten_parameters", flatten_parameters)

@@ -1,0 +1,1 @@
+"""Serves `torch.compile`: records a graph's calls once, and replays them as one."""

@@ -1,0 +1,1 @@
+"""The path of each call, from PyTorch's dispatcher to the lease."""

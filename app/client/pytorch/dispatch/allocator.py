@@ -1,0 +1,92 @@
+"""Makes the tensors that stand for a lender's storages, and keeps count of the memory that they hold."""
+
+import weakref
+from typing import Any
+
+import torch
+
+from ....protocol.ops.tensors import Memory
+from ...lease.lease import Lease, Watch
+from .. import internals
+from ..internals import blank_tensor, storage_at, swap_storage
+from .layout import OFFSET_BITS, Layout, free_slots, handles, new_slot
+
+set_storage = internals.on_metadata("set_.source_Storage_storage_offset")
+
+
+class Allocator:
+    """All of it needs the lease."""
+
+    def __init__(self, device: Any, lease: Lease) -> None:
+        self.held = 0  # bytes in live storages
+        self.safe = 0  # how many can be held with no fear of running out
+        self._device = device
+        self._lease = lease
+        self._blanks: dict[tuple[Any, bool], Any] = {}
+        self._swaps = swap_storage is not None and device.index == 0
+        lease.on_free = self._freed
+
+    def tensors(self, layouts: list[Layout | None], handle: int, hidden: int = 0) -> list[Any]:
+        """`hidden` bytes, which a tape holds on the lender, count for as long as the last of these lives."""
+        results = []
+        for at, layout in enumerate(layouts, 1):
+            results.append(layout and self.tensor(layout, handle, hidden if at == len(layouts) else 0))
+            handle += layout is not None
+        return results
+
+    def tensor(self, layout: Layout, handle: int, hidden: int = 0) -> Any:
+        dtype, shape, strides, nbytes, contiguous = layout
+        try:
+            slot = free_slots.pop()
+        except IndexError:
+            slot = new_slot()
+        handles[slot] = handle
+        storage = storage_at(slot << OFFSET_BITS, self._device, nbytes)
+        if contiguous and self._swaps:  # a third of the cost of the general way
+            tensor = blank_tensor(shape, dtype)
+            made_up, storage = storage, tensor.untyped_storage()
+            swap_storage(storage, made_up)
+        else:
+            tensor = set_storage(self._blank(dtype), storage, 0, shape, strides)
+        self._lease.free_with(storage, handle, (slot, nbytes + hidden))
+        self.held += nbytes + hidden
+        return tensor
+
+    def recount(self, token: Any, hidden: int) -> None:
+        """Correct the bytes that a token stands for."""
+        for watch in weakref.getweakrefs(token.untyped_storage()):
+            if isinstance(watch, Watch):
+                slot, counted = watch.note
+                watch.note = slot, token.nbytes + hidden
+                self.held += token.nbytes + hidden - counted
+
+    def note_room(self, memory: Memory) -> None:
+        """Half of what is free is safe. The rest is for what was guessed too small, and for gaps between blocks."""
+        # Ours may count results that never came to be, and the lender's, arrays of another engine.
+        self.safe = min(self.held, memory.held) + (memory.free + memory.cached) // 2
+
+    def beside(self, tensor: Any, dtype: Any, offset: int, shape: Any, strides: Any) -> Any:
+        """Make another tensor on a tensor's storage. It needs no lease."""
+        return set_storage(self._blank(dtype), tensor.untyped_storage(), offset, shape, strides)
+
+    def rehome(self, storage: Any, other: Any) -> None:
+        """Give a storage, and so all of its views, the contents and size of another, which is left empty."""
+        emptied = storage_at(0, self._device, 0)
+        swap_storage(storage, emptied)  # PyTorch swaps only with an empty storage
+        swap_storage(storage, other)
+        storage.contents = other  # whose handle now lasts as long as this storage, while the old one goes at once
+        for watch in weakref.getweakrefs(storage):
+            if isinstance(watch, Watch):
+                self._lease.free_with(emptied, watch.handle, watch.note)
+
+    def _blank(self, dtype: Any) -> Any:
+        if self._device.index == 0:
+            return blank_tensor((), dtype)
+        key = dtype, torch.is_inference_mode_enabled()
+        if key not in self._blanks:
+            self._blanks[key] = internals.blank_tensor_on(self._device, dtype)
+        return self._blanks[key].data
+
+    def _freed(self, note: tuple[int, int]) -> None:
+        free_slots.append(note[0])
+        self.held -= note[1]

@@ -1,0 +1,117 @@
+"""The devices that "cuda:0", "cuda:1" and so on stand for, and each thread's current one."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ....errors import BadInput, Error, VersionMismatch, blended
+from ....protocol.devices import TORCH
+from ....protocol.version import MEASURES
+from ...lease.lease import FORKED
+from ...registry import Borrowed
+from .. import internals
+from .arguments import mixed_devices, tensors_in
+from .remote_device import Link
+
+
+class Devices:
+    def __init__(self, borrowed: Borrowed) -> None:
+        self.links: dict[int, Link] = {}
+        self.only: Link | None = None  # set if there is one device, and it is open. Calls then need not look for it
+        self.current = borrowed.current
+        self.on_open: list[Callable[[Link], object]] = []
+        self.check_first_use: Callable[[Any], None] | None = None  # until it has passed on a device
+        self.on_added = borrowed.on_added
+        self._borrowed = borrowed
+        self._quiet = False  # about tasks that stray from their device
+        borrowed.on_added.append(self._look_for_each_call)
+        borrowed.on_dropped.append(self._drop)
+
+    @property
+    def count(self) -> int:
+        return len(self._borrowed.targets)
+
+    def _look_for_each_call(self, index: int) -> None:
+        with self._borrowed.locks[0]:
+            self.only = None
+
+    def _drop(self, index: int) -> None:
+        self.only = None
+        self.links.pop(index, None)
+
+    def within_reach(self, index: int) -> bool:
+        """Whether a call that is meant for every device, such as seeding, goes to this one."""
+        return index == self.current.index or not self.current.confined
+
+    def working(self, index: int) -> Link | None:
+        """Return the device's link if it is open and its lender is still there."""
+        link = self.links.get(index)
+        return None if link is None or link.lease.over else link
+
+    @property
+    def forked(self) -> bool:
+        return self._borrowed.forked
+
+    def checked(self, index: int | None) -> int:
+        if index is None or index < 0:
+            return self.current.index
+        if index >= self.count:
+            raise blended(
+                BadInput,
+                "RuntimeError",
+                f"There is no cuda:{index} (invalid device ordinal): the last is cuda:{self.count - 1}. "
+                "Attach another GPU with `neargpu attach`.",
+            )
+        return index
+
+    def link(self, index: int | None = None) -> Link:
+        index = self.checked(index)
+        if self.forked:
+            raise blended(Error, "RuntimeError", FORKED)
+        return self.links.get(index) or self._open(index)
+
+    def _open(self, index: int) -> Link:
+        with self._borrowed.locks[index]:
+            if index in self.links:
+                return self.links[index]
+            try:
+                lease = self._borrowed.lease(index, TORCH)
+            except VersionMismatch as error:
+                raise VersionMismatch(f"This program has PyTorch {torch.__version__}. {error}") from None
+            lease.require(MEASURES)
+            link = Link(index, lease)
+            if link.properties.cuda:
+                torch.version.cuda = link.properties.cuda  # by which libraries know an NVIDIA GPU
+            for prepare in self.on_open:
+                prepare(link)
+            internals.mark_started()
+            self.links[index] = link
+            if self.check_first_use is not None:
+                try:
+                    self.check_first_use(link.device)
+                except BaseException:
+                    del self.links[index]
+                    raise
+                self.check_first_use = None
+            self.only = link if self.count == 1 else None
+            return link
+
+    def link_for(self, operation: str, args: Any, kwargs: dict[str, Any]) -> Link:
+        found = None
+        for tensor in tensors_in([*args, *kwargs.values()]):
+            if not tensor.is_cpu:
+                if found is not None and tensor.device != found:
+                    raise mixed_devices(found, tensor.device, operation)
+                found = tensor.device
+        index = None if found is None else found.index
+        if self._quiet or index in (None, self.current.index) or not self.current.confined:
+            return self.link(index)
+        self._quiet = True
+        warnings.warn(
+            f"A pool's task on cuda:{self.current.index} computes on cuda:{index}, which belongs to other tasks. "
+            'Write "cuda" with no number, and make what tasks share with pool.per_device.',
+            stacklevel=1,
+        )
+        return self.link(index)

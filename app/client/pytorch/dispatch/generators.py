@@ -1,0 +1,145 @@
+"""Random number generators. Their state lives on the lender, so they draw what they would draw there."""
+
+import secrets
+import weakref
+from collections.abc import Sequence
+from typing import Any, Self
+
+import torch
+
+from ....environments.interpreters import untested_refusal
+from ....errors import OperationFailed, blended
+from .. import internals
+from .arguments import Held
+from .devices import Devices
+from .remote_device import Link
+from .stand_in import stand_in
+
+_ours: weakref.WeakValueDictionary[int, "Generator"] = weakref.WeakValueDictionary()
+
+
+class Generator(internals.HostGenerator):
+    """Seeding one opens no lease, since `torch.manual_seed` seeds every device."""
+
+    devices: Devices
+
+    def __new__(cls, device: Any = "cuda", default: bool = False) -> Self:
+        generator: Self = super().__new__(cls, "cpu")
+        if not internals.claim_generator(generator):
+            raise untested_refusal(torch.__version__, "its generators are laid out otherwise")
+        return generator
+
+    def __init__(self, device: Any = "cuda", default: bool = False) -> None:
+        self._device = torch.device(device)
+        self._index = self.devices.checked(self._device.index)
+        self._default = default
+        self._held: Held | None = None
+        self._unsent_seed: int | None = None
+        _ours[internals.generator_id(self)] = self
+
+    @property
+    def device(self) -> Any:
+        return self._device
+
+    def on_lender(self, link: Link) -> Held | None:
+        """None stands for the device's default generator."""
+        if link.device.index != self._index:
+            if self._device.index is not None or self._held is not None:
+                raise _misplaced(self._device, link)
+            self._index = link.device.index
+        if self._held is None and not self._default:
+            self._held = link.hold("generator.new")
+        if self._unsent_seed is not None:
+            link.tell("generator.seed", self._held, self._unsent_seed)
+            self._unsent_seed = None
+        return self._held
+
+    def _ask(self, service: str, answer: type) -> Any:
+        link = self.devices.link(self._index)
+        return link.ask(service, answer, self.on_lender(link))
+
+    def _tell(self, service: str, value: Any) -> Self:
+        link = self.devices.link(self._index)
+        link.tell(service, self.on_lender(link), value)
+        return self
+
+    def manual_seed(self, seed: int) -> Self:
+        if self._default and not self.devices.within_reach(self._index):
+            return self
+        super().manual_seed(seed)  # checks it
+        self._unsent_seed = super().initial_seed()
+        if link := self.devices.working(self._index):
+            self.on_lender(link)
+        return self
+
+    def seed(self) -> int:
+        seed = secrets.randbits(53)
+        self.manual_seed(seed)
+        return seed
+
+    def initial_seed(self) -> int:
+        return int(self._ask("generator.initial_seed", int)) if self._unsent_seed is None else self._unsent_seed
+
+    def get_state(self) -> Any:
+        return torch.frombuffer(bytearray(self._ask("generator.state", bytes)), dtype=torch.uint8).clone()
+
+    def set_state(self, state: Any) -> Self:
+        return self._tell("generator.set_state", state.to(torch.device("cuda", self._index)))
+
+    def get_offset(self) -> int:
+        return int(self._ask("generator.offset", int))
+
+    def set_offset(self, offset: int) -> Self:
+        return self._tell("generator.set_offset", offset)
+
+    def clone_state(self) -> "Generator":
+        return Generator(self._device).set_state(self.get_state())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return torch.Generator, (self._device,), self.get_state()
+
+    def __setstate__(self, state: Any) -> None:
+        self.set_state(state)
+
+
+def _misplaced(device: Any, link: Link) -> Exception:
+    return blended(
+        OperationFailed,
+        "RuntimeError",
+        f"Expected a 'cuda' device type for generator but found '{device}'. "
+        f"Make it with torch.Generator('{link.device}').",
+    )
+
+
+def held_generator(link: Link, received: Any) -> Held | None:
+    generator = _ours.get(internals.generator_id(received))
+    if generator is None:
+        raise _misplaced(received.device, link)
+    return generator.on_lender(link)
+
+
+class _Defaults(Sequence[Generator]):
+    """One for each device, however many a pool adds."""
+
+    def __init__(self) -> None:
+        self._made: dict[int, Generator] = {}
+
+    def __len__(self) -> int:
+        return Generator.devices.count
+
+    def __getitem__(self, at: Any) -> Any:
+        index = range(len(self))[at]
+        if isinstance(index, range):
+            return tuple(self[each] for each in index)
+        if index not in self._made:
+            self._made.setdefault(index, Generator(torch.device("cuda", index), default=True))
+        return self._made[index]
+
+
+def install(devices: Devices) -> None:
+    Generator.devices = devices
+    defaults = _Defaults()
+    devices.on_open.append(lambda link: defaults[link.device.index].on_lender(link))
+    internals.replace("cuda.default_generators", defaults)
+    internals.break_graphs_at(Generator)
+    stand_in("Generator", Generator, "cpu")

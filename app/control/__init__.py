@@ -1,0 +1,1 @@
+"""How a view or a program reaches its node."""

@@ -1,0 +1,1 @@
+"""Running NearGPU inside another Python environment."""

@@ -1,0 +1,1 @@
+"""The background service: lending and borrowing, behind the control API."""

@@ -1,0 +1,147 @@
+"""The borrower's choices: typed addresses, which devices are attached, and which warnings to dismiss."""
+
+import copy
+from pathlib import Path
+
+from ...api.records import Attached, Checked, Peer
+from ...discovery.neighbourhood import Neighbour, Neighbourhood
+from ...errors import BadInput, NotAttached, NotPaired, NotShared, StoreError
+from ...protocol.addresses import Address, ambiguous, matching, parse_address, split_target
+from ...protocol.devices import Device, find_device
+from ...protocol.limits import CONNECT_S, MAX_ANNOUNCEMENTS
+from ...store.checks import Checks
+from ...store.choices import Attachment, Choices
+from ...store.targets import alias, resolve_target
+from ...text import folded, quoted
+from .peers import describe, find
+
+
+class Borrowing:
+    def __init__(self, home: Path, neighbourhood: Neighbourhood) -> None:
+        self._home = home
+        self._neighbourhood = neighbourhood
+
+    def peers(self) -> list[Peer]:
+        try:
+            checks, damage = Checks.load(self._home).lenders, None
+        except StoreError as error:  # the list is still of use, and says that it may lack a warning
+            checks, damage = {}, str(error)
+        peers = []
+        for neighbour in self._neighbourhood.neighbours():
+            peers.append(peer := describe(neighbour, self._neighbourhood.remembered))
+            if neighbour.lender:
+                peer.checks, peer.problem = checks.get(neighbour.lender.fingerprint, []), peer.problem or damage
+        return peers
+
+    def dismiss(self, target: str) -> list[Checked]:
+        """Drop the warnings about a lender, or about one of its devices. It need not be online."""
+        lender, wanted = resolve_target(self._home, target)
+        every_device = matching([lender], target)
+        dismissed = []
+        with Checks.edit(self._home) as checks:
+            for each in checks.lenders.get(lender.fingerprint, []):
+                if (each.failure or each.doubt) and (every_device or _fits(wanted, each.device, each.uuid)):
+                    dismissed.append(copy.copy(each))
+                    each.failure = each.failed = each.doubt = None
+        return dismissed
+
+    async def add_address(self, text: str) -> Peer:
+        """Remember an address even if nothing answers there yet. The peer's `problem` says so."""
+        address = parse_address(text)
+        (route,) = await self._neighbourhood.visit([address], CONNECT_S + 0.5)
+        try:
+            if self._neighbourhood.is_own(route):
+                raise BadInput(f"{address} is this machine. Give the address that the other machine's window shows.")
+            self._remember(address)
+        finally:
+            self._neighbourhood.leave([address])
+        found = [each for each in self._neighbourhood.neighbours() if address in each.addresses]
+        return describe(found[0] if found else Neighbour(routes=[route]), self._neighbourhood.remembered)
+
+    def forget_address(self, text: str) -> None:
+        address = parse_address(text)
+        with Choices.edit(self._home) as choices:
+            if address not in choices.addresses:
+                known = ", ".join(map(str, choices.addresses)) or "none"
+                raise BadInput(f"{address} is not a remembered address. Remembered: {known}.")
+            choices.addresses.remove(address)
+        self._neighbourhood.reload()
+
+    def _remember(self, address: Address) -> None:
+        with Choices.edit(self._home) as choices:
+            choices.addresses = list(dict.fromkeys([*choices.addresses, address]))[-MAX_ANNOUNCEMENTS:]
+        self._neighbourhood.reload()
+
+    async def locate(self, text: str) -> Neighbour:
+        """Find an online peer, and remember its address if that is how it was found."""
+        neighbour, typed_address = await find(self._neighbourhood, text)
+        if typed_address is not None:
+            self._remember(typed_address)
+            self._neighbourhood.leave([typed_address])
+        return neighbour
+
+    async def attach(self, target: str) -> Attached:
+        peer, wanted = self._split(target)
+        neighbour = await self.locate(peer)
+        if not neighbour.paired or neighbour.route is None:
+            name = quoted(peer, neighbour.id)
+            raise NotPaired(f"This machine is not paired with {neighbour.name}. Run `neargpu pair {name}`.")
+        devices = neighbour.route.offer.devices
+        device = find_device(devices, wanted)
+        if device is None or device.uuid is None:
+            offered = ", ".join(each.id for each in devices) or "nothing"
+            raise NotShared(f"{neighbour.name} does not share {wanted or 'a device'}. It shares: {offered}.")
+        attachment = Attachment(neighbour.fingerprint or "", device.uuid, device.id, device.name)
+        with Choices.edit(self._home) as choices:
+            if not any(_same(attachment, each) for each in choices.attachments):
+                choices.attachments.append(attachment)
+        return next(shown for stored, _, shown in self._attachments() if _same(stored, attachment))
+
+    def detach(self, target: str | None) -> list[Attached]:
+        attachments = self._attachments()
+        chosen = [entry for entry in attachments if target is None or folded(target) == entry[2].alias]
+        if target is not None and not chosen:
+            peer, wanted = self._split(target)
+            peers = matching({id(neighbour): neighbour for _, neighbour, _ in attachments}.values(), peer)
+            if len(peers) > 1:
+                raise ambiguous(peer, (f"{each.name} ({each.id})" for each in peers))
+            chosen = [
+                (stored, neighbour, shown)
+                for stored, neighbour, shown in attachments
+                if neighbour in peers and _fits(wanted, shown.device, stored.uuid)
+            ]
+            if not chosen:
+                listed = ", ".join(f"{shown.peer}/{shown.device}" for _, _, shown in attachments) or "nothing"
+                raise NotAttached(f"{target!r} is not attached. Attached: {listed}.")
+        with Choices.edit(self._home) as choices:
+            choices.attachments = [each for each in choices.attachments if all(each != entry[0] for entry in chosen)]
+        return [shown for _, _, shown in chosen]
+
+    def attached(self) -> list[Attached]:
+        return [shown for _, _, shown in self._attachments()]
+
+    def _split(self, target: str) -> tuple[str, str | None]:
+        """A slash may also be part of a peer's name."""
+        return (target, None) if matching(self._neighbourhood.neighbours(), target) else split_target(target)
+
+    def _attachments(self) -> list[tuple[Attachment, Neighbour, Attached]]:
+        lenders = {each.fingerprint: each for each in self._neighbourhood.neighbours() if each.lender}
+        entries: list[tuple[Attachment, Neighbour, Attached]] = []
+        for stored in Choices.load(self._home).attachments:
+            if neighbour := lenders.get(stored.fingerprint):
+                live = find_device(neighbour.route.offer.devices, stored.uuid) if neighbour.route else None
+                device_id, name = (live.id, live.name) if live else (stored.device, stored.name)
+                online = live is not None and neighbour.paired
+                shown = Attached(alias(len(entries)), neighbour.name, neighbour.id, device_id, name, online)
+                entries.append((stored, neighbour, shown))
+        return entries
+
+
+def _same(one: Attachment, other: Attachment) -> bool:
+    return (one.fingerprint, one.uuid) == (other.fingerprint, other.uuid)
+
+
+def _fits(wanted: str | None, device_id: str, uuid: str) -> bool:
+    """Whether a word means a device of which only the id and the UUID are stored."""
+    device = Device(id=device_id, name="", kind=device_id.partition(":")[0], uuid=uuid)
+    return find_device([device], wanted) is not None

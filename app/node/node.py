@@ -1,0 +1,266 @@
+"""The node: puts lending and borrowing together behind the control API, and runs until told to stop."""
+
+import asyncio
+import logging
+import os
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any
+
+from ..api import actions, records
+from ..broker.listener import bind
+from ..broker.sharing import Lending
+from ..broker.twins import renew_identity
+from ..discovery.interfaces import Network, confinement
+from ..discovery.neighbourhood import Neighbourhood
+from ..errors import BadInput, EndedByOwner, NotShared, UnknownPeer
+from ..protocol.addresses import ambiguous, matching, peer_id
+from ..store.choices import Choices
+from ..store.identity import load_identity
+from ..store.loans import read_loans
+from ..store.pairings import Borrower, Lender, Pairings
+from ..store.running import sole_node
+from ..store.settings import Settings
+from ..system import allow_descriptors, on_end_of_input, on_termination
+from ..text import plain_text
+from . import doctor, preferences
+from .borrowing.activity import Activities
+from .borrowing.attachments import Borrowing
+from .borrowing.kept import KeptByLenders
+from .borrowing.pairing import Introductions
+from .control_server import Handlers, serving_control
+
+_DESCRIPTORS = 8192  # for every connection that the limits allow at once
+_HOME_S = 1.0  # between looks at whether its home is still there
+
+log = logging.getLogger(__name__)
+
+
+class Node:
+    def __init__(self, home: Path, settings: Settings) -> None:
+        identity = load_identity(home)
+        self._home = home
+        self._id = peer_id(identity.fingerprint)
+        self._settings = settings
+        self._network = Network(settings.interfaces)
+        self._neighbourhood = Neighbourhood(home, identity.fingerprint, self._network)
+        self._lending = Lending(home, settings, identity, self._network, self._neighbourhood.mdns)
+        self._borrowing = Borrowing(home, self._neighbourhood)
+        self._kept = KeptByLenders(home, self._neighbourhood)
+        self._introductions = Introductions(home, settings.shown_name, self._neighbourhood, self._borrowing, self._kept)
+        self._activities = Activities()
+        self._stopping = asyncio.Event()
+        self.wants_new_identity = False
+
+    async def run(self, orphaned: Future[None], has_home: Callable[[], bool]) -> None:
+        loop = asyncio.get_running_loop()
+        on_termination(loop, self._stopping.set)
+        orphaned.add_done_callback(lambda _: loop.is_closed() or loop.call_soon_threadsafe(self._stopping.set))
+        async with asyncio.TaskGroup() as tasks:
+            parts = [tasks.create_task(self._neighbourhood.run()), tasks.create_task(self._lending.run())]
+            parts += [tasks.create_task(self._stop_unless(has_home)), tasks.create_task(self._kept.keep_telling())]
+            async with serving_control(self._home, self._handlers()):
+                log.info("%s is running (id %s). Stop it with `neargpu quit`.", self._lending.name, self._id)
+                await self._stopping.wait()
+            for part in reversed(parts):  # borrowers hear why before mDNS goes quiet
+                part.cancel()
+                await asyncio.wait([part])
+
+    async def _stop_unless(self, has_home: Callable[[], bool]) -> None:
+        """No command could find a node that has lost its home, so nobody could take its shares back."""
+        while has_home():  # noqa: ASYNC110 (asyncio cannot watch a file)
+            await asyncio.sleep(_HOME_S)
+        log.warning("%s has been deleted or replaced, so this node stops.", self._home)
+        self._stopping.set()
+
+    def _handlers(self) -> Handlers:
+        lending, borrowing, introductions = self._lending, self._borrowing, self._introductions
+        return {
+            actions.GetStatus: lambda asked: self._status(asked.settled),
+            actions.GetGpus: lambda _: lending.devices(with_engines=True),
+            actions.GetPeers: lambda _: self._peers(),
+            actions.GetRequests: lambda _: lending.admission.exchanges.records(),
+            actions.GetSnapshot: lambda asked: self._snapshot(asked.watching),
+            actions.GetPreferences: lambda _: preferences.shown(self._settings),
+            actions.ChangePreferences: self._change_preferences,
+            actions.Diagnose: lambda asked: self._diagnose(asked.peer),
+            actions.InstallEngines: lambda asked: self._install(asked.device),
+            actions.GetInstallation: lambda _: lending.workshop.installer.latest,
+            actions.CancelInstallation: lambda _: lending.workshop.installer.cancel(),
+            actions.Share: lending.share,
+            actions.Unshare: lambda asked: lending.unshare(asked.device),
+            actions.EndLease: lambda asked: self._end_lease(asked.lease),
+            actions.GetLoans: lambda asked: self._loans(asked.count),
+            actions.GetCache: lambda _: lending.caches.listed(),
+            actions.ClearCache: lambda asked: lending.caches.clear(asked.peer),
+            actions.GetKept: lambda _: self._kept.listed(),
+            actions.ClearKept: lambda asked: self._kept.clear(asked.peer),
+            actions.SettleIdentity: lambda asked: self._settle_identity(asked.new),
+            actions.Invite: lambda asked: self._invite(asked.minutes),
+            actions.AnswerRequest: lambda asked: lending.admission.answer(asked.request, asked.code),
+            actions.AddAddress: lambda asked: borrowing.add_address(asked.address),
+            actions.ForgetAddress: lambda asked: borrowing.forget_address(asked.address),
+            actions.StartPairing: lambda asked: introductions.start(asked.peer),
+            actions.GetPairing: lambda asked: introductions.exchanges.get(asked.exchange).record,
+            actions.ConfirmPairing: lambda asked: introductions.confirm(asked.exchange, asked.confirmed),
+            actions.Unpair: lambda asked: self._unpair(asked.peer),
+            actions.PermitKernels: lambda asked: _shown(lending.permit_kernels(asked.peer, asked.allowed)),
+            actions.Attach: lambda asked: borrowing.attach(asked.target),
+            actions.Detach: lambda asked: borrowing.detach(asked.target),
+            actions.DismissWarnings: lambda asked: asyncio.to_thread(borrowing.dismiss, asked.target),
+            actions.PostFigures: self._activities.post,
+            actions.PostTrial: lambda asked: self._activities.trials.appendleft(asked.trial),
+            actions.Quit: lambda _: self._stopping.set(),
+        }
+
+    async def _status(self, settled: bool) -> records.Status:
+        if settled:
+            await self._lending.devices(with_engines=True)
+            if self._borrowing.attached():
+                await self._neighbourhood.settle()
+        lenders, borrowers = Pairings.load(self._home).lenders, self._lending.admission.borrowers
+        return records.Status(
+            name=self._lending.name,
+            id=self._id,
+            pid=os.getpid(),
+            addresses=[str(address) for address in self._lending.addresses] or self._network.recent_addresses(),
+            port=self._lending.port,
+            shared=await self._lending.shared(),
+            attached=self._borrowing.attached(),
+            leases=await self._lending.leases.listed(),
+            pairings=[*map(_shown, lenders), *map(_shown, borrowers)],
+            problem=self._lending.problem or (self._network.problem if self._lending.port else None),
+            missing=await self._lending.missing(),
+            pools=self._activities.pools({lender.id: lender.name for lender in lenders}),
+            identity_problem=self._lending.twins.notice,
+        )
+
+    def _settle_identity(self, new: bool) -> None:
+        if new:
+            self.wants_new_identity = True
+            self._stopping.set()
+        else:
+            self._lending.twins.keep()
+
+    async def _peers(self) -> list[records.Peer]:
+        await self._neighbourhood.settle()
+        return self._borrowing.peers()
+
+    async def _snapshot(self, watching: bool) -> records.Snapshot:
+        if watching:
+            self._neighbourhood.watch()
+        return records.Snapshot(
+            status=await self._status(settled=False),
+            gpus=await self._lending.devices(),
+            time=time.time(),
+            peers=self._borrowing.peers(),
+            requests=self._lending.admission.exchanges.records(),
+            samples=self._neighbourhood.samples() if watching else {},
+            activity=self._activities.listed() if watching else [],
+            trials=list(self._activities.trials),
+            installation=self._lending.workshop.installer.latest,
+        )
+
+    async def _change_preferences(self, asked: actions.ChangePreferences) -> records.Preferences:
+        try:
+            return await preferences.change(self._home, self._settings, self._lending, asked)
+        finally:
+            self._introductions.name = self._lending.name
+
+    async def _diagnose(self, peer: str | None) -> list[records.Finding]:
+        if peer is not None:
+            return await doctor.examine_peer(self._neighbourhood, peer)
+        await self._lending.examined(None)
+        status, devices = await self._status(settled=False), await self._lending.devices()
+        return await doctor.examine_machine(self._neighbourhood, self._network, status, devices)
+
+    async def _install(self, device: str | None) -> records.Installation:
+        return await self._lending.workshop.install(await self._lending.examined(device))
+
+    async def _end_lease(self, lease_id: str) -> None:
+        why = f"The owner of {self._lending.name} ended this lease. Ask them before you borrow again."
+        if not self._lending.leases.end(
+            lambda lease: lease.id == lease_id.strip().lower(), lambda _: why, EndedByOwner
+        ):
+            raise BadInput(f"There is no lease {lease_id!r}. `neargpu status` lists them.")
+        await self._lending.leases.ended()
+
+    async def _loans(self, count: int | None) -> list[records.Loan]:
+        running = {lease.id for lease in self._lending.leases.running}
+        loans = (await asyncio.to_thread(read_loans, self._home))[:count]
+        running |= {lease.id for lease in self._lending.leases.running}
+        for loan in loans:
+            if loan.outcome is None and loan.lease not in running:
+                loan.outcome = "Its end was not recorded"
+        return loans
+
+    async def _invite(self, minutes: int) -> str:
+        await self._lending.devices(with_engines=True)  # stored shares return just after this
+        await asyncio.to_thread(self._network.addresses)
+        if not self._lending.addresses:
+            nothing = "Nothing is shared, so nobody could pair. Click Share, or run `neargpu share`."
+            raise NotShared(self._lending.problem or nothing)
+        return str(self._lending.admission.invite(self._lending.addresses, minutes))
+
+    async def _unpair(self, text: str) -> records.Pairing:
+        pairings = Pairings.load(self._home)
+        known: list[Lender | Borrower] = [*pairings.lenders, *pairings.borrowers]
+        found = matching(known, text)
+        if not found:
+            names = ", ".join(each.name for each in known) or "nobody"
+            raise UnknownPeer(f"This machine is not paired with {text!r}. It is paired with: {names}.")
+        if len(found) > 1:
+            raise ambiguous(text, (f"{shown.name} ({shown.id}), a {shown.role}" for shown in map(_shown, found)))
+        pairing = found[0]
+        shown = _shown(pairing)
+        if isinstance(pairing, Lender):
+            shown.told = await self._introductions.unpair(pairing)
+        else:
+            await self._lending.unpair(pairing)
+        return shown
+
+
+def _shown(pairing: Lender | Borrower) -> records.Pairing:
+    if isinstance(pairing, Lender):
+        return records.Pairing(pairing.id, pairing.name, "lender")
+    return records.Pairing(pairing.id, pairing.name, "borrower", pairing.kernels)
+
+
+def serve(home: Path, name: str | None, port: int | None, background: bool, tied: bool) -> None:
+    """Run a node. A name or a port is stored for later runs. A `tied` node stops when its standard input ends."""
+    confinement()
+    allow_descriptors(_DESCRIPTORS)
+    with sole_node(home) as has_home:
+        settings, shares = Settings.load(home), Choices.load(home).shares
+        Pairings.load(home)
+        if name is not None and not plain_text(name):
+            raise BadInput("A name needs at least one visible character. Try --name den-pc.")
+        stored = settings.name, settings.port
+        settings.name = settings.name if name is None else plain_text(name)
+        settings.port = settings.port if port is None else port
+        # Someone at a terminal hears of a taken port at once. In the background the node keeps trying.
+        if port is not None or (shares and not background):
+            bind(confinement(), settings.port).close()
+        if (settings.name, settings.port) != stored or not (home / Settings.FILE).exists():
+            settings.save(home)
+        orphaned = Future[None]()
+        if tied:
+            on_end_of_input(lambda: orphaned.set_result(None))
+        while asyncio.run(_run(home, settings, orphaned, has_home)):
+            renew_identity(home)
+
+
+def _report(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+    # Python 3.11 closes a transport twice if its peer hangs up just as writing resumes. The second time is harmless.
+    if not (isinstance(context.get("exception"), AttributeError) and "_call_connection_lost" in context["message"]):
+        loop.default_exception_handler(context)
+
+
+async def _run(home: Path, settings: Settings, orphaned: Future[None], has_home: Callable[[], bool]) -> bool:
+    """Return whether to run again, with a new identity."""
+    asyncio.get_running_loop().set_exception_handler(_report)
+    node = Node(home, settings)
+    await node.run(orphaned, has_home)
+    return node.wants_new_identity

@@ -1,0 +1,80 @@
+"""Shows the settings, and changes them on a running node. A change that cannot be made changes nothing."""
+
+import asyncio
+from pathlib import Path
+
+import msgspec
+
+from ..api.actions import ChangePreferences
+from ..api.records import Preferences
+from ..broker.sharing import Lending
+from ..discovery.interfaces import confinement, interfaces
+from ..errors import BadInput
+from ..protocol.limits import DEFAULT_PORT
+from ..store.settings import Settings, parse_cache_size
+from ..text import folded, plain_text, typed
+
+
+def _available() -> dict[str, list[str]]:
+    found: dict[str, list[str]] = {}
+    for host, name in interfaces().items():
+        found.setdefault(name, []).append(host)
+    return found
+
+
+def shown(settings: Settings) -> Preferences:
+    return Preferences(
+        name=settings.shown_name,
+        port=settings.port,
+        interfaces=settings.interfaces,
+        worker_python=settings.worker_python,
+        available=_available(),
+        confined_to=confinement(),
+        cache_size=settings.cache_size,
+    )
+
+
+def _port(text: str) -> int:
+    digits = typed(text) or str(DEFAULT_PORT)
+    if not (digits.isdecimal() and len(digits) < 10 and int(digits) <= 65535):
+        raise BadInput(f"{plain_text(text)!r} is not a port. Give a number from 1024 to 65535, such as {DEFAULT_PORT}.")
+    return int(digits)
+
+
+def _interfaces(names: list[str], stored: list[str]) -> list[str]:
+    """One that is stored may be unplugged just now."""
+    available = _available()
+    known = {folded(name): name for name in [*stored, *available]}
+    known |= {host: name for name, hosts in available.items() for host in hosts}
+    for name in names:
+        if folded(name) not in known:
+            raise BadInput(f"There is no interface {plain_text(name)!r}. This machine has: {', '.join(available)}.")
+    return list(dict.fromkeys(known[folded(name)] for name in names))
+
+
+async def change(home: Path, settings: Settings, lending: Lending, asked: ChangePreferences) -> Preferences:
+    changes: dict[str, object] = {}
+    if asked.name is not None and plain_text(asked.name) != settings.shown_name:
+        changes["name"] = plain_text(asked.name) or None
+    if asked.port is not None:
+        changes["port"] = _port(asked.port)
+    if asked.interfaces is not None:
+        changes["interfaces"] = await asyncio.to_thread(_interfaces, asked.interfaces, settings.interfaces)
+    if asked.cache_size is not None:
+        changes["cache_size"] = parse_cache_size(asked.cache_size)
+    tried = None
+    if asked.worker_python is not None and (asked.worker_python.strip() or None) != settings.worker_python:
+        tried = await lending.workshop.try_out(asked.worker_python.strip() or None)
+        changes["worker_python"] = tried[0].python if asked.worker_python.strip() else None
+
+    def store() -> None:
+        msgspec.structs.replace(Settings.load(home), **changes).save(home)
+        for key, value in changes.items():
+            setattr(settings, key, value)
+        if tried is not None:
+            lending.workshop.use(*tried)
+
+    await lending.reconfigure(msgspec.structs.replace(settings, **changes), store)
+    if asked.cache_size is not None:
+        await lending.caches.trim()
+    return shown(settings)

@@ -1,0 +1,1 @@
+"""The allowlists of operations, and how their arguments are written."""

@@ -1,0 +1,1 @@
+"""One folder for each library that computes: NumPy or CuPy, PyTorch, and WebGPU."""

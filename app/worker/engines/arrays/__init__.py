@@ -1,0 +1,1 @@
+"""The array engine: one code path for CuPy and NumPy."""
