@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ...protocol.ops.arguments import ARRAY, NUMBER, SCALAR
+from ...protocol.ops.arguments import ARRAY, COMPLEX, LONG, NUMBER, SCALAR
 from ...protocol.ops.scipy_operations import PREFIX
 from . import shapes
 from .predict import quietly
@@ -80,7 +80,8 @@ def _needs_a_trial(call: Signature) -> bool:
     """NumPy tries a call in miniature. That can fail for its size alone, so the lender has the last word."""
     target, *others = call.positional or [None]
     if call.name in _FILLING:
-        return not (isinstance(value := call.args[-1], list) and value[0] in (ARRAY, NUMBER, SCALAR))
+        sets_the_dtype = (COMPLEX, LONG) if call.name == "full" and call.option("dtype") is None else ()
+        return not (isinstance(value := call.args[-1], list) and value[0] in (ARRAY, NUMBER, SCALAR, *sets_the_dtype))
     if call.name in _ALONG_AN_AXIS and call.arrays[1].dtype.kind not in "iu":
         return True
     if not call.written or call.operation.family == "elementwise" or call.name.startswith(PREFIX):

@@ -103,8 +103,8 @@ with neargpu.Pool() as pool, tempfile.TemporaryDirectory() as folder:
         return model.seen, {each.dtype for each in model.parameters()}
 
     half, single = torch.float16, torch.float32
-    seen = pool.submit(build_while_another_thread_computes).result()
-    assert seen == (([half, half, half, single], half, (single, single)), {half}), seen
+    built = pool.submit(build_while_another_thread_computes).result()
+    assert built == (([half, half, half, single], half, (single, single)), {half}), built
 
     tiny = pool.per_device(lambda gpu: AutoModelForCausalLM.from_pretrained(folder, device_map="cuda", dtype="float16"))
     assert [*pool.each(lambda gpu: places(tiny(gpu))).values()] == [["cuda:0"], ["cuda:1"]]
