@@ -35,6 +35,8 @@ HOLDS = "import neargpu; gpu = neargpu.borrow(); a = gpu.xp.ones(2**27); gpu.syn
 # One lease in ten is left to the lender to clear up: its process is killed, or its worker meets nonsense.
 BORROWS = """
 import os, sys, time, neargpu
+from neargpu.client.lease.commands import metered
+from neargpu.client.lease.lease import Lease
 from neargpu.protocol.lease import Call
 
 def borrow():
@@ -57,7 +59,7 @@ for line in sys.stdin:
             assert (a + a).get().sum() == number * 2**19
             if number % 20 == 19:
                 try:
-                    gpu._lease.within(gpu._lease.ask, Call(4000, [], [], 0))
+                    metered(Lease._ask)(gpu._lease, Call(4000, [], [], 0))
                 except neargpu.Error:
                     pass
     print("done", flush=True)

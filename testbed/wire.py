@@ -2,12 +2,15 @@
 
 import socket
 import ssl
+from collections.abc import Iterable
 
 import msgspec
 
+from neargpu.client.lease.commands import metered
 from neargpu.client.lease.dial import dial, upgrade
+from neargpu.client.lease.lease import Lease
 from neargpu.protocol.frames import END, FrameReader
-from neargpu.protocol.lease import Open, Opened, decode_failure
+from neargpu.protocol.lease import Command, Open, Opened, Question, Reply, decode_failure
 from neargpu.store.pairings import Pairings
 
 from .machine import Machine
@@ -51,3 +54,11 @@ def reason_for_ending(connection: ssl.SSLSocket) -> Exception:
         if not (count := connection.recv_into(reader.space())):
             raise ConnectionError("closed with no reason")
         reader.filled(count)
+
+
+@metered
+def exchange(lease: Lease, commands: Iterable[Command], question: Question | None = None) -> Reply | None:
+    """Send commands on a real lease, as no front end would write them."""
+    for command in commands:
+        lease._send(command)
+    return question and lease._ask(question)

@@ -21,7 +21,7 @@ from ..environments.variables import GRACE, SYNC, TARGET
 from ..errors import BadInput, Error, SetupError, Unsupported
 from ..exact.namespace import Exact
 from ..protocol.devices import ARRAYS, WEBGPU, Device
-from ..protocol.lease import Open, Synchronize
+from ..protocol.lease import Open
 from ..protocol.limits import DEFAULT_GRACE_S, MAX_GRACE_S
 from ..protocol.version import FEATURES, VERSIONS
 from ..store.files import home
@@ -116,11 +116,11 @@ class Gpu:
 
     def synchronize(self) -> None:
         """Wait until the device has done everything asked of it so far."""
-        self._lease.within(self._lease.ask, Synchronize())
+        self._lease.synchronize()
 
     def memory_used(self) -> int:
         """Wait, and return the bytes that this lease's arrays hold on the device."""
-        return self._lease.within(self._lease.ask, Synchronize()).memory_used or 0
+        return self._lease.synchronize().memory_used or 0
 
     def report(self) -> Report:
         """Return the overhead report on this lease so far."""

@@ -94,14 +94,14 @@ class Borrowed:
         gpu = open_gpu(self.targets[index], grace, engine)
         self._drop(index)
         # A tensor of an earlier lease must be unknown to this one, and never pass for another tensor.
-        gpu._lease.new_handles(self._first_handles.get(index, 0))
+        gpu._lease.next_handle += self._first_handles.get(index, 0)
         self.gpus[index] = gpu
         self.meters.append(gpu._lease.meter)
 
     def _drop(self, index: int) -> None:
         if (gpu := self.gpus.pop(index, None)) is not None:
             gpu._close(finish=False)
-            self._first_handles[index] = gpu._lease.new_handles(0) + _HANDLES_IN_FLIGHT
+            self._first_handles[index] = gpu._lease.next_handle + _HANDLES_IN_FLIGHT
             del self._holders[index]
             for notify in self.on_dropped:
                 notify(index)

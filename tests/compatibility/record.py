@@ -124,7 +124,7 @@ def borrow(den, laptop, tap, folder):
         pass
     keep_lease("refused")
     with pytest.raises(neargpu.LenderLost), laptop.borrow() as gpu:
-        with gpu._lease.alone:
+        with gpu._lease.exclusive:
             gpu._lease._channel._torn = True
         gpu.synchronize()
         den.cli("end", gpu._lease.id)

@@ -9,6 +9,7 @@ from hypothesis import given, settings
 import neargpu
 from neargpu.api import actions
 from testbed.fuzz.operations import array_calls, torch_calls
+from testbed.wire import exchange
 
 PATIENCE_S = 10
 
@@ -36,9 +37,7 @@ def test_hostile_arguments_fail_cleanly_and_disturb_no_other_lease(pair, engine)
             )
             stopper.start()
             try:
-                for command in work[0]:
-                    lease.within(lease.send, command)
-                lease.within(lease.ask, work[1])
+                exchange(lease, *work)
                 outcomes.append("ran")
             except neargpu.Error as error:
                 outcomes.append(str(error) if lease.over else "refused")

@@ -50,7 +50,7 @@ class Array(Interop):
         view = self._dispatcher.xp.reshape(self, shape, copy=False)
         # They trade places, so the old handle goes when the view does.
         lease, self._strides = self._dispatcher.lease, ()
-        with lease.alone:
+        with lease.exclusive:
             self._handle, self._type, view._handle = view._handle, view._type, self._handle
             lease.free_with(self, self._handle)
             lease.free_with(view, view._handle)
@@ -119,7 +119,7 @@ class Array(Interop):
             return out
         if out is None and order not in "Cc" and self.ndim > 1 and (order in "Ff" or self.flags.fnc):
             return self.T.get().T
-        return self._dispatcher.lease.within(self._dispatcher.fetch, self, out)
+        return self._dispatcher.fetch(self, out)
 
     def item(self, *index: Any) -> Any:
         if index:
@@ -178,7 +178,7 @@ class Array(Interop):
 
     def __repr__(self) -> str:
         lease = self._dispatcher.lease
-        if self._dispatcher.stands_in and not lease.over and lease.meter.entered is None:
+        if self._dispatcher.stands_in and not lease.over and not lease.in_mid_call:
             return self._values(repr, ", ", "array({})")
         # Debuggers and tracebacks call this, so where CuPy need not be followed it neither waits nor raises.
         return f"<array of shape {self.shape} and dtype {self.dtype} on {lease.lender.name}>"
@@ -249,7 +249,7 @@ class Array(Interop):
                 OperationFailed, "TypeError", f"{self.dtype} cannot be cast to {dtype} by the rule {casting}."
             )
         if not copy and order == "K":
-            return self._dispatcher.lease.within(self._dispatcher.convert, self, np.dtype(dtype))
+            return self._dispatcher.convert(self, np.dtype(dtype))
         if not copy and np.dtype(dtype) == self.dtype:
             ordered: Array = self._dispatcher.xp.asarray(self, order=order, device=self.device)
             return ordered
@@ -271,7 +271,7 @@ class Array(Interop):
         """Copy host data into this array."""
         if isinstance(host, np.ndarray) and (host.shape, host.dtype.name) != (self.shape, self.dtype.name):
             raise BadInput(f"set takes {self.dtype} of shape {self.shape}, not {host.dtype} of {host.shape}.")
-        self[...] = self._dispatcher.lease.within(self._dispatcher.convert, host, None)
+        self[...] = self._dispatcher.convert(host, None)
 
     def fill(self, value: Any) -> None:
         self[...] = value
@@ -294,7 +294,7 @@ class Array(Interop):
         return self
 
 
-def new_array(dispatcher: "Dispatcher", handle: int, array_type: ArrayType) -> Array:
+def new_array(dispatcher: "Dispatcher", array_type: ArrayType, handle: int) -> Array:
     """Make the owner of a handle."""
     array = object.__new__(Array)
     array._dispatcher, array._handle, array._type = dispatcher, handle, array_type
@@ -306,7 +306,7 @@ def _method(name: str) -> Callable[..., Any]:
     operation = OPERATIONS[name]
 
     def method(self: Array, *args: Any, **kwargs: Any) -> Any:
-        return self._dispatcher.lease.within(self._dispatcher.run, operation, (self, *args), kwargs)
+        return self._dispatcher.run(operation, (self, *args), kwargs)
 
     method.__name__ = name
     return method
@@ -318,8 +318,7 @@ def _operator(name: str, arrange: Callable[[Array, Any], tuple[Any, ...]]) -> Ca
     def method(self: Array, other: Any) -> Any:
         if type(other) is not Array and not isinstance(other, _OPERANDS):
             return NotImplemented
-        dispatcher = self._dispatcher
-        return dispatcher.lease.within(dispatcher.run, operation, arrange(self, other), None)
+        return self._dispatcher.run(operation, arrange(self, other), None)
 
     return method
 

@@ -32,7 +32,7 @@ class Creation(Functions):
         dispatcher, source = self._place.on(device), a
         if isinstance(a, Array) and a._dispatcher is not dispatcher and (device is not None or dispatcher.stands_in):
             source = a.get()
-        array: Array = dispatcher.lease.within(dispatcher.convert, source, dtype)
+        array: Array = dispatcher.convert(source, dtype)
         order = order and order.upper()
         if copy is False and (array is not a or (order in ("C", "F") and not array.flags[order])):
             raise BadInput("This needs a copy. Leave out copy=False.")

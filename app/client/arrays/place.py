@@ -45,14 +45,14 @@ class Place:
             if type(args[0]) is Array and args[0]._dispatcher is not dispatcher:
                 one = dispatcher.call("zeros", (), args[0].dtype)
                 args = dispatcher.call("broadcast_to", one, args[0].shape), *args[1:]
-        return dispatcher.lease.within(dispatcher.run, operation, args, kwargs)
+        return dispatcher.run(operation, args, kwargs)
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> Any:
         return self.run(OPERATIONS[name], args, kwargs)
 
     def array(self, value: Any, dtype: Any = None) -> Array:
         dispatcher = self.of([value])
-        return dispatcher.lease.within(dispatcher.convert, value, dtype)
+        return dispatcher.convert(value, dtype)
 
 
 def dispatcher_of(device: Any) -> "Dispatcher":

@@ -56,14 +56,12 @@ class _Source:
 
     def _draw(self, name: str, *args: Any, **kwargs: Any) -> Array:
         dispatcher, states = self._place.of(args), self._states
-
-        def draw() -> Any:  # in one turn of the lease, or two threads could each make the state
-            if dispatcher not in states:  # a second device must not repeat the first one's numbers
-                seed = (self._seed + next(self._devices) * _APART) % 2**32
-                states[dispatcher] = dispatcher.run_named("random.state", seed)
-            return dispatcher.run(OPERATIONS[f"random.{name}"], (states[dispatcher], *args), kwargs)
-
-        drawn: Array = dispatcher.lease.within(draw)
+        if dispatcher not in states:  # a second device must not repeat the first one's numbers
+            with dispatcher.lease.exclusive:  # or two threads could each make the state
+                if dispatcher not in states:
+                    seed = (self._seed + next(self._devices) * _APART) % 2**32
+                    states[dispatcher] = dispatcher.call("random.state", seed)
+        drawn: Array = dispatcher.run(OPERATIONS[f"random.{name}"], (states[dispatcher], *args), kwargs)
         return drawn
 
     def _on_device(self, value: Any) -> Array:
@@ -173,7 +171,7 @@ class RandomState(_Source):
     def seed(self, seed: Any = None) -> None:
         if self._place.confined():
             dispatcher = self._place.current()
-            self._states[dispatcher] = dispatcher.lease.within(dispatcher.run_named, "random.state", _as_word(seed))
+            self._states[dispatcher] = dispatcher.call("random.state", _as_word(seed))
         else:
             self._reseed(seed)
 

@@ -138,7 +138,7 @@ class Tokenizer:
         return name in ("structure", "index") and self._operation.name.startswith("scipy.ndimage")
 
     def _unstacked(self, array: Array) -> list[Array]:
-        return [self._dispatcher.run_named("getitem", array, row) for row in range(len(array))]
+        return [self._dispatcher.call("getitem", array, row) for row in range(len(array))]
 
     def _array(self, array: Array) -> Token:
         if array._dispatcher is not self._dispatcher:

@@ -6,11 +6,10 @@ entry of each row: a sum could be had without the product. The clock runs from t
 those maxima. Only then are they downloaded, and rows drawn at random are computed again here.
 """
 
-import contextlib
 import hashlib
 from collections.abc import Iterator
 from time import perf_counter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -71,15 +70,13 @@ class Challenge:
         self._copy_signs = _signs(0, side)
 
     def check_whole_product(self) -> None:
-        product = self._there.matmul(self._sent, self._kept_right)
-        found = self._there.download(product)
-        self._there.free(product)
+        found = self._there.download(self._there.matmul(self._sent, self._kept_right))
         if not is_product_of_whole(self._left, self._right, found):
             raise accuse(self._gpu, "multiplied two matrices wrongly")
 
     def set_rows(self, rows: int) -> None:
         there, (sent_rows, side) = self._there, self._left.shape
-        there.free(*filter(None, [self._kept_left]))
+        self._kept_left = None  # first, so that both are never on the device
         self._copy_signs = _signs(rows // sent_rows, side)
         self._kept_left = there.join([there.scale(self._sent, signs[None]) for signs in self._copy_signs])
 
@@ -89,15 +86,12 @@ class Challenge:
         before = there.wait()
         started = perf_counter()
         for column in signs[..., None]:
-            product = there.matmul(self._kept_left, right := there.scale(self._kept_right, column))
-            parts.append(there.row_maxima(product))
-            there.free(right, product)
+            parts.append(there.row_maxima(there.matmul(self._kept_left, there.scale(self._kept_right, column))))
         kept = there.join(parts)
         done = there.wait()
         promised = there.digest(kept)
         seconds = perf_counter() - started
         maxima = there.download(kept).reshape(rounds, -1)
-        there.free(kept)
         if hashlib.sha256(maxima.data).digest() != promised:
             raise accuse(self._gpu, "sent other results than those that it had vouched for")
         claimed_s = max(done.busy_total_s - before.busy_total_s, done.device_total_s - before.device_total_s)
@@ -111,9 +105,6 @@ class Challenge:
         left = self._left[originals] * self._copy_signs[copies] * run.signs[rounds]
         if not np.array_equal((left @ self._right).max(1), run.maxima[rounds, rows]):
             raise accuse(self._gpu, "gave wrong answers to timed work")
-
-    def close(self) -> None:
-        self._there.free(self._sent, self._kept_right, *filter(None, [self._kept_left]))
 
 
 def doubt_about(runs: list[Run], link: Link) -> str | None:
@@ -152,27 +143,26 @@ def measure_speed(gpu: Gpu, there: Matrices, sides: list[int], room: int, link: 
     def round_s(run: Run) -> float:
         return max(run.seconds - 2 * link.round_trip_s, run.seconds / 100) / len(run.signs)
 
-    with contextlib.ExitStack() as held:
-        held_side = 0
-        for side, rows in _shapes(sides, room, link):
-            if side != held_side:
-                held.close()
-                challenge, held_side = Challenge(gpu, there, side), side
-                held.callback(challenge.close)
-                challenge.check_whole_product()
-            challenge.set_rows(rows)
-            # The first try may compile kernels, and any may meet a hiccup.
-            if all((each_s := round_s(challenge.run(1))) > run_s / _ROUNDS_IN_A_RUN for _ in range(3)):
-                break
-        # The maxima are on the device twice while they are joined.
-        most = max(1, min(_MOST_ROUNDS, int(_DOWNLOAD_S * link.down_bytes_per_s) // (4 * rows), room // (64 * rows)))
-        rounds = 0
-        while True:
-            rounds = min(most, max(rounds + 1, round(run_s / each_s)))
-            each_s = round_s(first := challenge.run(rounds))
-            if first.seconds > run_s / 2 or rounds == most:
-                break
-        runs = [first, *(challenge.run(rounds) for _ in range(_RUNS - 1))]
-        fastest = max(runs, key=lambda run: run.flops)
-        challenge.spot_check(fastest, SPOT_CHECKS)
+    held_side = 0
+    challenge: Any = None
+    for side, rows in _shapes(sides, room, link):
+        if side != held_side:
+            challenge = None  # so that its matrices go first
+            challenge, held_side = Challenge(gpu, there, side), side
+            challenge.check_whole_product()
+        challenge.set_rows(rows)
+        # The first try may compile kernels, and any may meet a hiccup.
+        if all((each_s := round_s(challenge.run(1))) > run_s / _ROUNDS_IN_A_RUN for _ in range(3)):
+            break
+    # The maxima are on the device twice while they are joined.
+    most = max(1, min(_MOST_ROUNDS, int(_DOWNLOAD_S * link.down_bytes_per_s) // (4 * rows), room // (64 * rows)))
+    rounds = 0
+    while True:
+        rounds = min(most, max(rounds + 1, round(run_s / each_s)))
+        each_s = round_s(first := challenge.run(rounds))
+        if first.seconds > run_s / 2 or rounds == most:
+            break
+    runs = [first, *(challenge.run(rounds) for _ in range(_RUNS - 1))]
+    fastest = max(runs, key=lambda run: run.flops)
+    challenge.spot_check(fastest, SPOT_CHECKS)
     return Speed(fastest.flops, side, min(SPOT_CHECKS, fastest.maxima.size), doubt_about(runs, link))

@@ -1,6 +1,7 @@
 """The test drive: on a real lease, times a wait, the link and a matmul here, and checks and times the device."""
 
 import contextlib
+import functools
 import itertools
 import statistics
 from collections.abc import Callable, Iterator
@@ -58,7 +59,7 @@ def _measure(gpu: Gpu, trial: Trial) -> Iterator[None]:
     room = min(gpu.device.memory_limit or 2**62, gpu.device.memory_free or 2**62)
     sides = [side for side in _SIDES if _COPIES * 4 * side**2 <= room] or [_SIDES[0] // 2]
 
-    there.free(there.upload(_random(sides[0])))  # starts the engine
+    there.upload(_random(sides[0]))  # starts the engine
     there.wait()
     deadline = perf_counter() + _WAITS_S
     timely = itertools.takewhile(lambda count: count < 5 or perf_counter() < deadline, range(_WAITS))
@@ -68,7 +69,7 @@ def _measure(gpu: Gpu, trial: Trial) -> Iterator[None]:
     yield
 
     def send() -> None:
-        there.free(there.upload(block))
+        there.upload(block)
 
     for side in sides:
         block = _random(side)
@@ -76,10 +77,11 @@ def _measure(gpu: Gpu, trial: Trial) -> Iterator[None]:
             break
     trial.up_bytes_per_s = block.nbytes / _each_s(send, there.wait, _TRANSFER_S)
     yield
-    held, returned = there.upload(block), np.zeros_like(block)
+    returned = np.zeros_like(block)
+    fetch = functools.partial(there.download, there.upload(block), returned)
     there.wait()
-    down_s = _each_s(lambda: there.download(held, returned), lambda: None, _TRANSFER_S)
-    there.free(held)
+    down_s = _each_s(fetch, lambda: None, _TRANSFER_S)
+    del fetch  # and with it the matrix on the device
     if not np.array_equal(returned, block):
         raise accuse(gpu, "sent back other bytes than it was given")
     trial.down_bytes_per_s = block.nbytes / down_s

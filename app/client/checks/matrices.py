@@ -6,20 +6,21 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...protocol.devices import ARRAYS, TORCH, WEBGPU
-from ...protocol.lease import Call, Define, Fetch, Free, Reply, Spec, Synchronize, Upload
+from ...protocol.lease import Define, Fetch, Reply, Spec
 from ...protocol.ops import arguments, services, tensors
+from ..arrays.services import Services
 from ..gpu import Gpu
+from ..lease.lease import Held
+from ..lease.templates import Template
 from ..lease.uploads import chunks_of
 
 Matrix = np.ndarray[Any, np.dtype[np.float32]]
 
-_INLINE_BYTES = 4 * 4096  # so that the longest row of factors travels in one frame with its calls
-
 
 class Kept(NamedTuple):
-    """A matrix on the device. It stays until it is freed."""
+    """A matrix on the device."""
 
-    handle: int
+    held: Held
     rows: int
     columns: int
 
@@ -43,38 +44,23 @@ class Matrices:
     def __init__(self, gpu: Gpu) -> None:
         self._lease = gpu._lease
         self.engine = next((each for each in (ARRAYS, TORCH) if each in gpu.device.engines), WEBGPU)
-        self._slots: dict[Hashable, int] = {}
+        self._services = Services(self._lease, self.engine)
+        self._templates: dict[Hashable, Template] = {}
 
     def _spec(self, rows: int, columns: int) -> Spec:
         return Spec("float32", (rows, columns), (columns, 1) if self.engine == TORCH else ())
 
-    def _new(self, rows: int, columns: int) -> Kept:
-        return Kept(self._lease.within(self._lease.new_handles, 1), rows, columns)
-
     def upload(self, matrix: Matrix) -> Kept:
-        lease, data, kept = self._lease, matrix.data.cast("B"), self._new(*matrix.shape)
-        command = Upload(kept.handle, self.engine, self._spec(*matrix.shape), None)
-        if len(data) <= _INLINE_BYTES:
-            command.data = data.tobytes()
-            lease.meter.bytes_up += len(data)
-            lease.within(lease.send, command)
-        else:
-            lease.within(lease.upload, command, chunks_of(data), len(data))
-        return kept
+        spec, chunks = self._spec(*matrix.shape), chunks_of(matrix.data.cast("B"))  # so that no cache has them
+        return Kept(self._lease.upload(self.engine, spec, matrix.nbytes, chunks, self._lease.hold), *matrix.shape)
 
     def download(self, kept: Kept, into: Matrix | None = None) -> Matrix:
         into = np.empty((kept.rows, kept.columns), np.float32) if into is None else into
-        self._lease.within(self._lease.ask, Fetch(kept.handle, self.engine), into.data.cast("B"))
+        self._lease.download(Fetch(kept.held.handle, self.engine), into.data.cast("B"))
         return into
 
-    def _slot(self, key: Hashable, operation: str, args: list[Any], kwargs: Any, results: list[Spec] | None) -> int:
-        if key not in self._slots:
-            define = Define(0, self.engine, operation, args, kwargs, results, [])
-            self._slots[key] = self._lease.within(self._lease.define, define, self._slots, key)
-        return self._slots[key]
-
     def _call(self, name: str, operands: list[Kept], rows: int, columns: int) -> Kept:
-        shapes, result = tuple(each[1:] for each in operands), self._new(rows, columns)
+        shapes = tuple(each[1:] for each in operands)
         offsets: list[bool | int | float] = []
         if self.engine == TORCH:
             operation, rest, keywords = _ON_TENSORS[name]
@@ -84,16 +70,14 @@ class Matrices:
             operation, rest, keywords = _ON_ARRAYS[name]
             args = [[arguments.ARRAY]] * len(operands)
             args = [[arguments.LIST, *args]] if name == "join" else args
-        slot = self._slot((name, shapes), operation, [*args, *rest], keywords, [self._spec(rows, columns)])
-        self._lease.within(self._lease.send, Call(slot, [each.handle for each in operands], offsets, result.handle))
-        self._lease.meter.ops += 1
-        return result
+        define = Define(0, self.engine, operation, [*args, *rest], keywords, [self._spec(rows, columns)], [])
+        template = self._templates.setdefault((name, shapes), Template(define=define))
+        handles = [each.held.handle for each in operands]
+        return Kept(self._lease.submit(template, handles, offsets, self._lease.hold), rows, columns)
 
     def scale(self, matrix: Kept, factors: Matrix) -> Kept:
         """Multiply by one row or one column of factors."""
-        result = self._call("scale", [matrix, sent := self.upload(factors)], matrix.rows, matrix.columns)
-        self.free(sent)
-        return result
+        return self._call("scale", [matrix, self.upload(factors)], matrix.rows, matrix.columns)
 
     def matmul(self, left: Kept, right: Kept) -> Kept:
         return self._call("matmul", [left, right], left.rows, right.columns)
@@ -102,23 +86,12 @@ class Matrices:
         return self._call("row_maxima", [matrix], matrix.rows, 1)
 
     def join(self, parts: list[Kept]) -> Kept:
-        """Put matrices one under another, and free them."""
-        result = self._call("join", parts, sum(part.rows for part in parts), parts[0].columns)
-        self.free(*parts)
-        return result
+        """Put matrices one under another."""
+        return self._call("join", parts, sum(part.rows for part in parts), parts[0].columns)
 
     def digest(self, kept: Kept) -> object:
         """Wait for what the lender says is the SHA-256 of a matrix."""
-        lease, held = self._lease, self._new(0, 0)
-        hashing = self._slot(services.DIGEST, services.DIGEST, [], {}, [Spec("bool", ())])
-        revealing = self._slot(services.REVEAL, services.REVEAL, [], {}, None)
-        lease.within(lease.send, Call(hashing, [kept.handle], [], held.handle))
-        reply: Reply = lease.within(lease.ask, Call(revealing, [held.handle], [], 0))
-        self.free(held)
-        return reply.value
-
-    def free(self, *matrices: Kept) -> None:
-        self._lease.within(self._lease.send, Free([each.handle for each in matrices]))
+        return self._services.ask(services.REVEAL, object, self._services.hold(services.DIGEST, kept.held))
 
     def wait(self) -> Reply:
-        return self._lease.within(self._lease.ask, Synchronize())
+        return self._lease.synchronize()

@@ -9,7 +9,7 @@ from ...protocol.ops import services
 from ...protocol.ops.exact import PREFIX
 from ..arrays.array import Array
 from ..arrays.dispatch import Dispatcher
-from ..arrays.services import Held
+from ..lease.lease import Held
 
 
 class Remote:
@@ -18,7 +18,7 @@ class Remote:
         self.label = dispatcher.lease.meter.device_label
 
     def put(self, host: np.ndarray[Any, Any]) -> Array:
-        return self._dispatcher.lease.within(self._dispatcher.upload, host)
+        return self._dispatcher.upload(host)
 
     def get(self, value: Array) -> np.ndarray[Any, Any]:
         return value.get()

@@ -6,7 +6,6 @@ from typing import Any, NoReturn, Self
 
 from ...errors import Error, Unsupported, blended
 from ...protocol.devices import ARRAYS
-from ...protocol.lease import Synchronize
 from ...protocol.ops import services
 from ..arrays.dispatch import Dispatcher
 from ..lease.lease import FORKED
@@ -77,8 +76,7 @@ class Devices:
 
     def synchronize(self, index: int) -> None:
         if self.is_open(self.checked(index)):
-            lease = self._open[index].lease
-            lease.within(lease.ask, Synchronize())
+            self._open[index].lease.synchronize()
 
     def memory(self, index: int) -> services.Memory:
         return self.dispatcher(index).services.ask(services.MEMORY, services.Memory)

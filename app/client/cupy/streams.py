@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn, Self
 
 from ...protocol.ops import services
-from ..arrays.services import Held
+from ..lease.lease import Held
 from .devices import CUDARuntimeError, Devices, lacking
 
 

@@ -118,7 +118,7 @@ class _Generated(Compiled):
         launch, scalars = planner(self._source, given, *options)
         numbers = [number for at, dtype in scalars for number in numbers_of(args[at], dtype)]
         dispatcher = self._dispatcher(arrays)
-        made = dispatcher.lease.within(remote_of(dispatcher).launch, dispatcher, self._source, launch, arrays, numbers)
+        made = remote_of(dispatcher).launch(dispatcher, self._source, launch, arrays, numbers)
         return made or [*args[self.nin :]]
 
 

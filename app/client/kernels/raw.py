@@ -14,7 +14,6 @@ from ...protocol.limits import MAX_KERNEL_ARGUMENT_BYTES
 from ...protocol.ops import kernels as wire
 from ...protocol.ops.arrays import DTYPES
 from ..arrays.array import Array
-from ..arrays.dispatch import Dispatcher
 from .base import Compiled, mistake, not_an_argument, numbers_of, text, texts, whole
 from .remote import Launch, remote_of
 
@@ -84,7 +83,7 @@ class _Raw(Compiled):
     def compile(self, log_stream: TextIO | None = None) -> None:
         """Compile now, on the current device. The compiler's warnings go to `log_stream`."""
         remote = remote_of(self._dispatcher([]))
-        log = remote.lease.within(remote.compile, self._source, log_stream is not None)
+        log = remote.compile(self._source, log_stream is not None)
         if log_stream is not None and log:
             log_stream.write(f"{log}\n")
 
@@ -113,11 +112,6 @@ class RawKernel(_Raw):
         arrays = [value for value in values if isinstance(value, Array)]
         forms = tuple([wire.ON_DEVICE if isinstance(value, Array) else _form(value, numbers) for value in values])
         dispatcher = self._dispatcher(arrays)
-        dispatcher.lease.within(self._launch, dispatcher, forms, arrays, numbers)
-
-    def _launch(
-        self, dispatcher: Dispatcher, forms: tuple[wire.Form, ...], arrays: list[Array], numbers: list[Any]
-    ) -> None:
         remote, source, name = remote_of(dispatcher), self._source, self.name
         most = remote.function(source, name)["max_threads_per_block"]
         if (threads := math.prod(numbers[3:6])) > most:
@@ -130,7 +124,7 @@ class RawKernel(_Raw):
 
     def _load(self, changes: dict[str, int] | None = None) -> dict[str, int]:
         remote = remote_of(self._dispatcher([]))
-        return remote.lease.within(remote.function, self._source, self.name, changes)
+        return remote.function(self._source, self.name, changes)
 
     @property
     def attributes(self) -> dict[str, int]:

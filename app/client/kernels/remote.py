@@ -1,23 +1,24 @@
 """One lease's kernels: which sources the lender has, which have compiled, and the templates that launch them."""
 
+import functools
+import itertools
 import weakref
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
-import msgspec
-
-from ...errors import CompileException, ProtocolError, Unsupported
+from ...errors import CompileException, Unsupported
 from ...protocol.codec import encode
 from ...protocol.devices import ARRAYS
-from ...protocol.lease import Call, Define, Reply
+from ...protocol.lease import Define, Reply
 from ...protocol.limits import MAX_COMPILER_LOG, MAX_KERNEL_BYTES
 from ...protocol.ops import kernels as wire
 from ...sizes import format_size
 from ...text import plain_text
-from ..arrays.array import Array, new_array
+from ..arrays.array import Array
 from ..arrays.dispatch import Dispatcher
 from ..arrays.signature import ArrayType
 from ..lease.lease import Lease
+from ..lease.templates import Template
 
 _Attributes = dict[str, int]
 
@@ -33,15 +34,14 @@ class Launch(NamedTuple):
 
 
 class Remote:
-    """Its methods are for code that has the lease."""
-
     def __init__(self, lease: Lease) -> None:
         self.lease = lease
         self._numbers: dict[wire.Source, int] = {}
+        self._next_number = itertools.count().__next__
         self._added: set[wire.Source] = set()  # only after a wait, so that a kernel that was refused is sent again
         self._variants: set[tuple[wire.Source, Hashable]] = set()
         self._functions: dict[tuple[wire.Source, str], _Attributes] = {}
-        self._slots: dict[Hashable, int] = {}
+        self._templates: dict[Hashable, Template] = {}
 
     def compile(self, source: wire.Module, logged: bool) -> str:
         return _printable(self._ask(source, str, wire.COMPILE, logged))
@@ -56,28 +56,24 @@ class Remote:
     def launch(
         self, dispatcher: Dispatcher, source: wire.Source, launch: Launch, arrays: list[Array], numbers: list[Any]
     ) -> list[Array]:
-        lease = self.lease
-        if lease.dead:
-            lease.collect()
-        slot = self._slot(source, launch, launch)
-        first = lease.new_handles(len(launch.results))
-        # Made before the call is queued, so that an interruption cannot leave results that nothing frees.
-        results = [new_array(dispatcher, first + offset, result) for offset, result in enumerate(launch.results)]
-        call = Call(slot, [array._handle for array in arrays], numbers, first)
-        lease.meter.ops += 1
+        template, inputs = self._template(source, launch, launch), [array._handle for array in arrays]
+        make = functools.partial(dispatcher.make, launch.results, list)
         proven = launch.variant is None or (source, launch.variant) in self._variants
-        if proven and source in self._added and not lease.sync:
-            lease.send(call)
-        else:
-            self._wait(source, call)
-            self._variants.add((source, launch.variant))
+        if proven and source in self._added and not self.lease.sync:
+            return self.lease.submit(template, inputs, numbers, make)
+        results: list[Array] = self._wait(source, template, inputs, numbers, make)[0]
+        self._variants.add((source, launch.variant))
         return results
 
-    def _slot(self, source: wire.Source, launch: Launch, key: Hashable) -> int:
-        if source not in self._added:
+    def _template(self, source: wire.Source, launch: Launch, key: Hashable) -> Template:
+        if source not in self._added and launch.operation != wire.ADD:
             self._add(source)
-        slot = self._slots.get((source, key))
-        return self._define(source, launch, key) if slot is None else slot
+        if (template := self._templates.get((source, key))) is None:
+            args, specs = [self._numbers[source], *launch.args], [result.spec for result in launch.results]
+            define = Define(0, ARRAYS, launch.operation, args, {}, specs, [*launch.written])
+            template = Template(define=define, kind="work" if key is launch else "service")
+            self.lease.define(template, self._templates, (source, key))
+        return template
 
     def _add(self, source: wire.Source) -> None:
         try:
@@ -86,35 +82,27 @@ class Remote:
             raise Unsupported("A kernel's source has a character that is not valid Unicode. Remove it.") from None
         if size > MAX_KERNEL_BYTES:
             raise Unsupported(f"A kernel's source may take {format_size(MAX_KERNEL_BYTES)}. Split it.")
-        self._numbers.setdefault(source, len(self._numbers))
-        slot = self._slots.get((source, wire.ADD))
-        if slot is None:
-            slot = self._define(source, Launch(wire.ADD, (source,), (), ()), wire.ADD)
-        self.lease.send(Call(slot, [], [], 0))
-
-    def _define(self, source: wire.Source, launch: Launch, key: Hashable) -> int:
-        args, specs = [self._numbers[source], *launch.args], [result.spec for result in launch.results]
-        define = Define(0, ARRAYS, launch.operation, args, {}, specs, [*launch.written])
-        slot = self._slots[source, key] = self.lease.define(define, self._slots, (source, key))
-        return slot
+        self._numbers.setdefault(source, self._next_number())
+        self.lease.submit(self._template(source, Launch(wire.ADD, (source,), (), ()), wire.ADD), [], [])
 
     def _ask(self, source: wire.Source, answer: Any, operation: str, *args: Any) -> Any:
-        slot = self._slot(source, Launch(operation, args, (), ()), (operation, repr(args)))
-        try:
-            return msgspec.convert(self._wait(source, Call(slot, [], [], 0)).value, answer)
-        except msgspec.ValidationError:
-            raise ProtocolError(f"{self.lease.lender.name} gave a malformed answer to {operation}.") from None
+        template = self._template(source, Launch(operation, args, (), ()), (operation, repr(args)))
+        return self.lease.answer(self._wait(source, template, [], [])[1], answer)
 
-    def _wait(self, source: wire.Source, call: Call) -> Reply:
-        try:
-            reply = self.lease.ask(call)
-        except CompileException as error:
-            # An error crosses the link as one line. The rest is worth a second wait.
-            slot = self._slot(source, Launch(wire.LOG, (), (), ()), wire.LOG)
-            log = self.lease.ask(Call(slot, [], [], 0)).value
-            raise CompileException(f"{error}\n\n{_printable(log if isinstance(log, str) else '')}".rstrip()) from None
+    def _wait(self, source: wire.Source, *call: Any) -> tuple[Any, Reply]:
+        with self.lease.exclusive:  # the lender keeps one log
+            try:
+                outcome = self.lease.request(*call)
+            except CompileException as error:
+                # An error crosses the link as one line. The rest is worth a second wait.
+                log = self.lease.request(self._template(source, Launch(wire.LOG, (), (), ()), wire.LOG), [], [])[
+                    1
+                ].value
+                raise CompileException(
+                    f"{error}\n\n{_printable(log if isinstance(log, str) else '')}".rstrip()
+                ) from None
         self._added.add(source)
-        return reply
+        return outcome
 
 
 def _printable(log: str) -> str:

@@ -95,7 +95,7 @@ class Channel:
                 self._listen(TICK_S)
                 self._torn = False
 
-    def tend(self) -> None:
+    def poll(self) -> None:
         """Keep an unused lease alive without waiting for the lender."""
         if self.lost is None and (not self._torn or self._try_resume()):
             self._torn = True

@@ -1,67 +1,46 @@
-"""One program's use of one device: batches commands, does the waits, and frees what the program has dropped.
+"""One program's use of one device.
 
-The calling thread does its own I/O, because handing it to another thread costs milliseconds under the GIL. A keeper
-thread, under the same lock, only sends a batch that has gone quiet and keeps an unused lease alive.
+A front end calls `define`, `submit`, `request`, `upload` and `download`, which take the lock and keep the meter.
+Results are made by a function that it passes in, before their call is queued, so that an interruption cannot leave
+results that nothing frees.
 """
 
 import contextlib
 import ssl
 import threading
-import weakref
-from collections import deque
 from collections.abc import Callable, Hashable, Iterable
-from contextlib import AbstractContextManager
 from pathlib import Path
-from threading import get_ident
-from time import perf_counter, sleep
-from types import FrameType
+from time import perf_counter
 from typing import Any, TypeVar
 
+import msgspec
+
 from ...api.records import LeaseState
-from ...errors import Error, LenderLost, ProtocolError, Unreachable, Unsupported, VersionMismatch
+from ...errors import Error, ProtocolError, Unreachable, VersionMismatch
 from ...protocol.codec import encode
-from ...protocol.frames import CALLS, CHUNK, REPLY, REQUEST
 from ...protocol.lease import (
-    Abandon,
     Call,
-    Caller,
-    Command,
-    Define,
+    Fetch,
     Free,
     Open,
-    Question,
     Reply,
     Resume,
+    Spec,
     Synchronize,
     Upload,
-    decode_reply,
-    join_commands,
-    join_request,
 )
-from ...protocol.limits import (
-    CONNECT_S,
-    HEARTBEAT_S,
-    MAX_PAYLOAD,
-    MAX_RESULTS,
-    MAX_TEMPLATE_BYTES,
-    MAX_TEMPLATES,
-    WORKER_START_S,
-)
+from ...protocol.limits import CONNECT_S, HEARTBEAT_S, INLINE_BYTES, MAX_RESULTS, WORKER_START_S
 from ...protocol.version import FEATURES, VERSIONS
 from ...store.pairings import Lender, Pairings
 from . import signals
 from .channel import Channel
+from .commands import CommandStream, metered
 from .dial import dial, upgrade
 from .meter import Meter
-from .progress import Progress
+from .templates import Slots, Template
+from .uploads import Cached, chunks_of
 
-_BATCH_BYTES = 1024  # a few dozen calls: few system calls, and the device starts early
-_RUSHED_BYTES, _RUSHED_S = 4096, 0.002  # a program that fills batches faster than this gets larger ones
-_MAX_COMMAND_BYTES = MAX_PAYLOAD // 2
-_FREES_PER_COMMAND = 4096
-_QUIET_S = 0.002  # how often the keeper looks for a batch that nobody is filling
-_BUSY_CALLS = 8  # in that time
-_DOZE_AFTER_S = 0.01  # any longer, and the keepers of a large pool would poll without a break
+_FREES_TOGETHER = 32  # may gather behind small calls, which saves a command for each
 
 FORKED = (
     "A forked process cannot use its parent's lease. Start it with the spawn method, or call neargpu.borrow() in it."
@@ -70,21 +49,21 @@ FORKED = (
 R = TypeVar("R")
 
 
-class Watch(weakref.ref[Any]):
-    """Notices that the owner of a handle has died."""
+class Held:
+    """Owns a handle to something on the lender that needs no other object here, such as an event."""
 
-    __slots__ = ("handle", "note")
+    __slots__ = ("__weakref__", "handle")
     handle: int
-    note: Any  # if not None, it is passed to `Lease.on_free`
 
 
-class Lease:
+def _no_results(first: int) -> Any:
+    return None
+
+
+class Lease(CommandStream):
     def __init__(self, home: Path, lender: Lender, request: Open, meter: Meter, sync: bool = False) -> None:
         self.lender = lender
-        self.meter = meter
         self.sync = sync  # every call waits, so that an error is raised at its own line
-        self.on_free: Callable[[Any], None] = lambda note: None
-        self.progress = Progress(lender.name)
         signals.wrap_handlers()
         self._home = home
         self._grace_s = request.grace_s
@@ -98,290 +77,164 @@ class Lease:
             raise
         self.id = self._opened.lease
         self.device = self._opened.device
-        self._channel = Channel(connection, self._resume, lender.name, request.grace_s)
-        self._lock = threading.RLock()
-        self._batch: list[bytes] = []
-        self._batch_bytes = 0
-        self._batch_limit, self._filled_at = _BATCH_BYTES, 0.0
-        self._thread = 0
-        self._turns = 0  # how often the calling thread has changed
-        self._unanswered = False
-        self._next_handle = 1
-        self._requests = 0
-        self._watches: dict[int, Watch] = {}
-        self.dead: deque[Watch] = deque()  # until `collect`
-        self._bury = self.dead.append
-        self._slots: dict[int, tuple[dict[Any, Any], Hashable]] = {}
-        self._defined = 0
-        self._wake = threading.Event()
-        self._dozing = False
+        super().__init__(Channel(connection, self._resume, lender.name, request.grace_s), meter, lender.name)
+        self.next_handle = 1  # none is ever used twice
+        self._slots, self._cached = Slots(), Cached()
         pinged = perf_counter()
         self._channel.await_answer()
         meter.opened(f"{self.device.name} on {lender.name}", perf_counter() - pinged)
-        threading.Thread(target=self._keep, name="neargpu-keeper", daemon=True).start()
-
-    @property
-    def over(self) -> bool:
-        return self._channel.lost is not None
-
-    @property
-    def ending(self) -> Error | None:
-        """Why it is over."""
-        return self._channel.lost
-
-    @property
-    def settled(self) -> bool:
-        """Whether the lender has answered since the latest call."""
-        return self.meter.ops == self.meter.ops_at_reply and not self._unanswered
-
-    @property
-    def settled_here(self) -> bool:
-        """Whether this thread has no error to come. An answer to another thread does not bring it."""
-        return self.settled and self._thread in (0, get_ident())
+        threading.Thread(target=self._flush_loop, name="neargpu-flush", daemon=True).start()
 
     @property
     def state(self) -> LeaseState:
         return self._channel.state
-
-    def within(self, work: Callable[..., R], *args: Any) -> R:
-        """Run `work` with the lease to itself and the meter running. All of the methods below need this."""
-        with self._lock:
-            if self._channel.lost is not None:
-                raise self._channel.lost.with_traceback(None)
-            meter = self.meter
-            if meter.entered is not None:
-                raise Unsupported(
-                    "A borrowed device cannot be used from a finalizer, or while a wait for it is being broken off."
-                )
-            try:
-                meter.enter()
-                if self._unanswered:
-                    self._queue(encode(Abandon(self._requests)))
-                    self._unanswered = False
-                if (thread := get_ident()) != self._thread:
-                    self._queue(encode(Caller(thread)))
-                    self._thread = thread
-                    self._turns += 1
-                return work(*args)
-            finally:
-                try:
-                    meter.leave()
-                finally:
-                    meter.entered = None  # even if Ctrl-C struck in the line above
-                if self._dozing and self._batch:
-                    self._dozing = False
-                    self._wake.set()
-                if signals.pending:
-                    signals.run_pending()
-
-    @property
-    def alone(self) -> AbstractContextManager[bool]:
-        """Keeps other threads out across several calls."""
-        return self._lock
-
-    def new_handles(self, count: int) -> int:
-        """Return the first of `count` handles in a row. None is ever used twice."""
-        first = self._next_handle
-        self._next_handle += count
-        return first
 
     def require(self, feature: str) -> None:
         if feature not in self._opened.features:
             name = self.lender.name
             raise VersionMismatch(f"NearGPU on {name} is too old for this program. Update NearGPU on {name}.")
 
-    def free_with(self, owner: object, handle: int, note: Any = None) -> None:
-        # The callback is written in C, so no Python runs in a finalizer, where Ctrl-C would be swallowed.
-        watch = Watch(owner, self._bury)
-        watch.handle = handle
-        watch.note = note
-        self._watches[handle] = watch
+    def hold(self, handle: int) -> Held:
+        held = Held()
+        held.handle = handle
+        self.free_with(held, handle)
+        return held
 
-    def define(self, define: Define, templates: dict[Any, Any], key: Hashable) -> int:
-        """Send a template, and return its slot. When the slot is next used, `key` is taken out of `templates`.
+    @metered
+    def define(self, template: Template, cache: dict[Any, Any], key: Hashable, began: float = 0.0) -> None:
+        """Send a template, and keep it in `cache` for as long as the lender has it."""
+        if began > self.meter.left:
+            self.meter.entered = began
+        self._define(template, cache, key)
 
-        Slots are reused in turn, so a program with ever-changing shapes grows neither side.
-        """
-        if len(encode(define)) >= MAX_TEMPLATE_BYTES - 8 or len(define.results or ()) > MAX_RESULTS:
-            raise Unsupported(f"{define.operation} has too many arguments or results for one call. Split the work.")
-        define.slot = self._defined % MAX_TEMPLATES
-        self._defined += 1
-        evicted_from, evicted = self._slots.get(define.slot, (templates, key))
-        evicted_from.pop(evicted, None)
-        self._slots[define.slot] = templates, key
-        self.send(define)
-        return define.slot
-
-    def send(self, command: Command, now: bool = False) -> None:
-        """Queue a command. It is on its way within milliseconds."""
-        encoded = encode(command)
-        if self._batch_bytes + len(encoded) < self._batch_limit and not now:  # the usual case, spared a call
-            self._batch_bytes += len(encoded)
-            self._batch.append(encoded)
-        else:
-            self._queue(encoded)
-            filled_at, self._filled_at = self._filled_at, perf_counter()
-            self._batch_limit = _RUSHED_BYTES if self._filled_at - filled_at < _RUSHED_S else _BATCH_BYTES
-            self._flush()
-
-    def drop(self, handles: Iterable[int]) -> None:
-        """Free results that an interruption has left with no owner."""
-        self._queue(encode(Free([handle for handle in handles if handle not in self._watches])))
-
-    def upload(self, command: Upload, chunks: Iterable[memoryview], size: int) -> None:
-        self._queue(encode(command))
-        self._flush()
-        channel = self._channel
-        started, stalled = perf_counter(), channel.stalled_s
-        self.meter.note_upload(size)
-        self.progress.begin(size)
-        try:
-            for chunk in chunks:
-                channel.send()
-                channel.add(CHUNK, chunk)
-                self.meter.bytes_up += len(chunk)
-                self.progress.advance(len(chunk))
-            channel.send()
-        finally:
-            self.meter.book_sending(perf_counter() - started, channel.stalled_s - stalled)
-
-    def ask(self, question: Question, into: memoryview | None = None) -> Reply:
-        """Send what is queued and wait for the answer. A download's bytes go `into`."""
-        channel = self._channel
-        encoded = self._bounded(encode(question))
-        self.collect()
-        if channel.outbox.room <= 0 or self._batch_bytes >= _BATCH_BYTES:
-            self._flush()
-        self._requests += 1
-        self._unanswered = True
-        channel.add(REQUEST, join_request(self._requests, self._batch, encoded), self._batch)
-        self._batch_bytes = 0
-        started = perf_counter()
-        try:
-            while True:
-                kind, _, _, held_ns, payload = channel.receive()
-                # Anything else is left over from a wait that was interrupted.
-                if kind == REPLY and (reply := decode_reply(payload)).id == self._requests:
-                    break
-            replied = perf_counter()
-            if into is not None:
-                self.progress.end()
-            if into is not None and reply.failure is None:
-                self._download(reply, into)
-        except ProtocolError as error:
-            raise channel.fail(LenderLost(f"The lease on {self.lender.name} broke. {error}")) from None
-        except BaseException:
-            # No reply has said where the time went. If one comes later, it moves the device's share out.
-            unexplained_s = perf_counter() - started
-            self.meter.book_sending(unexplained_s, stalled_s=unexplained_s)
-            raise
-        download_s = 0.0 if into is None or reply.data is not None else perf_counter() - replied
-        self.meter.book_wait(replied - started, held_ns / 1e9, download_s, reply)
-        errors = [] if reply.failure is None else [reply.failure.error()]
-        self._unanswered = False
-        if errors:
-            raise errors.pop()  # a name for it here would make a cycle, which holds the callers' arrays until collected
-        return reply
-
-    def _download(self, reply: Reply, into: memoryview) -> None:
-        offset, inline = 0, reply.data
-        while offset < len(into):
-            kind, _, _, _, chunk = self._channel.receive() if inline is None else (CHUNK, 0, 0, 0, memoryview(inline))
-            end = offset + len(chunk)
-            if kind != CHUNK or not offset < end <= len(into) or (inline is not None and end != len(into)):
-                raise ProtocolError("A download does not fit its array.")
-            into[offset:end] = chunk
-            self.meter.bytes_down += len(chunk)
-            offset = end
-
-    def _queue(self, encoded: bytes) -> None:
-        if self._batch_bytes + len(encoded) > _MAX_COMMAND_BYTES:
-            self._bounded(encoded)
-            self._flush()
-        self._batch_bytes += len(encoded)
-        self._batch.append(encoded)
-
-    @staticmethod
-    def _bounded(encoded: bytes) -> bytes:
-        if len(encoded) > _MAX_COMMAND_BYTES:
-            raise Unsupported("This call has too many arguments for one message. Split it into smaller calls.")
-        return encoded
-
-    def collect(self) -> None:
-        """Free what the program has dropped. Do so before a call that may need the memory."""
-        while self.dead:
-            self._queue_frees()
-
-    def _queue_frees(self) -> None:
-        count = min(len(self.dead), _FREES_PER_COMMAND)  # finalizers may add more meanwhile
-        self._queue(encode(Free([self.dead[at].handle for at in range(count)])))
-        self._forget(count)
-
-    def send_call(self, call: Call) -> None:
-        """Do as `collect` and then `send`, with the call carrying a lone free itself."""
-        if len(self.dead) == 1:
-            call.frees = (self.dead[0].handle,)
-            self.send(call)
-            self._forget(1)
-        else:
-            self.collect()
-            self.send(call)
-
-    def _forget(self, count: int) -> None:
-        """Only once their frees are queued, so that Ctrl-C loses none. A second free does no harm."""
-        for _ in range(count):
-            watch = self.dead.popleft()
-            self._watches.pop(watch.handle, None)
-            if watch.note is not None:
-                self.on_free(watch.note)
-
-    def _flush(self) -> None:
-        channel = self._channel
-        if channel.outbox.room > 0:
-            self._frame_batch()
-            if channel.send(patient=False):
-                return
-        started, stalled = perf_counter(), channel.stalled_s
-        try:
-            channel.send()
-            self._frame_batch()
-            channel.send()
-        finally:
-            self.meter.book_sending(perf_counter() - started, channel.stalled_s - stalled)
-
-    def _frame_batch(self) -> None:
-        if self._batch:
-            self._channel.add(CALLS, join_commands(self._batch), self._batch)
-        self._batch_bytes = 0
-
-    def _keep(self) -> None:
-        # Polling while the program is active spares every call the cost of waking a thread.
-        seen, ops, active_at = -1, 0, perf_counter()
-        while not self.over:
-            if perf_counter() - active_at < _DOZE_AFTER_S:
-                sleep(_QUIET_S)
+    @metered
+    def submit(
+        self,
+        template: Template,
+        inputs: list[int],
+        numbers: list[Any],
+        make: Callable[[int], R] = _no_results,
+        began: float = 0.0,
+    ) -> R:
+        """Queue a call, and return what `make` makes of its first handle. The caller's own work on it `began` then."""
+        call, frees, lone_free = self._new_call(template, inputs, numbers, began), self._pending_frees, False
+        if self.sync and template.kind != "service":
+            return (make(call.output), self._ask(call))[0]
+        if frees and (not template.small or len(frees) > _FREES_TOGETHER):
+            if lone_free := len(frees) == 1:  # the call carries it, which spares a command
+                call.frees = (frees[0].handle,)
             else:
-                self._dozing = True
-                if not self._batch:
-                    self._wake.wait(HEARTBEAT_S / 4)
-                self._wake.clear()
-                self._dozing = False
-            if self._channel.outbox.last != seen:  # the program is sending for itself
-                seen, active_at = self._channel.outbox.last, perf_counter()
-                ops = self.meter.ops
-                continue
-            if self.meter.ops > ops + _BUSY_CALLS:  # and soon will. Taking the lock from it would stall both threads
-                ops = self.meter.ops
-                continue
-            with self._lock, contextlib.suppress(Error):  # the channel keeps the error for the program's next call
-                if self._channel.outbox.room > 0 and not self.over:
-                    if self.dead and self._batch_bytes < _RUSHED_BYTES:
-                        self._queue_frees()
-                    self._frame_batch()
-                self._channel.tend()
-                self.progress.tend()
-            if self._batch:
-                sleep(_QUIET_S)
+                self._collect()
+        try:
+            if template.urgent:
+                self._send(call, now=True)
+            results = make(call.output)
+        except BaseException:
+            self._queue(encode(Free([each for each in range(call.output, self.next_handle) if each not in self._refs])))
+            raise
+        if not template.urgent:
+            self._send(call)
+        if lone_free:
+            self._forget(1)
+        return results
+
+    @metered
+    def request(
+        self,
+        template: Template,
+        inputs: list[int],
+        numbers: list[Any],
+        make: Callable[..., R] = _no_results,
+        began: float = 0.0,
+    ) -> tuple[R, Reply]:
+        """As `submit`, but wait, so that a failure is raised here and poisons nothing.
+
+        If the template does not give the results, `make` is called afterwards, and also gets the reply.
+        """
+        call = self._new_call(template, inputs, numbers, began)
+        if template.define.results is not None:
+            return make(call.output), self._ask(call)
+        reply = self._ask(call)
+        return make(call.output) if make is _no_results else make(call.output, reply), reply
+
+    @metered
+    def upload(
+        self,
+        engine: str,
+        spec: Spec,
+        size: int,
+        data: memoryview | Iterable[memoryview],
+        make: Callable[[int], R],
+        lasting: bool = False,
+    ) -> R:
+        """Send an array. Bytes that come whole may be in the lender's cache, and stay there if they are `lasting`."""
+        self._collect()
+        command, meter = Upload(self.next_handle, engine, spec, None), self.meter
+        self.next_handle += 1
+        result = make(command.handle)
+        if size <= INLINE_BYTES:
+            command.data = bytes(data) if isinstance(data, memoryview) else b"".join(data)
+        if self.observer is not None:
+            self.observer(command, None)
+        meter.ops += 1
+        meter.moves += 1
+        self.calls += 1
+        if command.data is not None:
+            meter.bytes_up += size
+            self._send(command)
+        elif isinstance(data, memoryview) and self._cached.recall(self._ask, command, data, lasting):
+            meter.bytes_cached += size
+            self.progress.begin(size)
+            self.progress.advance(size)
+        else:
+            self.calls += 1  # the cache may have answered since
+            self._send_chunks(command, chunks_of(data) if isinstance(data, memoryview) else data, size)
+        return result
+
+    @metered
+    def download(self, fetch: Fetch, into: memoryview) -> None:
+        self._ask(fetch, into)
+
+    @metered
+    def synchronize(self, every_thread: bool = False) -> Reply:
+        return self._ask(Synchronize(every_thread))
+
+    @metered
+    def collect(self) -> None:
+        """Free what the program has dropped."""
+        self._collect()
+
+    def answer(self, reply: Reply, shape: type[R]) -> R:
+        """Return a reply's value, checked."""
+        try:
+            return msgspec.convert(reply.value, shape)
+        except msgspec.ValidationError as error:
+            raise ProtocolError(
+                f"{self.lender.name} gave a malformed answer ({error}). Update NearGPU there."
+            ) from None
+
+    def _define(self, template: Template, cache: dict[Any, Any], key: Hashable) -> int:
+        slot = self._slots.take(template, cache, key)
+        self._send(template.define)
+        template.slot, cache[key] = slot, template
+        return slot
+
+    def _new_call(self, template: Template, inputs: list[int], numbers: list[Any], began: float) -> Call:
+        meter, slot, results = self.meter, template.slot, template.define.results
+        if began > meter.left:
+            meter.entered = began
+        if slot is None:  # it was never sent, or has lost its slot since the caller looked it up
+            slot = self._define(template, {}, None)
+        call = Call(slot, inputs, numbers, self.next_handle)
+        self.next_handle += MAX_RESULTS if results is None else len(results) or 1  # a service may hold one unsaid
+        if (kind := template.kind) != "service":
+            self.calls += 1
+            meter.ops += 1
+            if kind == "move":
+                meter.moves += 1
+        if self.observer is not None:
+            self.observer(call, template)
+        return call
 
     def _resume(self, received: int) -> tuple[ssl.SSLSocket, int]:
         with contextlib.suppress(Error):  # our node may have found the lender at a new address
@@ -398,17 +251,17 @@ class Lease:
         """End the lease. With `finish`, first wait for queued work, and raise any error that nobody has seen."""
         try:
             if finish and (self._turns > 1 or not self.settled) and not self.over:
-                self.within(self.ask, Synchronize(every_thread=True))
+                self.synchronize(every_thread=True)
         finally:
             # Another thread may be deep in a wait. Closing the connection under it ends the lease as well.
-            locked = self._lock.acquire(timeout=HEARTBEAT_S)
+            locked = self.exclusive.acquire(timeout=HEARTBEAT_S)
             self._end("This lease is closed, and its arrays are gone. Call .get() on results before it closes.", locked)
             if locked:
-                self._lock.release()
+                self.exclusive.release()
 
     def disown(self) -> None:
         """In a forked child: leave the parent's lease alone."""
-        self._lock = threading.RLock()
+        self.exclusive = threading.RLock()
         self._end(FORKED, False)
 
     def _end(self, message: str, say_goodbye: bool) -> None:
@@ -418,14 +271,3 @@ class Lease:
             self._channel.retire()
         self.progress.end()
         self.meter.stop()
-
-
-def _in_mid_call(frame: FrameType | None) -> bool:
-    while frame is not None:
-        if frame.f_code is Lease.within.__code__ and frame.f_locals["self"].meter.entered is not None:
-            return True
-        frame = frame.f_back
-    return False
-
-
-signals.in_mid_call.append(_in_mid_call)

@@ -40,7 +40,6 @@ class Meter:
     def __init__(self, started: float) -> None:
         self.device_label = ""
         self.ops = 0
-        self.ops_at_reply = 0
         self.moves = 0  # those of the calls that only bring data or convert it
         self.waits = 0
         self.bytes_up = 0
@@ -51,7 +50,7 @@ class Meter:
         self.inside_s = 0.0  # in NearGPU, blocked or not
         self.blocked = Parts()
         self.entered: float | None = None  # when the call that is under way began
-        self._started = started
+        self.left = self._started = started  # when the last one ended
         self._ended: float | None = None
         self._inside_any_at_entry = 0.0
         self._round_trips: deque[float] = deque(maxlen=15)
@@ -67,7 +66,8 @@ class Meter:
 
     def leave(self) -> None:
         if (entered := self.entered) is not None:
-            elapsed = perf_counter() - entered
+            self.left = left = perf_counter()
+            elapsed = left - entered
             self.inside_s += elapsed
             self.entered = None
             # What other leases booked meanwhile overlaps this call.
@@ -120,7 +120,7 @@ class Meter:
         blocked.network += network_s
         blocked.transfer += link_s - network_s + download_s
         self.waits += 1
-        self.ops_at_reply, self._work_at_reply = self.ops, self.ops - self.moves
+        self._work_at_reply = self.ops - self.moves
         self._book_site(seconds + download_s)
 
     def _book_site(self, seconds: float) -> None:

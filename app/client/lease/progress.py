@@ -81,7 +81,7 @@ class Progress:
             if self._line.width:
                 self._line.draw("")
 
-    def tend(self) -> None:
+    def poll(self) -> None:
         """Rub out a line that has stood still."""
         if self._line.width and perf_counter() - self._moved > _PAUSE_S:
             self.end()

@@ -165,6 +165,6 @@ class WebGpuDispatcher(Dispatcher):
         if array.dtype != np.int64:
             return super().fetch(array, out)
         held, out = np.empty(array.shape, np.int32), np.empty(array.shape, np.int64) if out is None else out
-        self.lease.ask(Fetch(array._handle, self.engine), bytes_of(held))
+        self.lease.download(Fetch(array._handle, self.engine), bytes_of(held))
         out[...] = held
         return out

@@ -6,11 +6,12 @@ from typing import Any
 
 from ...errors import BadInput, Unsupported, blended
 from ...protocol.devices import WEBGPU
-from ...protocol.lease import Call, Define, Spec
+from ...protocol.lease import Define, Spec
 from ...protocol.ops.webgpu import COMPILE, LAUNCH, MAX_SOURCE_BYTES, UNIFORM, UNIFORM_WORDS, WRITE
 from ...protocol.ops.wgsl import Binding, bindings_of
 from ..arrays.array import Array
 from ..arrays.dispatch import Dispatcher
+from ..lease.templates import Template
 
 _MOST_GROUPS = 65_535  # along one axis: what WebGPU promises
 _FORMATS = {"f": "f", "i": "i", "u": "I"}
@@ -51,30 +52,23 @@ class Kernel:
         self.entry = entry
         self._dispatcher = dispatcher
         self._bindings = bindings_of(source)
-        self._slots: dict[None, int] = {}  # of its launches, while the lease keeps that template
-        dispatcher.lease.within(self._compile, source)
-
-    def _compile(self, source: str) -> None:
-        lease, roles = self._dispatcher.lease, "".join(binding.role for binding in self._bindings)
-        slot = lease.define(
-            Define(0, WEBGPU, COMPILE, [source, self.entry, roles], {}, [Spec("bool", ())], []), {}, None
-        )
-        self._handle = lease.new_handles(1)
-        lease.free_with(self, self._handle)
-        lease.meter.ops += 1
-        lease.ask(Call(slot, [], [], self._handle))
+        roles, lease = "".join(binding.role for binding in self._bindings), dispatcher.lease
+        compiling = Template(define=Define(0, WEBGPU, COMPILE, [source, entry, roles], {}, [Spec("bool", ())], []))
+        self._compiled = lease.request(compiling, [], [], lease.hold)[0]
+        written = [at for at, role in enumerate(roles.replace(UNIFORM, ""), 1) if role == WRITE]
+        self._launch = Template(define=Define(0, WEBGPU, LAUNCH, [], {}, [], written))
 
     def __call__(self, workgroups: int | tuple[int, ...], *values: Any) -> None:
         if len(values) != len(self._bindings):
             names = "".join(f", {binding.name}" for binding in self._bindings)
             raise blended(BadInput, "TypeError", f"Call this kernel as {self.entry}(workgroups{names}).")
-        numbers, handles = _grid(workgroups), [self._handle]
+        numbers, handles = _grid(workgroups), [self._compiled.handle]
         for binding, value in zip(self._bindings, values, strict=True):
             if binding.role == UNIFORM:
                 numbers += _words(binding, value)
             else:
                 handles.append(self._checked(binding, value)._handle)
-        self._dispatcher.lease.within(self._launch, handles, numbers)
+        self._dispatcher.lease.submit(self._launch, handles, numbers)
 
     def _checked(self, binding: Binding, array: Any) -> Array:
         if not isinstance(array, Array) or array._dispatcher is not self._dispatcher:
@@ -86,16 +80,6 @@ class Kernel:
         else:
             return array
         raise blended(BadInput, "TypeError", f"The binding `{binding.name}` {problem}.")
-
-    def _launch(self, handles: list[int], numbers: list[Any]) -> None:
-        lease = self._dispatcher.lease
-        if None not in self._slots:
-            roles = [binding.role for binding in self._bindings if binding.role != UNIFORM]
-            written = [at for at, role in enumerate(roles, 1) if role == WRITE]
-            self._slots[None] = lease.define(Define(0, WEBGPU, LAUNCH, [], {}, [], written), self._slots, None)
-        lease.collect()
-        lease.meter.ops += 1
-        (lease.ask if lease.sync else lease.send)(Call(self._slots[None], handles, numbers, 0))
 
     def __repr__(self) -> str:
         return f"<WGSL kernel {self.entry} on {self._dispatcher.lease.lender.name}>"

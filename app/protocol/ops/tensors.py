@@ -45,6 +45,33 @@ float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz float8_e8m0fnu
 CONSTANTS = (*DTYPES, "strided", "contiguous_format", "preserve_format", "channels_last", "channels_last_3d")
 
 
+class Service:
+    """What the engine does besides ATen's operators."""
+
+    DEVICE_PROPERTIES = "device.properties"
+    DEVICE_SETTINGS = "device.settings"
+    MEMORY_ROOM = "memory.room"
+    MEMORY_WATCH = "memory.watch"
+    MEMORY_STATISTICS = "memory.statistics"
+    MEMORY_RESET_PEAK = "memory.reset_peak"
+    MEMORY_EMPTY_CACHE = "memory.empty_cache"
+    GENERATOR_NEW = "generator.new"
+    GENERATOR_SEED = "generator.seed"
+    GENERATOR_INITIAL_SEED = "generator.initial_seed"
+    GENERATOR_STATE = "generator.state"
+    GENERATOR_SET_STATE = "generator.set_state"
+    GENERATOR_OFFSET = "generator.offset"
+    GENERATOR_SET_OFFSET = "generator.set_offset"
+    RECURRENT_PLACES = "recurrent.places"
+    RECURRENT_AUTOCAST = "recurrent.autocast"
+    EVENT_RECORD = "event.record"
+    EVENT_MILLISECONDS = "event.milliseconds"
+    STORAGE_NEW = "storage.new"
+    STORAGE_GROW = "storage.grow"
+    TAPE_BACKWARD = "tape.backward"
+    TAPE_SET_DATA = "tape.set_data"
+
+
 def _release(version: str) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", version)[:2]))
 

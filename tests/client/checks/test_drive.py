@@ -197,7 +197,6 @@ def test_honest_runs_bring_no_accusation(cheater, on_cpu):
         posed.check_whole_product()
         posed.set_rows(32)
         posed.run(2, challenge.SPOT_CHECKS)
-        posed.close()
     assert not failures(cheater)
 
 

@@ -14,15 +14,15 @@ from neargpu.protocol.lease import Call, Define, Spec
 from neargpu.protocol.limits import MAX_KERNELS
 from neargpu.protocol.ops import kernels as wire
 from testbed.fuzz.kernels import kernel_calls
+from testbed.wire import exchange
 
 X, Y = wire.Parameter("x", "T", False, True), wire.Parameter("y", "T", False, False)
 COPY = wire.Elementwise("k", (X,), (Y,), True, "", "y = x", "", "", options=())
 
 
 def ask(gpu, operation, *args, inputs=(), results=()):
-    lease = gpu._lease
-    lease.within(lease.send, Define(4000, "arrays", operation, [*args], {}, [*results], []))
-    return lease.within(lease.ask, Call(4000, [array._handle for array in inputs], [], 2**40))
+    define = Define(4000, "arrays", operation, [*args], {}, [*results], [])
+    return exchange(gpu._lease, [define], Call(4000, [array._handle for array in inputs], [], 2**40))
 
 
 @pytest.mark.parametrize("laptop", ["cpu"], indirect=True)
@@ -70,8 +70,7 @@ def test_a_lease_holds_only_so_many_kernels(borrower):
     with borrower.borrow() as gpu:
         lease, empty = gpu._lease, wire.Module("", (), False, False, options=())
         for number in range(MAX_KERNELS - 1):
-            lease.within(lease.send, Define(0, "arrays", wire.ADD, [number, empty], {}, [], []))
-            lease.within(lease.send, Call(0, [], [], 0))
+            exchange(lease, [Define(0, "arrays", wire.ADD, [number, empty], {}, [], []), Call(0, [], [], 0)])
         ask(gpu, wire.ADD, -1, COPY)
         copy = ["array"], None, 128
         with pytest.raises(neargpu.Unsupported, match="at most 4,096 kernels"):
@@ -89,10 +88,9 @@ def test_hostile_arguments_fail_cleanly(borrower):
         @settings(max_examples=150)
         @given(kernel_calls())
         def call(work):
-            for command in work[0]:
-                lease.within(lease.send, command)
+            exchange(lease, work[0])
             try:
-                lease.within(lease.ask, work[1])
+                exchange(lease, [], work[1])
                 outcomes.append("ran")
             except neargpu.Error:
                 outcomes.append("refused")

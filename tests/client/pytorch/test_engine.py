@@ -114,9 +114,10 @@ def test_a_training_step_replayed_on_the_meta_device_misplaces_no_tensor(cuda, s
         return model, x
 
     step()  # after which no call waits, and so all are sent
-    link, commands, send = Generator.devices.link(), [], Lease.send
-    monkeypatch.setattr(link, "_plans", {})
-    monkeypatch.setattr(Lease, "send", lambda lease, command: commands.append(encode(command)) or send(lease, command))
+    link, commands, send = Generator.devices.link(), [], Lease._send
+    for owner in (link, link.services):
+        monkeypatch.setattr(owner, "_plans", {})
+    monkeypatch.setattr(Lease, "_send", lambda lease, command: commands.append(encode(command)) or send(lease, command))
     _kept = step()
     monkeypatch.undo()
 
@@ -161,9 +162,9 @@ def test_the_settings_that_a_borrower_reads_are_those_that_a_lender_sets(script,
 
 
 def test_a_change_of_matmul_precision_is_sent_before_the_next_matmul(cuda, monkeypatch):
-    x, sent, send = torch.ones(2, 2, device="cuda"), [], Lease.send
+    x, sent, send = torch.ones(2, 2, device="cuda"), [], Lease._send
     x @ x
-    monkeypatch.setattr(Lease, "send", lambda lease, command: sent.append(command) or send(lease, command))
+    monkeypatch.setattr(Lease, "_send", lambda lease, command: sent.append(command) or send(lease, command))
     torch.set_float32_matmul_precision("high")
     try:
         x @ x

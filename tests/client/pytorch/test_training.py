@@ -35,7 +35,9 @@ def same(work, *tensors, **tolerance):
 def sent(monkeypatch):
     """The operators of the templates that are defined during a test."""
     names, define = [], Lease.define
-    monkeypatch.setattr(Lease, "define", lambda lease, *args: names.append(args[0].operation) or define(lease, *args))
+    monkeypatch.setattr(
+        Lease, "define", lambda lease, *args: names.append(args[0].define.operation) or define(lease, *args)
+    )
     return names
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
-from ....protocol.ops.tensors import Memory
+from ....protocol.ops.tensors import Memory, Service
 from .. import internals
 from ..dispatch.devices import Devices
 from ..dispatch.refusals import refusing
@@ -56,20 +56,20 @@ def install(devices: Devices) -> None:
         return SimpleNamespace(**_UNLESS_REPORTED | found.properties.figures | ours)
 
     def room(device: Any = None) -> tuple[int, int]:
-        memory = link(device).ask("memory.room", Memory)
+        memory = link(device).services.ask(Service.MEMORY_ROOM, Memory)
         return memory.free, memory.total
 
     def statistics(index: int) -> dict[str, Any]:
-        return _nested(link(index).ask("memory.statistics", dict[str, int]))
+        return _nested(link(index).services.ask(Service.MEMORY_STATISTICS, dict[str, int]))
 
     def summary(device: Any = None, abbreviated: bool = False) -> str:
-        figures = link(device).ask("memory.statistics", dict[str, int])
+        figures = link(device).services.ask(Service.MEMORY_STATISTICS, dict[str, int])
         return "\n".join(f"{name}: {value:,}" for name, value in figures.items() if ".all." in name)
 
     def empty_cache() -> None:
         for index in filter(devices.within_reach, range(devices.count)):
             if each := devices.working(index):
-                each.tell("memory.empty_cache")
+                each.tell(Service.MEMORY_EMPTY_CACHE)
 
     def if_open(action: Callable[[Any], None]) -> Callable[..., None]:
         def act(index: int | None = None) -> None:
@@ -88,7 +88,7 @@ def install(devices: Devices) -> None:
         set_index=lambda index: exchange_index(index) and None,
         exchange_index=exchange_index,
         synchronize=if_open(lambda link: link.synchronize()),
-        reset_peak=if_open(lambda link: link.tell("memory.reset_peak")),
+        reset_peak=if_open(lambda link: link.tell(Service.MEMORY_RESET_PEAK)),
         statistics=statistics,
         room=room,
         empty_cache=empty_cache,

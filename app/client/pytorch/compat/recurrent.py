@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from ....errors import ProtocolError
+from ....protocol.ops.tensors import Service
 from .. import internals
 from ..dispatch.devices import Devices
 from ..dispatch.layout import DTYPES_BY_NAME
@@ -18,14 +19,18 @@ def _uses_cudnn(link: Link) -> bool:
 
 def autocast_dtype(link: Link, low: Any) -> Any:
     """Before PyTorch 2.16, cuDNN's layers compute in float16 whichever dtype autocast was given."""
-    return DTYPES_BY_NAME.get(link.ask_once("recurrent.autocast", str, low), low) if _uses_cudnn(link) else low
+    return (
+        DTYPES_BY_NAME.get(link.services.ask_once(Service.RECURRENT_AUTOCAST, str, low), low)
+        if _uses_cudnn(link)
+        else low
+    )
 
 
 def _flatten(link: Link, network: Any, weights: list[Any]) -> None:
     """Otherwise cuDNN would copy the weights into such a buffer at every call."""
     first, sizes = weights[0], (network.input_size, network.hidden_size, network.num_layers, network.proj_size)
     described = first.dtype, network.mode, sizes, bool(network.bias), bool(network.bidirectional)
-    if not (places := link.ask_once("recurrent.places", list[int], *described)):
+    if not (places := link.services.ask_once(Service.RECURRENT_PLACES, list[int], *described)):
         return
     size, *offsets = places
     if len(offsets) != len(weights):

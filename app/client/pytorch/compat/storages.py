@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from ....errors import OperationFailed, blended
-from ....protocol.ops.tensors import is_dense, span
+from ....protocol.ops.tensors import Service, is_dense, span
 from ....protocol.ops.torch_operations import refusal
 from .. import internals
 from ..dispatch.allocator import set_storage
@@ -14,7 +14,7 @@ from ..dispatch.devices import Devices
 from ..dispatch.layout import layout_of, strides_for
 from ..dispatch.operators import Operator
 
-_NEW = Operator("storage.new")
+_NEW, _GROW = Operator(Service.STORAGE_NEW, moves=True), Operator(Service.STORAGE_GROW)
 _resize_within_storage = internals.on_metadata("resize_")
 
 
@@ -43,16 +43,16 @@ class Storages:
         if len(shape) != len(strides) or min([*shape, *strides], default=0) < 0:
             raise blended(OperationFailed, "RuntimeError", f"No tensor has shape {shape} and strides {strides}.")
         link, dtype = self._devices.link(device and device.index), dtype or torch.get_default_dtype()
-        link.lease.meter.moves += 1
         if is_dense(shape, strides):
-            return link.call_as(_NEW, (), [layout_of(dtype, shape, strides)])[0]
-        (flat,) = link.call_as(_NEW, (), [layout_of(dtype, (span(shape, strides),))])
+            return link.run(_NEW, (), {}, (), (layout_of(dtype, shape, strides),))[0]
+        (flat,) = link.run(_NEW, (), {}, (), (layout_of(dtype, (span(shape, strides),)),))
         return set_storage(flat, flat.untyped_storage(), 0, shape, strides)
 
     def _grown(self, storage: Any, nbytes: int) -> Any:
         if not storage.nbytes():
             return torch.empty(nbytes, dtype=torch.uint8, device=storage.device).untyped_storage()
-        return self._devices.link(storage.device.index).grown(_as_bytes(storage), nbytes).untyped_storage()
+        link, grown = self._devices.link(storage.device.index), layout_of(torch.uint8, (nbytes,))
+        return link.run(_GROW, (_as_bytes(storage), nbytes), {}, (), (grown,))[0].untyped_storage()
 
     def _resize(self, tensor: Any, shape: list[int], *, memory_format: Any = None) -> Any:
         offset, count = tensor.storage_offset(), math.prod(shape)
@@ -105,4 +105,4 @@ class Storages:
         fresh = torch.empty(nbytes, dtype=torch.uint8, device=storage.device)
         kept = min(nbytes, storage.nbytes())
         fresh[:kept] = _as_bytes(storage)[:kept]
-        self._devices.link(storage.device.index).rehome(storage, fresh.untyped_storage())
+        self._devices.link(storage.device.index).memory.rehome(storage, fresh.untyped_storage())

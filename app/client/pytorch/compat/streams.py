@@ -7,8 +7,9 @@ from typing import Any, Self
 import torch
 
 from ....errors import BadInput, Unsupported, blended
+from ....protocol.ops.tensors import Service
+from ...lease.lease import Held
 from .. import internals
-from ..dispatch.arguments import Held
 from ..dispatch.devices import Devices
 from ..dispatch.refusals import PLAIN_PATH
 from ..dispatch.remote_device import Link
@@ -102,7 +103,7 @@ class Event(torch.Event):
 
     def record(self, stream: Any = None) -> None:
         self.link = Stream.devices.link(stream and stream.device_index)
-        self.held = self.link.hold("event.record") if self._timing else None
+        self.held = self.link.services.hold(Service.EVENT_RECORD) if self._timing else None
 
     def wait(self, stream: Any = None) -> None:
         """As for Stream.wait_event."""
@@ -119,7 +120,7 @@ class Event(torch.Event):
         if self.link is None or self.link is not end.link or self.held is None or end.held is None:
             message = "Both events must be made with enable_timing=True and recorded on one device. Do that first."
             raise blended(BadInput, "RuntimeError", message)
-        return self.link.ask("event.milliseconds", float, self.held, end.held)
+        return self.link.services.ask(Service.EVENT_MILLISECONDS, float, self.held, end.held)
 
 
 def _default_stream(device: Any = None) -> Stream:

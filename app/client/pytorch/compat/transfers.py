@@ -15,7 +15,7 @@ from ..dispatch.devices import Devices
 from ..dispatch.layout import like
 from ..dispatch.operators import Operator
 
-_CONVERT, _COPY = (Operator(name, internals.overload(name)) for name in ("_to_copy", "copy_"))
+_CONVERT, _COPY = (Operator(name, internals.overload(name), moves=True) for name in ("_to_copy", "copy_"))
 
 
 _SMALL_BYTES = 1 << 18  # takes about as long to cross a fast link as a round trip on Wi-Fi
@@ -127,19 +127,21 @@ class Transfers:
             return fetched[1]
         raw = tensor if _is_raw(tensor) else tensor.clone()
         host = torch.empty_strided(raw.shape, raw.stride(), dtype=raw.dtype, device="cpu")
-        self._devices.link(raw.get_device()).download(raw, host)
+        self._devices.link(raw.get_device()).copies.download(raw, host)
         return host
 
     def _upload(self, tensor: Any, index: int | None, weights: bool) -> Any:
         host = (
-            self._devices.link(tensor.get_device()).on_host(tensor, self._download) if tensor.is_cuda else tensor.cpu()
+            self._devices.link(tensor.get_device()).copies.on_host(tensor, self._download)
+            if tensor.is_cuda
+            else tensor.cpu()
         )
         link, moving = self._devices.link(index), self._moving
         if moving.module is not None and not moving.shown:
             tensors, moving.shown = [*moving.module.parameters(), *moving.module.buffers()], True
             sized = (each for each in tensors if each.layout is torch.strided and not torch.nn.parameter.is_lazy(each))
             moving.bars.enter_context(link.lease.progress.expecting(sum(each.nbytes for each in sized)))
-        return link.upload(
+        return link.copies.upload(
             host if _is_raw(host) else host.clone(), weights or moving.weights or moving.module is not None
         )
 
@@ -155,7 +157,7 @@ class Transfers:
             device = self._devices.link(device.index).device
         if device == source.device:
             link = self._devices.link(device.index)
-            return link.move(_CONVERT, source, dtype=dtype, memory_format=memory_format)[0]
+            return link.run(_CONVERT, (source,), {"dtype": dtype, "memory_format": memory_format})[0]
         weights = isinstance(source, torch.nn.Parameter)
         # Whichever dtype is narrower crosses the link.
         if dtype.itemsize < source.dtype.itemsize:
@@ -174,10 +176,10 @@ class Transfers:
         if not target.is_cuda:
             same = (target.dtype, target.shape, target.stride()) == (source.dtype, source.shape, source.stride())
             if target.is_cpu and same and _is_raw(target) and _is_raw(source):
-                self._devices.link(source.get_device()).download(source, target)
+                self._devices.link(source.get_device()).copies.download(source, target)
                 return target
             return target.copy_(self._download(source))
         if source.device != target.device:
             source = self._upload(source, target.get_device(), isinstance(target, torch.nn.Parameter))
-        self._devices.link(target.get_device()).move(_COPY, target, source)
+        self._devices.link(target.get_device()).run(_COPY, (target, source), {})
         return target

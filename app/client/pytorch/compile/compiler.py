@@ -21,6 +21,7 @@ from ..dispatch.layout import LOWEST_POINTER, OFFSET_BITS, OFFSET_MASK, like
 from ..dispatch.remote_device import Link
 from .graphs import Replay, Seen, as_view, handle_of, handles_of
 from .passes import Plan, differentiably
+from .recording import recorded
 
 Tensor = torch.Tensor
 
@@ -176,7 +177,7 @@ class _Compiled:
         return returned
 
     def _record(self, plan: Plan, link: Link, args: Sequence[Any]) -> Any:
-        with link.recorded() as recording:
+        with recorded(link) as recording:
             returned = self._run(*args)
         with plan.or_eagerly():
             plan.forward = Replay(recording, handles_of(args), [*map(Seen.of, returned)])

@@ -12,7 +12,8 @@ from ....protocol.limits import MAX_RESULTS, MAX_TEMPLATE_BYTES
 from ....protocol.ops.graphs import RUN
 from ....protocol.ops.tensors import ENGINE
 from ..dispatch.layout import DTYPES_BY_NAME, LOWEST_POINTER, OFFSET_BITS, Layout, handles, layout_of
-from ..dispatch.remote_device import TOKEN, Link
+from ..dispatch.plans import TOKEN, Plan
+from ..dispatch.remote_device import Link
 from .recording import Recording, Unrepeatable
 
 
@@ -63,15 +64,16 @@ class Replay:
         positions = {handle: position for position, handle in enumerate(given)}
         graph = encode(recording.graph(inputs, [*restored], results, saved))
         layouts = {handle: _layout(spec) for handle, spec in recording.made.items()}
-        self._layouts: list[Layout | None] = [*(layouts[handle] for handle in results), *[TOKEN] * bool(saved)]
+        made: list[Layout | None] = [*(layouts[handle] for handle in results), *[TOKEN] * bool(saved)]
         written = [at for at, handle in enumerate(inputs) if handle in recording.written]
-        self._define = Define(0, ENGINE, RUN, [graph], {}, [each.spec for each in self._layouts if each], written)
-        if len(encode(self._define)) > MAX_TEMPLATE_BYTES - 16 or len(self._layouts) > MAX_RESULTS:
+        define = Define(0, ENGINE, RUN, [graph], {}, [each.spec for each in made if each], written)
+        if len(encode(define)) > MAX_TEMPLATE_BYTES - 16 or len(made) > MAX_RESULTS:
             raise Unrepeatable
         self._saves = bool(saved)
         self._inputs = [positions[handle] for handle in inputs]
-        self._saved_bytes = sum(layouts[handle].nbytes for handle in saved)
-        self._needs = self._saved_bytes + recording.scratch + sum(each.nbytes for each in self._layouts if each)
+        self._plan = Plan(define=define, layouts=made, urgent=True)
+        self._plan.hidden = sum(layouts[handle].nbytes for handle in saved)
+        self._plan.needs = self._plan.hidden + recording.scratch + self._plan.size
         # For each returned value: whether it lies in a result or an argument, in which, and whether it is all of that.
         self._returned: list[tuple[Any, bool, int, bool]] = []
         counts = Counter([*wanted, *given])
@@ -94,7 +96,7 @@ class Replay:
         inputs = [handles[args[at].data_ptr() >> OFFSET_BITS] for at in self._inputs]
         if token is not None:
             inputs.append(handles[token.data_ptr() >> OFFSET_BITS])
-        results = link.run_graph(self._define, self._layouts, self._needs, self._saved_bytes, inputs, [last_time])
+        results = link.run_graph(self._plan, inputs, [last_time])
         returned = [
             results[at] if whole else rebuild(link, seen, results if is_result else args, at)
             for seen, is_result, at, whole in self._returned
@@ -123,4 +125,4 @@ def as_tensor(link: Link, seen: Any, tensors: Sequence[Any], at: int) -> Any:
         return seen
     if seen.handle is None:
         return torch.empty_strided(seen.shape, seen.strides, dtype=seen.dtype, device=link.device)
-    return link.beside(tensors[at], seen.dtype, seen.offset, seen.shape, seen.strides)
+    return link.memory.beside(tensors[at], seen.dtype, seen.offset, seen.shape, seen.strides)

@@ -13,7 +13,7 @@ from .. import internals
 from ..dispatch.layout import Layout, Place, like, places_of
 from ..dispatch.remote_device import Link
 from .graphs import Replay, Seen, as_tensor, handles_of
-from .recording import Recording, Unrepeatable
+from .recording import Recording, Unrepeatable, recorded
 
 Tensor = torch.Tensor
 
@@ -88,7 +88,7 @@ class _Eager:
         own = {id(args[at]): args[at].detach().requires_grad_() for at in plan.leaves}
         unclaimed = own.copy()
         self._leaves = [unclaimed.pop(id(args[at]), None) for at in plan.leaves]  # one tensor may stand in two places
-        with torch.enable_grad(), link.recorded() as self._recording:
+        with torch.enable_grad(), recorded(link) as self._recording:
             returned = run(*(own.get(id(arg), arg) for arg in args))
         self.returned = [value.detach() if isinstance(value, Tensor) else value for value in returned]
         self._outputs = {at: returned[at] for at in plan.gradients}
@@ -124,7 +124,7 @@ class _Eager:
     def _record(self, gradients: dict[int, Any], again: bool) -> tuple[list[Any], Recording, list[Any], list[Any]]:
         link = self._link  # each gradient gets a storage of its own, as any may have later
         apart = {at: _laid_out(each, like(self._outputs[at]), link).clone() for at, each in gradients.items()}
-        with link.recorded() as recording:
+        with recorded(link) as recording:
             found = self._derive(apart, again)
         seen = []
         with self._plan.or_eagerly():

@@ -1,13 +1,20 @@
-"""Notes the calls that a link forwards, and turns them into a graph."""
+"""Notes the calls that a lease forwards, and turns them into a graph."""
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import torch
+
 from ....protocol.codec import encode
-from ....protocol.lease import Call, Define, Spec
+from ....protocol.lease import Call, Define, Question, Spec, Synchronize, Upload
 from ....protocol.ops.graphs import Constant, Graph, Step
+from ....protocol.ops.tensors import ENGINE, Service
+from ...lease.templates import Template
 from ..dispatch.operators import READ_THEIR_OUTPUT
+from ..dispatch.plans import Plan
+from ..dispatch.remote_device import Link
 
 
 class Unrepeatable(Exception):
@@ -33,7 +40,17 @@ class Recording:
     scratch: int = 0  # the most that one call may take while it runs
     _calls: list[_Noted] = field(default_factory=list)
 
-    def call(self, define: Define, call: Call, needs: int = 0, taped: bool = False) -> None:
+    def observe(self, sent: Call | Upload | Question, plan: Template | None) -> None:
+        if isinstance(sent, Upload) and sent.engine == ENGINE and sent.data is not None:
+            # Nothing that is recorded reads more of the host than single numbers.
+            self._calls.append(_Noted(Constant(sent.spec, sent.data), [], [], self._make(sent.handle, [sent.spec])))
+        elif not (isinstance(sent, Call) and isinstance(plan, Plan)):
+            self.spoilt = True
+        elif plan.define.operation not in (Service.MEMORY_ROOM, Service.MEMORY_WATCH):
+            self.spoilt |= not plan.repeatable
+            self._note(plan.define, sent, plan.needs, plan.backward is not None)
+
+    def _note(self, define: Define, call: Call, needs: int, taped: bool) -> None:
         results = self._make(call.output, define.results or [])
         self._calls.append(_Noted(define, call.inputs, call.numbers, results))
         self.read.update(call.inputs)
@@ -41,9 +58,6 @@ class Recording:
         if taped:
             self.taped.update([*call.inputs, results[-1], *results[: define.operation in READ_THEIR_OUTPUT]])
         self.scratch = max(self.scratch, needs)
-
-    def upload(self, handle: int, spec: Spec, data: bytes) -> None:
-        self._calls.append(_Noted(Constant(spec, data), [], [], self._make(handle, [spec])))
 
     def _make(self, first: int, specs: list[Spec]) -> list[int]:
         made = dict(enumerate((spec for spec in specs if spec.dtype), first))
@@ -61,3 +75,21 @@ class Recording:
                 graph.templates.append(template)
             graph.steps.append(Step(number, [registers[handle] for handle in handles], numbers))
         return graph
+
+
+@contextlib.contextmanager
+def recorded(link: Link) -> Iterator[Recording]:
+    """Note the calls that this thread forwards. Other threads wait meanwhile."""
+    lease = link.lease
+    with lease.exclusive:
+        outer, recording, caching = lease.observer, Recording(), torch.is_autocast_cache_enabled()
+        if outer is not None:
+            outer(Synchronize(), None)  # it misses what follows, so it cannot be repeated
+        try:
+            lease.observer = recording.observe
+            link.forget_settings()  # so that it carries its own
+            torch.set_autocast_cache_enabled(False)  # a cast from an earlier call would not be in it
+            yield recording
+        finally:
+            lease.observer = outer
+            torch.set_autocast_cache_enabled(caching)

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 
 from ....protocol.ops.tensors import Memory
-from ...lease.lease import Lease, Watch
+from ...lease.commands import HandleRef
+from ...lease.lease import Lease
 from .. import internals
 from ..internals import blank_tensor, storage_at, swap_storage
 from .layout import OFFSET_BITS, Layout, free_slots, handles, new_slot
@@ -15,8 +16,6 @@ set_storage = internals.on_metadata("set_.source_Storage_storage_offset")
 
 
 class Allocator:
-    """All of it needs the lease."""
-
     def __init__(self, device: Any, lease: Lease) -> None:
         self.held = 0  # bytes in live storages
         self.safe = 0  # how many can be held with no fear of running out
@@ -26,7 +25,7 @@ class Allocator:
         self._swaps = swap_storage is not None and device.index == 0
         lease.on_free = self._freed
 
-    def tensors(self, layouts: list[Layout | None], handle: int, hidden: int = 0) -> list[Any]:
+    def tensors(self, layouts: list[Layout | None], hidden: int, handle: int) -> list[Any]:
         """`hidden` bytes, which a tape holds on the lender, count for as long as the last of these lives."""
         results = []
         for at, layout in enumerate(layouts, 1):
@@ -54,10 +53,10 @@ class Allocator:
 
     def recount(self, token: Any, hidden: int) -> None:
         """Correct the bytes that a token stands for."""
-        for watch in weakref.getweakrefs(token.untyped_storage()):
-            if isinstance(watch, Watch):
-                slot, counted = watch.note
-                watch.note = slot, token.nbytes + hidden
+        for ref in weakref.getweakrefs(token.untyped_storage()):
+            if isinstance(ref, HandleRef):
+                slot, counted = ref.note
+                ref.note = slot, token.nbytes + hidden
                 self.held += token.nbytes + hidden - counted
 
     def note_room(self, memory: Memory) -> None:
@@ -72,12 +71,12 @@ class Allocator:
     def rehome(self, storage: Any, other: Any) -> None:
         """Give a storage, and so all of its views, the contents and size of another, which is left empty."""
         emptied = storage_at(0, self._device, 0)
-        swap_storage(storage, emptied)  # PyTorch swaps only with an empty storage
-        swap_storage(storage, other)
+        # PyTorch swaps only with an empty storage. In `map`, no signal's handler can see it empty.
+        [*map(swap_storage, (storage, storage), (emptied, other))]
         storage.contents = other  # whose handle now lasts as long as this storage, while the old one goes at once
-        for watch in weakref.getweakrefs(storage):
-            if isinstance(watch, Watch):
-                self._lease.free_with(emptied, watch.handle, watch.note)
+        for ref in weakref.getweakrefs(storage):
+            if isinstance(ref, HandleRef):
+                self._lease.free_with(emptied, ref.handle, ref.note)
 
     def _blank(self, dtype: Any) -> Any:
         if self._device.index == 0:

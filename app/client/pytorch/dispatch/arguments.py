@@ -9,6 +9,7 @@ from ....errors import Error, OperationFailed, blended
 from ....protocol.limits import MAX_HOST_VALUES
 from ....protocol.ops.tensors import COMPLEX, CONJUGATE, CONSTANT, HELD, HOST, LEAF, LIST, NEGATIVE, NUMBER, TENSOR
 from ....protocol.ops.torch_operations import refusal
+from ...lease.lease import Held
 from .layout import LOWEST_POINTER, OFFSET_BITS, OFFSET_MASK, dtype_name, handles
 
 Tensor, Parameter = torch.Tensor, torch.nn.Parameter
@@ -20,15 +21,6 @@ _HOST_ARGUMENTS = {
     "input_lengths",
     "target_lengths",
 }  # CUDA, too, takes them there
-
-
-class Held:
-    """Owns something on the lender that is not a tensor."""
-
-    __slots__ = ("__weakref__", "handle")
-
-    def __init__(self, handle: int) -> None:
-        self.handle = handle
 
 
 def mixed_devices(first: object, second: object, operation: str) -> Error:

@@ -9,8 +9,9 @@ import torch
 
 from ....environments.interpreters import untested_refusal
 from ....errors import OperationFailed, blended
+from ....protocol.ops.tensors import Service
+from ...lease.lease import Held
 from .. import internals
-from .arguments import Held
 from .devices import Devices
 from .remote_device import Link
 from .stand_in import stand_in
@@ -48,15 +49,15 @@ class Generator(internals.HostGenerator):
                 raise _misplaced(self._device, link)
             self._index = link.device.index
         if self._held is None and not self._default:
-            self._held = link.hold("generator.new")
+            self._held = link.services.hold(Service.GENERATOR_NEW)
         if self._unsent_seed is not None:
-            link.tell("generator.seed", self._held, self._unsent_seed)
+            link.tell(Service.GENERATOR_SEED, self._held, self._unsent_seed)
             self._unsent_seed = None
         return self._held
 
     def _ask(self, service: str, answer: type) -> Any:
         link = self.devices.link(self._index)
-        return link.ask(service, answer, self.on_lender(link))
+        return link.services.ask(service, answer, self.on_lender(link))
 
     def _tell(self, service: str, value: Any) -> Self:
         link = self.devices.link(self._index)
@@ -78,19 +79,19 @@ class Generator(internals.HostGenerator):
         return seed
 
     def initial_seed(self) -> int:
-        return int(self._ask("generator.initial_seed", int)) if self._unsent_seed is None else self._unsent_seed
+        return int(self._ask(Service.GENERATOR_INITIAL_SEED, int)) if self._unsent_seed is None else self._unsent_seed
 
     def get_state(self) -> Any:
-        return torch.frombuffer(bytearray(self._ask("generator.state", bytes)), dtype=torch.uint8).clone()
+        return torch.frombuffer(bytearray(self._ask(Service.GENERATOR_STATE, bytes)), dtype=torch.uint8).clone()
 
     def set_state(self, state: Any) -> Self:
-        return self._tell("generator.set_state", state.to(torch.device("cuda", self._index)))
+        return self._tell(Service.GENERATOR_SET_STATE, state.to(torch.device("cuda", self._index)))
 
     def get_offset(self) -> int:
-        return int(self._ask("generator.offset", int))
+        return int(self._ask(Service.GENERATOR_OFFSET, int))
 
     def set_offset(self, offset: int) -> Self:
-        return self._tell("generator.set_offset", offset)
+        return self._tell(Service.GENERATOR_SET_OFFSET, offset)
 
     def clone_state(self) -> "Generator":
         return Generator(self._device).set_state(self.get_state())

@@ -44,11 +44,11 @@ def forwarding(devices: Devices, operator: Operator) -> Kernel:
 
     def one(*args: Any, **kwargs: Any) -> Any:
         link = devices.only or devices.link_for(name, args, kwargs)
-        return link.lease.within(link.run, operator, args, kwargs)[0]
+        return link.run(operator, args, kwargs)[0]
 
     def in_place(*args: Any, **kwargs: Any) -> Any:
         link = devices.only or devices.link_for(name, args, kwargs)
-        link.lease.within(link.run, operator, args, kwargs)
+        link.run(operator, args, kwargs)
         return args[0]
 
     def general(*args: Any, **kwargs: Any) -> Any:
@@ -70,14 +70,10 @@ def forwarding(devices: Devices, operator: Operator) -> Kernel:
 
     returned = [str(result.type) for result in operator.returns]
     drawn, indexed = "generator" in operator.names, operator.base.removesuffix("_") in _INDEXING
-    run = _with_outs if operator.outs else _in_pieces if operator.takes_lists else _plainly
-    if returned != ["Tensor"] or run is not _plainly or drawn or indexed or "device" in operator.names:
+    run = _with_outs if operator.outs else _in_pieces if operator.takes_lists else Link.run
+    if returned != ["Tensor"] or run is not Link.run or drawn or indexed or "device" in operator.names:
         return general
     return in_place if operator.in_place else one
-
-
-def _plainly(link: Link, operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
-    return link.lease.within(link.run, operator, args, kwargs)
 
 
 def _drawing(link: Link, value: Any) -> Any:
@@ -94,13 +90,13 @@ def _with_outs(link: Link, operator: Operator, args: Any, kwargs: dict[str, Any]
     outs = [kwargs[name] for name in operator.outs]
     if all(out.numel() for out in outs):
         try:
-            _plainly(link, operator, args, kwargs)
+            link.run(operator, args, kwargs)
         except Misfit:
             pass
         else:
             return outs
     blanks = {name: out.new_empty(0) for name, out in zip(operator.outs, outs, strict=True)}
-    for out, result in zip(outs, _plainly(link, operator, args, kwargs | blanks), strict=True):
+    for out, result in zip(outs, link.run(operator, args, kwargs | blanks), strict=True):
         if out.shape != result.shape:
             check_resizable(operator, out, args)
         if not out.untyped_storage().nbytes() and not (out.is_conj() or out.is_neg()):
@@ -113,14 +109,14 @@ def _with_outs(link: Link, operator: Operator, args: Any, kwargs: dict[str, Any]
 def _in_pieces(link: Link, operator: Operator, args: Any, kwargs: dict[str, Any]) -> list[Any]:
     count, results = len(args[0]) if isinstance(args[0], list) else len(args[1]), []
     if count <= _TENSORS_AT_ONCE:
-        results = _plainly(link, operator, args, kwargs)
+        results = link.run(operator, args, kwargs)
     else:
         for start in range(0, count, _TENSORS_AT_ONCE):
             piece = [
                 arg[start : start + _TENSORS_AT_ONCE] if isinstance(arg, list) or name == "scalars" else arg
                 for name, arg in zip(operator.names, args, strict=False)
             ]
-            results += _plainly(link, operator, piece, kwargs)
+            results += link.run(operator, piece, kwargs)
     if operator.name.startswith("_foreach") and operator.in_place:
         internals.bump_versions(args[0])  # PyTorch leaves that to these kernels
         if not torch.is_inference_mode_enabled() and any(map(torch.Tensor.is_inference, args[0])):

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from ....protocol.limits import MAX_HOST_VALUES
+from ....protocol.ops.tensors import Service
 from ....protocol.ops.torch_operations import FOURIER, refusal
 from .. import internals
 from .arguments import tensors_in
@@ -95,16 +96,15 @@ class _Taped(torch.autograd.Function):
             ctx.places = _follow_data(link, token, ctx.places, tensors[: len(wanted)])
         leaves = [tensor for tensor, want in zip(tensors, wanted, strict=False) if want]
         given = [gradient for gradient in gradients if gradient is not None]
-        args, layouts = (token if ctx.token is None else ctx.token, gradients), [like(leaf) for leaf in leaves]
+        args, layouts = (token if ctx.token is None else ctx.token, gradients), tuple(map(like, leaves))
         if not all(map(internals.has_storage, given)):
             found = _backward_in_parts(ctx.call, tensors[: len(wanted)], gradients)
         elif torch.is_grad_enabled():
-            run = functools.partial(
-                link.call_as, ctx.backward_pass, args, layouts, (True, *(gradient.requires_grad for gradient in given))
-            )
+            taped = True, *(gradient.requires_grad for gradient in given)
+            run = functools.partial(link.run, ctx.backward_pass, args, {}, taped, layouts)
             found = _Taped.apply(link, run, None, *leaves, *(each for each in given if each.requires_grad))
         else:
-            found = link.call_as(ctx.backward_pass, args, layouts, (False,))
+            found = link.run(ctx.backward_pass, args, {}, (False,), layouts)
         in_order = iter(found)
         return None, None, None, *(next(in_order) if want else None for want in wanted)
 
@@ -114,7 +114,7 @@ def _follow_data(link: Link, token: Any, before: list[Place], tensors: list[Any]
     if (now := places_of(tensors)) != before:
         for position, tensor in enumerate(tensors):
             if now[position] != before[position]:
-                link.tell("tape.set_data", token, position, tensor)
+                link.tell(Service.TAPE_SET_DATA, token, position, tensor)
     return now
 
 
@@ -185,7 +185,7 @@ def _with_autograd(devices: Devices, operator: Operator) -> Kernel:
         if not internals.saved_tensors_keep_their_storage():
             return _checkpointed(call, tensors)
         link = devices.only or devices.link_for(operator.name, args, kwargs)
-        run = functools.partial(link.lease.within, link.run, operator, args, kwargs, wanted)
+        run = functools.partial(link.run, operator, args, kwargs, wanted)
         results = _Taped.apply(link, run, call, *tensors)
         return results[0] if len(results) == 1 else results
 

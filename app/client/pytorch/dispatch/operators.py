@@ -4,6 +4,7 @@ import re
 from collections.abc import Hashable
 from typing import Any
 
+from ....protocol.ops.tensors import Service
 from .. import internals
 
 # Their numbers set the result's shape, so those belong in the template.
@@ -30,10 +31,11 @@ _RUNNING = {"running_mean", "running_var"}  # changed in training, though no sch
 class Operator:
     """An ATen operator or, with no schema, one of the engine's services."""
 
-    def __init__(self, name: str, overload: Any = None) -> None:
+    def __init__(self, name: str, overload: Any = None, moves: bool = False) -> None:
         self.name = name
         self.base = name.partition(".")[0]
         self.overload = overload
+        self.moves = moves  # it only allocates, copies or converts
         self.tuned = next((family for family, names in _TUNED.items() if names.search(self.base)), "")
         self.waits = self.base in _CHECKED
         self.takes_lists = name.startswith(("_foreach_", "_fused_ad", "_fused_sgd", "_amp_foreach"))
@@ -70,6 +72,6 @@ class Backward(Operator):
     """The backward pass from the tape of one signature of a whole layer."""
 
     def __init__(self, family: Hashable | None, forward_scratch: int) -> None:
-        super().__init__("tape.backward")
+        super().__init__(Service.TAPE_BACKWARD)
         self.family = family  # of the forward call, as in orders.py
         self.forward_scratch = forward_scratch

@@ -11,8 +11,9 @@ from typing import Any
 import torch
 
 from ....protocol.ops.torch_operations import FOURIER, FUSED_ATTENTION
+from ...lease.lease import Held
 from .. import internals
-from .arguments import Held, tensors_in
+from .arguments import tensors_in
 from .layout import Layout, contiguous_strides, layout_of, like, on_meta
 from .operators import RECURRENT, Operator
 

@@ -13,7 +13,7 @@ from ....protocol.devices import Device
 from ....protocol.lease import Define, Spec
 from ....protocol.limits import CHUNK_BYTES, MAX_RESULTS
 from ....protocol.ops.graphs import RUN, Constant, decode_graph
-from ....protocol.ops.tensors import NOTHING, Usage, is_dense
+from ....protocol.ops.tensors import NOTHING, Service, Usage, is_dense
 from ....protocol.ops.torch_operations import allowed, refusal
 from ...engine import Answer, Engine, Prepared, Run
 from ...handles import Handles
@@ -26,7 +26,7 @@ from .services import services
 from .stored import Layout, Single, Stored, dtype_named, keep
 
 _TOKEN = Layout(torch.uint8, (1,), (1,))
-_IN_GRAPHS = ("storage.new", "tape.backward", "device.settings")  # besides ATen's operators
+_IN_GRAPHS = (Service.STORAGE_NEW, Service.TAPE_BACKWARD, Service.DEVICE_SETTINGS)  # besides ATen's operators
 _READ_BYTES = 16 * CHUNK_BYTES  # taken off a GPU at a time
 
 
@@ -46,15 +46,15 @@ class TorchEngine(Engine):
         binding = Binding(define.args, define.kwargs, self._place)
         if service := self._services.get(define.operation):
             return Prepared(lambda inputs, numbers: service(*binding.args(inputs, numbers)), 0)
-        if define.operation == "storage.grow":
+        if define.operation == Service.STORAGE_GROW:
             return Prepared(lambda inputs, numbers: self._grow(inputs[0], numbers[1]), 0)
         layouts = None if define.results is None else [_layout(spec) for spec in define.results]
         needs = sum(layout.nbytes for layout in layouts or () if layout)
-        if define.operation == "storage.new":
+        if define.operation == Service.STORAGE_NEW:
             return Prepared(self._storing(lambda *_: self._zeros(*layouts or ()), layouts), needs)
-        if define.operation == "tape.backward":
+        if define.operation == Service.TAPE_BACKWARD:
             return Prepared(self._backward(binding, layouts), needs)
-        if define.operation == "tape.set_data":
+        if define.operation == Service.TAPE_SET_DATA:
             return Prepared(functools.partial(_set_data, binding), 0)
         operator = Operator(define, self._place, self._lender)
         if any(binding.leaves):

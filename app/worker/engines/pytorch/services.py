@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 import torch
 
-from ....protocol.ops.tensors import Settings
+from ....protocol.ops.tensors import Service, Settings
 from ...engine import Answer
 from . import recurrent
 from .devices import Host
@@ -37,22 +37,22 @@ def services(device: Host) -> dict[str, Callable[..., Any]]:
         generator(chosen).set_offset(offset)
 
     return {
-        "device.properties": lambda: Answer(device.properties()),
-        "device.settings": settings,
-        "memory.room": lambda: Answer(device.room()),
-        "memory.watch": device.watch,
-        "memory.statistics": lambda: Answer(device.statistics()),
-        "memory.reset_peak": device.reset_peak,
-        "memory.empty_cache": device.release,
-        "generator.new": new_generator,
-        "generator.seed": seed,
-        "generator.initial_seed": lambda chosen: Answer(generator(chosen).initial_seed() ^ device.seed_mask),
-        "generator.state": lambda chosen: Answer(generator(chosen).get_state().numpy().tobytes()),
-        "generator.set_state": set_state,
-        "generator.offset": lambda chosen: Answer(generator(chosen).get_offset()),
-        "generator.set_offset": set_offset,
-        "recurrent.places": lambda *network: Answer(recurrent.weight_places(device.place, *network)),
-        "recurrent.autocast": lambda low: Answer(recurrent.autocast_dtype(device.place, low)),
-        "event.record": device.record,
-        "event.milliseconds": lambda start, end: Answer(device.milliseconds(start, end)),
+        Service.DEVICE_PROPERTIES: lambda: Answer(device.properties()),
+        Service.DEVICE_SETTINGS: settings,
+        Service.MEMORY_ROOM: lambda: Answer(device.room()),
+        Service.MEMORY_WATCH: device.watch,
+        Service.MEMORY_STATISTICS: lambda: Answer(device.statistics()),
+        Service.MEMORY_RESET_PEAK: device.reset_peak,
+        Service.MEMORY_EMPTY_CACHE: device.release,
+        Service.GENERATOR_NEW: new_generator,
+        Service.GENERATOR_SEED: seed,
+        Service.GENERATOR_INITIAL_SEED: lambda chosen: Answer(generator(chosen).initial_seed() ^ device.seed_mask),
+        Service.GENERATOR_STATE: lambda chosen: Answer(generator(chosen).get_state().numpy().tobytes()),
+        Service.GENERATOR_SET_STATE: set_state,
+        Service.GENERATOR_OFFSET: lambda chosen: Answer(generator(chosen).get_offset()),
+        Service.GENERATOR_SET_OFFSET: set_offset,
+        Service.RECURRENT_PLACES: lambda *network: Answer(recurrent.weight_places(device.place, *network)),
+        Service.RECURRENT_AUTOCAST: lambda low: Answer(recurrent.autocast_dtype(device.place, low)),
+        Service.EVENT_RECORD: device.record,
+        Service.EVENT_MILLISECONDS: lambda start, end: Answer(device.milliseconds(start, end)),
     }

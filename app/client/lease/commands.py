@@ -1,0 +1,326 @@
+"""The inside of a lease: batches commands, does the waits, and frees what the program has dropped.
+
+The calling thread does its own I/O, because handing it to another thread costs milliseconds under the GIL. The flush
+thread, under the same lock, only sends a batch that has gone quiet and keeps an unused lease alive.
+"""
+
+import contextlib
+import functools
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterable
+from threading import get_ident
+from time import perf_counter, sleep
+from types import FrameType
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+from ...errors import Error, LenderLost, ProtocolError, Unsupported
+from ...protocol.codec import encode
+from ...protocol.frames import CALLS, CHUNK, REPLY, REQUEST
+from ...protocol.lease import (
+    Abandon,
+    Call,
+    Caller,
+    Command,
+    Free,
+    Question,
+    Reply,
+    Upload,
+    decode_reply,
+    join_commands,
+    join_request,
+)
+from ...protocol.limits import HEARTBEAT_S, MAX_PAYLOAD
+from . import signals
+from .channel import Channel
+from .meter import Meter
+from .progress import Progress
+from .templates import Template
+
+_BATCH_BYTES = 1024  # a few dozen calls: few system calls, and the device starts early
+_RUSHED_BYTES, _RUSHED_S = 4096, 0.002  # a program that fills batches faster than this gets larger ones
+_MAX_COMMAND_BYTES = MAX_PAYLOAD // 2
+_FREES_PER_COMMAND = 4096
+_QUIET_S = 0.002  # how often the flush thread looks for a batch that nobody is filling
+_BUSY_CALLS = 8  # in that time
+_IDLE_AFTER_S = 0.01  # any longer, and the flush threads of a large pool would poll without a break
+
+P = ParamSpec("P")
+R = TypeVar("R")
+S = TypeVar("S", bound="CommandStream")
+
+
+class HandleRef(weakref.ref[Any]):
+    """Notices that the owner of a handle has died."""
+
+    __slots__ = ("handle", "note")
+    handle: int
+    note: Any  # if not None, it is passed to `Lease.on_free`
+
+
+class CommandStream:
+    def __init__(self, channel: Channel, meter: Meter, lender: str) -> None:
+        self.meter = meter
+        self.progress = Progress(lender)
+        self.on_free: Callable[[Any], None] = lambda note: None
+        self.observer: Callable[[Call | Upload | Question, Template | None], None] | None = None  # of all that is sent
+        self.exclusive = threading.RLock()  # `with` it, a run of calls has no other thread's in between
+        self.calls = self.answered = 0  # how many there have been, and how many at the latest reply
+        self._channel, self._lender = channel, lender
+        self._batch: list[bytes] = []
+        self._batch_bytes = 0
+        self._batch_limit, self._filled_at = _BATCH_BYTES, 0.0
+        self._thread = 0
+        self._turns = 0  # how often the calling thread has changed
+        self._interrupted = False  # a wait has not seen its reply
+        self._requests = 0
+        self._refs: dict[int, HandleRef] = {}
+        self._pending_frees: deque[HandleRef] = deque()
+        self._queue_free = self._pending_frees.append
+        self._wake = threading.Event()
+        self._idle = False
+
+    @property
+    def over(self) -> bool:
+        return self._channel.lost is not None
+
+    @property
+    def ending(self) -> Error | None:
+        """Why it is over."""
+        return self._channel.lost
+
+    @property
+    def settled(self) -> bool:
+        """Whether the lender has answered since the latest call."""
+        return self.calls == self.answered and not self._interrupted
+
+    @property
+    def settled_here(self) -> bool:
+        """Whether this thread has no error to come. An answer to another thread does not bring it."""
+        return self.settled and self._thread in (0, get_ident())
+
+    @property
+    def in_mid_call(self) -> bool:
+        return self.meter.entered is not None
+
+    def free_with(self, owner: object, handle: int, note: Any = None) -> None:
+        # The callback is written in C, so no Python runs in a finalizer, where Ctrl-C would be swallowed.
+        ref = HandleRef(owner, self._queue_free)
+        ref.handle = handle
+        ref.note = note
+        self._refs[handle] = ref
+
+    def _change_caller(self) -> None:
+        if self._interrupted:
+            self._queue(encode(Abandon(self._requests)))
+            self._interrupted = False
+        if (thread := get_ident()) != self._thread:
+            self._queue(encode(Caller(thread)))
+            self._thread = thread
+            self._turns += 1
+
+    def _send(self, command: Command, now: bool = False) -> None:
+        """Queue a command. It is on its way within milliseconds."""
+        encoded = encode(command)
+        if self._batch_bytes + len(encoded) < self._batch_limit and not now:  # the usual case, spared a call
+            self._batch_bytes += len(encoded)
+            self._batch.append(encoded)
+        else:
+            self._queue(encoded)
+            filled_at, self._filled_at = self._filled_at, perf_counter()
+            self._batch_limit = _RUSHED_BYTES if self._filled_at - filled_at < _RUSHED_S else _BATCH_BYTES
+            self._flush()
+
+    def _send_chunks(self, command: Upload, chunks: Iterable[memoryview], size: int) -> None:
+        self._queue(encode(command))
+        self._flush()
+        channel = self._channel
+        started, stalled = perf_counter(), channel.stalled_s
+        self.meter.note_upload(size)
+        self.progress.begin(size)
+        try:
+            for chunk in chunks:
+                channel.send()
+                channel.add(CHUNK, chunk)
+                self.meter.bytes_up += len(chunk)
+                self.progress.advance(len(chunk))
+            channel.send()
+        finally:
+            self.meter.book_sending(perf_counter() - started, channel.stalled_s - stalled)
+
+    def _ask(self, question: Question, into: memoryview | None = None) -> Reply:
+        """Send what is queued and wait for the answer. A download's bytes go `into`."""
+        if self.observer is not None and type(question) is not Call:
+            self.observer(question, None)
+        channel = self._channel
+        encoded = self._bounded(encode(question))
+        self._collect()
+        if channel.outbox.room <= 0 or self._batch_bytes >= _BATCH_BYTES:
+            self._flush()
+        self._requests += 1
+        self._interrupted = True
+        channel.add(REQUEST, join_request(self._requests, self._batch, encoded), self._batch)
+        self._batch_bytes = 0
+        started = perf_counter()
+        try:
+            while True:
+                kind, _, _, held_ns, payload = channel.receive()
+                # Anything else is left over from a wait that was interrupted.
+                if kind == REPLY and (reply := decode_reply(payload)).id == self._requests:
+                    break
+            replied = perf_counter()
+            if into is not None:
+                self.progress.end()
+            if into is not None and reply.failure is None:
+                self._download(reply, into)
+        except ProtocolError as error:
+            raise channel.fail(LenderLost(f"The lease on {self._lender} broke. {error}")) from None
+        except BaseException:
+            # No reply has said where the time went. If one comes later, it moves the device's share out.
+            unexplained_s = perf_counter() - started
+            self.meter.book_sending(unexplained_s, stalled_s=unexplained_s)
+            raise
+        download_s = 0.0 if into is None or reply.data is not None else perf_counter() - replied
+        self.meter.book_wait(replied - started, held_ns / 1e9, download_s, reply)
+        self.answered = self.calls
+        errors = [] if reply.failure is None else [reply.failure.error()]
+        self._interrupted = False
+        if errors:
+            raise errors.pop()  # a name for it here would make a cycle, which holds the callers' arrays until collected
+        return reply
+
+    def _download(self, reply: Reply, into: memoryview) -> None:
+        offset, inline = 0, reply.data
+        while offset < len(into):
+            kind, _, _, _, chunk = self._channel.receive() if inline is None else (CHUNK, 0, 0, 0, memoryview(inline))
+            end = offset + len(chunk)
+            if kind != CHUNK or not offset < end <= len(into) or (inline is not None and end != len(into)):
+                raise ProtocolError("A download does not fit its array.")
+            into[offset:end] = chunk
+            self.meter.bytes_down += len(chunk)
+            offset = end
+
+    def _queue(self, encoded: bytes) -> None:
+        if self._batch_bytes + len(encoded) > _MAX_COMMAND_BYTES:
+            self._bounded(encoded)
+            self._flush()
+        self._batch_bytes += len(encoded)
+        self._batch.append(encoded)
+
+    @staticmethod
+    def _bounded(encoded: bytes) -> bytes:
+        if len(encoded) > _MAX_COMMAND_BYTES:
+            raise Unsupported("This call has too many arguments for one message. Split it into smaller calls.")
+        return encoded
+
+    def _collect(self) -> None:
+        while self._pending_frees:
+            self._queue_frees()
+
+    def _queue_frees(self) -> None:
+        count = min(len(self._pending_frees), _FREES_PER_COMMAND)  # finalizers may add more meanwhile
+        self._queue(encode(Free([self._pending_frees[at].handle for at in range(count)])))
+        self._forget(count)
+
+    def _forget(self, count: int) -> None:
+        """Drop pending frees once they are queued, and no sooner, so that Ctrl-C loses none."""
+        for _ in range(count):
+            ref = self._pending_frees.popleft()
+            self._refs.pop(ref.handle, None)
+            if ref.note is not None:
+                self.on_free(ref.note)
+
+    def _flush(self) -> None:
+        channel = self._channel
+        if channel.outbox.room > 0:
+            self._frame_batch()
+            if channel.send(patient=False):
+                return
+        started, stalled = perf_counter(), channel.stalled_s
+        try:
+            channel.send()
+            self._frame_batch()
+            channel.send()
+        finally:
+            self.meter.book_sending(perf_counter() - started, channel.stalled_s - stalled)
+
+    def _frame_batch(self) -> None:
+        if self._batch:
+            self._channel.add(CALLS, join_commands(self._batch), self._batch)
+        self._batch_bytes = 0
+
+    def _flush_loop(self) -> None:
+        # Polling while the program is active spares every call the cost of waking a thread.
+        seen, calls, active_at = -1, 0, perf_counter()
+        while not self.over:
+            if perf_counter() - active_at < _IDLE_AFTER_S:
+                sleep(_QUIET_S)
+            else:
+                self._idle = True
+                if not self._batch:
+                    self._wake.wait(HEARTBEAT_S / 4)
+                self._wake.clear()
+                self._idle = False
+            if self._channel.outbox.last != seen:  # the program is sending for itself
+                seen, active_at = self._channel.outbox.last, perf_counter()
+                calls = self.calls
+                continue
+            if self.calls > calls + _BUSY_CALLS:  # and soon will. Taking the lock from it would stall both threads
+                calls = self.calls
+                continue
+            with self.exclusive, contextlib.suppress(Error):  # the channel keeps the error for the program's next call
+                if self._channel.outbox.room > 0 and not self.over:
+                    if self._pending_frees and self._batch_bytes < _RUSHED_BYTES:
+                        self._queue_frees()
+                    self._frame_batch()
+                self._channel.poll()
+                self.progress.poll()
+            if self._batch:
+                sleep(_QUIET_S)
+
+
+def metered(method: Callable[Concatenate[S, P], R]) -> Callable[Concatenate[S, P], R]:
+    """Run a method with the lease to itself and the meter running."""
+
+    @functools.wraps(method)
+    def run(stream: S, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        with stream.exclusive:
+            if stream._channel.lost is not None:
+                raise stream._channel.lost.with_traceback(None)
+            meter = stream.meter
+            if meter.entered is not None:
+                raise Unsupported(
+                    "A borrowed device cannot be used from a finalizer, or while a wait for it is being broken off."
+                )
+            try:
+                meter.enter()
+                if stream._interrupted or get_ident() != stream._thread:
+                    stream._change_caller()
+                return method(stream, *args, **kwargs)
+            finally:
+                try:
+                    meter.leave()
+                finally:
+                    meter.entered = None  # even if Ctrl-C struck in the line above
+                if stream._idle and stream._batch:
+                    stream._idle = False
+                    stream._wake.set()
+                if signals.pending:
+                    signals.run_pending()
+
+    return run
+
+
+_METERED = metered(CommandStream._flush).__code__  # all that are metered share it
+
+
+def _in_mid_call(frame: FrameType | None) -> bool:
+    while frame is not None:
+        if frame.f_code is _METERED and frame.f_locals["stream"].in_mid_call:
+            return True
+        frame = frame.f_back
+    return False
+
+
+signals.in_mid_call.append(_in_mid_call)
