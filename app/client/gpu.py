@@ -30,8 +30,8 @@ from ..system import after_fork
 from . import program
 from .arrays.dispatch import Dispatcher
 from .arrays.namespace import make_namespace
-from .checks.matmul import checked_matmul
-from .checks.remote import Remote
+from .exact.matmul import checked_matmul
+from .exact.remote import Remote
 from .lease.lease import Lease
 from .lease.meter import Meter
 from .webgpu.dispatch import WebGpuDispatcher

@@ -22,7 +22,7 @@ from PySide6.QtWidgets import QApplication
 import neargpu
 from installer.install import Receipt
 from neargpu.api import actions
-from neargpu.client.checks.record import accuse, record_speed
+from neargpu.client.exact.record import accuse, record_speed
 from neargpu.control.client import Control
 from neargpu.discovery.mdns import _service_info
 from neargpu.protocol.terms import GAPS

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from neargpu.api import actions
-from neargpu.client.checks.record import accuse
+from neargpu.client.exact.record import accuse
 from testbed.crowd import gather
 from testbed.user import until
 

@@ -1,1 +1,1 @@
-"""Finds out whether a lender computes rightly, and how fast: exact arrays, checked results and the test drive."""
+"""Finds out whether a lender computes rightly, and how fast: `neargpu.verify` and the test drive."""

@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...exact.freivalds import is_product_of_whole, whole_matrices
+from ..exact.record import accuse
 from ..gpu import Gpu
 from .matrices import Kept, Matrices, Matrix
-from .record import accuse
 
 SPOT_CHECKS = 459  # catch a lender that gets 1% of the rows wrong, 99 times in 100
 

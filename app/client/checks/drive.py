@@ -15,11 +15,11 @@ from ...api.records import TEST_DRIVE, Trial
 from ...control.client import Control
 from ...errors import CheckFailed, Error, SetupError, StoreError, Unsupported
 from ...protocol.devices import ARRAYS, WEBGPU
+from ..exact.record import accuse, record_speed
 from ..gpu import Gpu, open_gpu
 from .challenge import Link, measure_speed
 from .known_answers import check_known_answers
 from .matrices import Matrices, Matrix
-from .record import accuse, record_speed
 
 _WAITS, _WAITS_S = 500, 1.0  # whichever comes first
 _TRANSFER_S = 0.6

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from ... import exact
+from ..exact.record import accuse
 from ..gpu import Gpu
-from .record import accuse
 
 Floats = np.ndarray[Any, np.dtype[np.float32]]
 

@@ -10,9 +10,9 @@ from ...exact.trace import trace
 from ...protocol.devices import ARRAYS
 from ...store.files import home
 from ...store.targets import attached_devices
+from ..exact.record import accuse
+from ..exact.remote import Remote
 from ..gpu import Gpu, open_gpu
-from .record import accuse
-from .remote import Remote
 
 
 class Disputed(CheckFailed):

@@ -30,9 +30,9 @@ def test_honest_rounding_that_fails_the_check_is_repeated_exactly(room, monkeypa
     a, b = np.full((4, 20_000), 0.1, np.float32), np.ones((20_000, 4), np.float32)
     in_order = np.full((4, 4), np.cumsum(a[0])[-1])  # as a device that adds one term after another gives it
     assert len(freivalds.suspicious_rows(a, b, in_order)) == 4
-    answers, multiplied = [in_order], neargpu.client.checks.matmul._multiplied
+    answers, multiplied = [in_order], neargpu.client.exact.matmul._multiplied
     monkeypatch.setattr(
-        neargpu.client.checks.matmul, "_multiplied", lambda *args: answers.pop() if answers else multiplied(*args)
+        neargpu.client.exact.matmul, "_multiplied", lambda *args: answers.pop() if answers else multiplied(*args)
     )
     assert_same_bits(room.gpus[0].checked_matmul(a, b), neargpu.exact.matmul(a, b).get())
     assert not room.warnings()

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import neargpu
 from neargpu.api import actions, records
-from neargpu.client.checks.record import accuse
+from neargpu.client.exact.record import accuse
 from neargpu.protocol.devices import Device
 from neargpu.store.checks import Checks
 

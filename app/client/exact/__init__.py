@@ -1,0 +1,1 @@
+"""What a `Gpu` offers for results that can be checked: `gpu.exact`, `checked_matmul`, and the record of failures."""
