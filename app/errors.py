@@ -118,6 +118,24 @@ class NoNode(SetupError):
 
 _KINDS = {name: kind for name, kind in globals().items() if isinstance(kind, type) and issubclass(kind, Error)}
 
+
+# These tell cases apart on one machine. To another they go as their base class.
+
+
+class LeaseClosed(Error):
+    """The program itself has closed this lease, or has forked."""
+
+
+class LayerMissing(SetupError):
+    """This machine's kernel or libraries lack a layer of the sandbox."""
+
+
+class AlreadyRunning(SetupError):
+    """This user has a node already."""
+
+    EXIT_CODE = 75  # of a background node that finds so
+
+
 _BUILT_IN = "IndexError OverflowError ZeroDivisionError ValueError TypeError AttributeError NotImplementedError"
 
 # The types that programs catch around array code, by class name, with the module and the name that reach each.
@@ -171,7 +189,8 @@ class Failure(msgspec.Struct, frozen=True):
 
     @classmethod
     def of(cls, error: Error) -> "Failure":
-        return cls(type(error).__name__, str(error), familiar_type(error))
+        kind = next(base.__name__ for base in type(error).__mro__ if base.__name__ in _KINDS)
+        return cls(kind, str(error), familiar_type(error))
 
     def error(self) -> Error:
         return blended(_KINDS.get(self.kind, Error), self.familiar, plain_text(self.message, 2000))

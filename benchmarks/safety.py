@@ -59,7 +59,7 @@ for line in sys.stdin:
             assert (a + a).get().sum() == number * 2**19
             if number % 20 == 19:
                 try:
-                    metered(Lease._ask)(gpu._lease, Call(4000, [], [], 0))
+                    metered(Lease._ask)(gpu.lease, Call(4000, [], [], 0))
                 except neargpu.Error:
                     pass
     print("done", flush=True)

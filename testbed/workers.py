@@ -29,7 +29,7 @@ def lone_budget(limit: int = UNLIMITED) -> Budget:
 
 def worker_of(lender: Machine, gpu: neargpu.Gpu | None = None) -> psutil.Process:
     """Return that lease's worker, or the latest."""
-    leases = [lease for lease in lender.ask(actions.GetStatus()).leases if gpu is None or lease.id == gpu._lease.id]
+    leases = [lease for lease in lender.ask(actions.GetStatus()).leases if gpu is None or lease.id == gpu.lease.id]
     return psutil.Process(leases[-1].pid)
 
 

@@ -19,43 +19,43 @@ from ..store.targets import attached_devices, identity, resolve_target
 from ..system import pip_command
 from . import program
 from .lease.meter import combine, inside_any_s
-from .registry import Borrowed
+from .registry import Registry
 
-_borrowed: Borrowed | None = None
+_registry: Registry | None = None
 _activating = threading.Lock()
 
 
 def activate(*targets: str) -> None:
     """From here on, PyTorch's "cuda" and CuPy's devices are the attached GPUs, or `targets`. No lease opens yet."""
-    global _borrowed
-    if _borrowed is None and not targets:
+    global _registry
+    if _registry is None and not targets:
         targets = tuple(os.environ.get(ACTIVE, "").strip().splitlines())
     folder = home()
     chosen = [resolve_target(folder, target) for target in targets]
-    if _borrowed is not None:
-        if chosen and [*map(identity, chosen)] != [*map(identity, _borrowed.named or _borrowed.targets)]:
+    if _registry is not None:
+        if chosen and [*map(identity, chosen)] != [*map(identity, _registry.named or _registry.targets)]:
             raise BadInput("NearGPU is already active with other devices. Restart Python to change them.")
         return
-    borrowed = Borrowed(chosen or attached_devices(folder) or [resolve_target(folder, None)], named=bool(chosen))
-    after_import("torch", lambda: _install(borrowed))
+    registry = Registry(chosen or attached_devices(folder) or [resolve_target(folder, None)], named=bool(chosen))
+    after_import("torch", lambda: _install(registry))
     if "cupy" in sys.modules:
         warnings.warn("CuPy is already imported, and stays on this machine. Activate NearGPU first.", stacklevel=2)
     else:
         stand_in(CUPY, cupy_module)
-    _borrowed = borrowed
+    _registry = registry
     # Never empty, since Windows would then delete the variable.
     os.environ |= {ACTIVE: "\n".join(targets) or " ", "PYTHONPATH": startup_path()}
 
 
-def activated(*targets: str) -> Borrowed:
+def activated(*targets: str) -> Registry:
     """Return what "cuda" stands for. If that is not settled yet, it is `targets`, or else all that is attached."""
     with _activating:
-        if _borrowed is None:
+        if _registry is None:
             activate(*targets)
-    return cast(Borrowed, _borrowed)
+    return cast(Registry, _registry)
 
 
-def _install(borrowed: Borrowed) -> None:
+def _install(registry: Registry) -> None:
     version = sys.modules["torch"].__version__
     if is_too_old(version):
         raise SetupError(
@@ -64,7 +64,7 @@ def _install(borrowed: Borrowed) -> None:
     try:
         from .pytorch import install
 
-        install(borrowed)
+        install(registry)
     except Exception as error:
         if isinstance(error, Error) or not is_untested(version):
             raise
@@ -74,9 +74,9 @@ def _install(borrowed: Borrowed) -> None:
 def cupy_module(name: str) -> ModuleType:
     from .cupy import module
 
-    if _borrowed is None:
+    if _registry is None:
         activate_inherited()
-    return module(cast(Borrowed, _borrowed), name)
+    return module(cast(Registry, _registry), name)
 
 
 def activate_inherited() -> None:
@@ -87,9 +87,9 @@ def activate_inherited() -> None:
 
 def report() -> Report:
     """Return the overhead report on the devices that "cuda" stands for, since NearGPU was activated."""
-    if _borrowed is None:
+    if _registry is None:
         raise BadInput("NearGPU is not active here. Call neargpu.activate(), or gpu.report() on what you borrowed.")
-    return combine([*_borrowed.meters], perf_counter() - _borrowed.started, inside_any_s())
+    return combine([*_registry.meters], perf_counter() - _registry.started, inside_any_s())
 
 
 def load_ipython_extension(shell: Any) -> None:

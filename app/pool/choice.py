@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Sequence
 
 from ..client.activation import activated
-from ..client.registry import Borrowed
+from ..client.registry import Registry
 from ..environments.variables import ACTIVE
 from ..errors import BadInput
 from ..store.files import home
@@ -13,7 +13,7 @@ from ..store.targets import Target, attached_devices, resolve_target
 from .models import protect_models
 
 
-def choose(targets: Sequence[str], activate: bool) -> tuple[Borrowed, Callable[[], list[Target]]]:
+def choose(targets: Sequence[str], activate: bool) -> tuple[Registry, Callable[[], list[Target]]]:
     """Return the numbering of devices, and a function that lists those wanted as the stored files now stand."""
     if not all(isinstance(target, str) for target in targets):
         raise BadInput('Name each device as an argument of its own, as in Pool("den-pc", "attic/cuda:1").')
@@ -22,9 +22,9 @@ def choose(targets: Sequence[str], activate: bool) -> tuple[Borrowed, Callable[[
     if not named:
         resolve_target(folder, None)  # which says so if nothing is attached
     # Attached devices keep their numbers, whichever of them the pool uses.
-    borrowed = activated(*(() if attached_devices(folder) else targets)) if activate else Borrowed([])
+    registry = activated(*(() if attached_devices(folder) else targets)) if activate else Registry([])
     if activate:
-        protect_models(borrowed.current)
+        protect_models(registry.current)
 
     def wanted() -> list[Target]:
         if not named:
@@ -32,4 +32,4 @@ def choose(targets: Sequence[str], activate: bool) -> tuple[Borrowed, Callable[[
         pairings = Pairings.load(folder)
         return [(pairings.lender(lender.fingerprint) or lender, device) for lender, device in named]
 
-    return borrowed, wanted
+    return registry, wanted

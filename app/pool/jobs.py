@@ -143,14 +143,14 @@ class Jobs:
 
     def _stumbled(self, job: Job, stay: Stay, error: BaseException) -> bool:
         # A task may have wrapped the loss in an error of its own, so the lease is what tells.
-        if stay.gpu._lease.over:
+        if stay.gpu.lease.over:
             job.losses += 1
             if job.losses < ATTEMPTS:
                 job.running = False
                 return False
             error = gave_up(error)
         with contextlib.suppress(Exception):
-            error.add_note(f"The task ran on {stay.gpu.device.name} on {stay.gpu.peer}.")
+            error.add_note(f"The task ran on {stay.gpu.lease.label}.")
         self.end(job, error=error)
         return True
 

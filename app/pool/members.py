@@ -9,8 +9,10 @@ from time import monotonic
 from typing import TYPE_CHECKING
 
 from ..api.records import PoolShare
-from ..client.registry import Borrowed
-from ..errors import EndedByOwner, Error, IdentityChanged, LenderLost, NotPaired, VersionMismatch
+from ..client.gpu import Gpu
+from ..client.lease.slot import Retry
+from ..client.registry import Registry
+from ..errors import Error, LenderLost
 from ..protocol.limits import CONNECT_S
 from ..store.targets import Target, identity
 from .jobs import Jobs
@@ -24,19 +26,18 @@ if TYPE_CHECKING:
 
 _LOOK_S = 0.1  # at the leases
 _READ_S = 0.5  # the attachments
-_FIRST_RETRY_S, _LAST_RETRY_S = 0.25, 4.0
-_RARE_RETRY_S = 60.0  # for a refusal that needs a person, and that the lender counts against this machine
 
 
 def _say(news: str) -> None:
     with contextlib.suppress(OSError, ValueError, AttributeError):
-        sys.stderr.write(f"{chr(13) * sys.stderr.isatty()}neargpu: {news}\n")
+        start = "\r" if sys.stderr.isatty() else ""  # over a progress bar
+        sys.stderr.write(f"{start}neargpu: {news}\n")
 
 
 class Roster:
-    def __init__(self, borrowed: Borrowed, wanted: Callable[[], list[Target]], grace_s: float) -> None:
+    def __init__(self, registry: Registry, wanted: Callable[[], list[Target]], grace_s: float) -> None:
         self.seats: list[Seat] = []  # in the order of "cuda"
-        self._borrowed, self._wanted, self._grace_s = borrowed, wanted, grace_s
+        self._registry, self._wanted, self._grace_s = registry, wanted, grace_s
         self._firsts: dict[tuple[str, str], Seat] = {}  # by lender and device
         self._threads: list[threading.Thread] = []
         self._closing = threading.Event()
@@ -77,7 +78,7 @@ class Roster:
             target = wanted.pop(identity(seat.target), None)
             seat.target, seat.wanted = target or seat.target, target is not None
         for target in wanted.values():
-            seat = Seat(self._borrowed.index_of(target), target)
+            seat = Seat(self._registry.index_of(target), target)
             self.seats = sorted([*self.seats, seat], key=lambda each: each.index)
             self._spawn(self._keep, seat)
 
@@ -91,7 +92,7 @@ class Roster:
                 with contextlib.suppress(Error, OSError):  # a file that is being edited
                     self._read_wanted()
             # A lease that is reconnecting spends the same grace period, not one of its own.
-            if not self._jobs.waiting or any(stay.gpu._lease.state != "reconnecting" for stay in present):
+            if not self._jobs.waiting or any(stay.gpu.lease.state != "reconnecting" for stay in present):
                 served_at = now
             elif not present and now - served_at >= self._grace_s:
                 self._give_up()
@@ -108,27 +109,23 @@ class Roster:
         return "".join(f"\n  {seat.trouble}" for seat in self.seats if seat.trouble)
 
     def _keep(self, seat: Seat) -> None:
-        pause_s, retry_at, token = _FIRST_RETRY_S, 0.0, seat.target[0].token
-        while not self._closing.is_set():
-            if seat.wanted and (monotonic() >= retry_at or token != seat.target[0].token):
-                began, token = monotonic(), seat.target[0].token
+        retry = Retry()
+        while not (self._closing.is_set() or seat.twin):
+            if seat.wanted and retry.take_turn(seat.target):
                 try:
                     self._stay(seat)
                 except Exception as error:
                     seat.trouble = error
-                if seat.twin or isinstance(seat.trouble, EndedByOwner):
-                    break
-                pause_s = _FIRST_RETRY_S if monotonic() - began > _RARE_RETRY_S else min(2 * pause_s, _LAST_RETRY_S)
-                stubborn = isinstance(seat.trouble, NotPaired | IdentityChanged | VersionMismatch)
-                retry_at = monotonic() + (_RARE_RETRY_S if stubborn else pause_s)
+                retry.put_off(seat.trouble)
             self._closing.wait(_LOOK_S)
         self._closing.wait()
-        self._borrowed.forget_loss(seat.index)
+        self._registry.slots[seat.index].drop_unless_held()
 
     def _stay(self, seat: Seat) -> None:
         """Open a lease, and work with it until it is lost, detached or no longer needed."""
-        gpu = self._borrowed.hold(self._borrowed.index_of(seat.target), self._grace_s)
-        stay, lease, name = Stay(gpu), gpu._lease, f"{gpu.device.name} on {gpu.peer}"
+        slot = self._registry.slots[self._registry.index_of(seat.target)]
+        gpu = Gpu(lease := slot.hold(self._grace_s))
+        stay, name = Stay(gpu), lease.label
         joined, share = threading.Event(), functools.partial(self._share, stay)
 
         def run_job(number: int) -> bool:
@@ -139,11 +136,11 @@ class Roster:
             seat.twin = self._firsts.setdefault((stay.lender, gpu.device.uuid or gpu.device.id), seat) is not seat
             if seat.twin:
                 return
-            prepare = functools.partial(confine, self._borrowed, seat.index)
+            prepare = functools.partial(confine, self._registry, seat.index)
             worker = self._cluster.add_worker(f"cuda:{seat.index} {gpu.peer}", prepare, run_job)
             if worker is None:
                 return
-            gpu._pool_share = share
+            lease.panel.pool_share = share
             stay.worker, seat.trouble = worker.address, None
             seat.stays.append(stay)
             joined.set()
@@ -160,9 +157,9 @@ class Roster:
                 self._cluster.remove_worker(worker, self._closing.is_set)
                 self._jobs.someone_left()
         finally:
-            self._borrowed.release(seat.index, gpu)
+            slot.release(lease)
             if stay in seat.stays:
-                gpu._leave_pool(share)
+                lease.panel.leave_pool(share)
             forget_ended_leases()
 
     def _tend(self, seat: Seat, stay: Stay, worker: "Worker") -> None:

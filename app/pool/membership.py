@@ -17,16 +17,16 @@ class Stay:
 
     @property
     def working(self) -> bool:
-        return self.worker is not None and not self.gpu._lease.over
+        return self.worker is not None and not self.gpu.lease.over
 
     @property
     def ready(self) -> bool:
         """Whether a task would get on: the lender is neither silent nor paused for its owner."""
-        return self.working and self.gpu._lease.state == "borrowing"
+        return self.working and self.gpu.lease.state == "borrowing"
 
     @property
     def lender(self) -> str:
-        return self.gpu._lease.lender.id
+        return self.gpu.lease.lender.id
 
 
 @dataclass(eq=False)

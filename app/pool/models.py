@@ -27,7 +27,7 @@ class _Claim:
     running: bool = True
 
     def holds(self, tensors: list[Any]) -> bool:
-        return self.running or ((self.lasting or self.gpu._lease.over) and any(each.is_cuda for each in tensors))
+        return self.running or ((self.lasting or self.gpu.lease.over) and any(each.is_cuda for each in tensors))
 
 
 class _Thread(threading.local):
@@ -64,10 +64,8 @@ def _claim(model: Any, claim: _Claim) -> None:
             if other is None or not other.holds(tensors):
                 if tensors:
                     _claims[module] = claim
-            elif other.gpu is not claim.gpu:
-                where = (
-                    "a lease that has ended" if other.gpu._lease.over else f"another task's device, {other.gpu.peer}"
-                )
+            elif other.gpu.lease is not claim.gpu.lease:
+                where = "a lease that has ended" if other.gpu.lease.over else f"another task's device, {other.gpu.peer}"
                 raise BadInput(
                     f"This {type(model).__name__} was already moved to {where}, and .to() moves a module in place. "
                     'Give each device a copy: copy.deepcopy(model).to("cuda").'

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
 from ..client.gpu import Gpu
+from ..client.lease.lease import Lease
 from ..errors import BadInput
 from .models import claiming
 from .tasks import finish
@@ -14,8 +15,8 @@ from .tasks import finish
 T = TypeVar("T")
 
 # By a token and not on the object, of which a Dask cluster makes a copy for each task.
-_values: dict[Gpu, dict[str, Any]] = {}
-_loading: weakref.WeakKeyDictionary[Gpu, threading.RLock] = weakref.WeakKeyDictionary()
+_values: dict[Lease, dict[str, Any]] = {}
+_loading: weakref.WeakKeyDictionary[Lease, threading.RLock] = weakref.WeakKeyDictionary()
 
 
 class PerDevice(Generic[T]):
@@ -32,8 +33,8 @@ class PerDevice(Generic[T]):
     def __call__(self, gpu: Gpu) -> T:
         if not isinstance(gpu, Gpu):
             raise BadInput("Call this with the task's `gpu`, and then call what it returns: model(gpu)(inputs).")
-        with _loading.setdefault(gpu, threading.RLock()):
-            values = _values.setdefault(gpu, {})
+        with _loading.setdefault(gpu.lease, threading.RLock()):
+            values = _values.setdefault(gpu.lease, {})
             if self._token not in values:
                 with claiming(gpu, lasting=True):
                     value = self._loader(gpu)
@@ -52,6 +53,6 @@ def _forget(token: str) -> None:
 
 
 def forget_ended_leases() -> None:
-    for gpu in [*_values]:
-        if gpu._lease.over:
-            _values.pop(gpu, None)
+    for lease in [*_values]:
+        if lease.over:
+            _values.pop(lease, None)

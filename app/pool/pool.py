@@ -16,8 +16,9 @@ from typing import Any, Self, TypeVar
 
 from ..api.formatting import duration
 from ..api.records import PoolShare
-from ..client.gpu import Gpu, parse_grace
+from ..client.gpu import Gpu
 from ..client.lease.progress import Line, bar
+from ..client.opening import parse_grace
 from ..errors import BadInput
 from ..system import after_fork
 from ..text import counted
@@ -62,12 +63,12 @@ class Pool:
         require_dask()
         from .dask.cluster import Cluster
 
-        borrowed, wanted = choose(targets, activate)
+        registry, wanted = choose(targets, activate)
         self._progress = progress
         self._id = secrets.token_hex(8)
         self._started, self._ended = perf_counter(), 0.0
         self._cluster = Cluster(grace_s)
-        self._roster = Roster(borrowed, wanted, grace_s)
+        self._roster = Roster(registry, wanted, grace_s)
         self._jobs = Jobs(self._cluster, self._roster.present, float(repeat), float(tolerance))
         _open.add(self)
         atexit.unregister(_close_all)
@@ -121,7 +122,7 @@ class Pool:
             if found := {gpu: result for gpu, result in results.items() if result is not LEFT}:
                 return found
             attempts += 1
-            if attempts >= ATTEMPTS and (ending := stays[-1].gpu._lease.ending):
+            if attempts >= ATTEMPTS and (ending := stays[-1].gpu.lease.ending):
                 raise gave_up(ending)
 
     @staticmethod

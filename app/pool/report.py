@@ -28,7 +28,7 @@ class DeviceReport(msgspec.Struct, kw_only=True):
     @classmethod
     def of(cls, seat: Seat, all_tasks: int) -> "DeviceReport":
         stays = [*seat.stays]
-        tasks, meters = sum(stay.done for stay in stays), [stay.gpu._lease.meter for stay in stays]
+        tasks, meters = sum(stay.done for stay in stays), [stay.gpu.lease.meter for stay in stays]
         return cls(
             alias=alias(seat.index),
             peer=seat.target[0].name,

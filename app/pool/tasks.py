@@ -11,7 +11,7 @@ from typing import Any
 
 from ..client.arrays.array import Array
 from ..client.gpu import Gpu
-from ..client.registry import Borrowed
+from ..client.registry import Registry
 from ..errors import BadInput, Error, LenderLost
 from .models import claiming
 
@@ -20,9 +20,9 @@ ATTEMPTS = 4  # a task under which this many leases have ended is taken for the 
 _PLAIN = {bool, int, float, complex, str, bytes, type(None)}
 
 
-def confine(borrowed: Borrowed, index: int) -> None:
+def confine(registry: Registry, index: int) -> None:
     """Make "cuda" mean this device in the calling thread."""
-    borrowed.current.index, borrowed.current.confined = index, True
+    registry.current.index, registry.current.confined = index, True
 
 
 def run_on(gpu: Gpu, task: Callable[[Gpu], Any]) -> Any:
@@ -40,7 +40,7 @@ def run_on(gpu: Gpu, task: Callable[[Gpu], Any]) -> Any:
 
 def finish(gpu: Gpu) -> None:
     """Wait for queued work. It also exposes a loss that the task has caught and hidden."""
-    if gpu._lease.over or not gpu._lease.settled_here:
+    if gpu.lease.over or not gpu.lease.settled_here:
         gpu.synchronize()
 
 

@@ -102,7 +102,7 @@ def test_what_the_driver_measures_is_charged_and_a_worker_that_lies_is_ended(rig
     with laptop.borrow() as liar, laptop.borrow() as honest:
         worker = worker_of(rig.machine, liar)
         rig.intrude(liar, f"import cupy; cupy.cuda.runtime.malloc({1500 * MB})")  # behind its pool's back
-        until(lambda: honest._dispatcher.services.ask(services.MEMORY, services.Memory).free < 100 * MB)
+        until(lambda: honest.dispatcher.services.ask(services.MEMORY, services.Memory).free < 100 * MB)
         assert not fits(honest, 100)
         rig.intrude(liar, f"import cupy; cupy.cuda.runtime.malloc({2250 * MB})")
         until(lambda: is_gone(worker))

@@ -124,10 +124,10 @@ def borrow(den, laptop, tap, folder):
         pass
     keep_lease("refused")
     with pytest.raises(neargpu.LenderLost), laptop.borrow() as gpu:
-        with gpu._lease.exclusive:
-            gpu._lease._channel._torn = True
+        with gpu.lease.exclusive:
+            gpu.lease._channel._torn = True
         gpu.synchronize()
-        den.cli("end", gpu._lease.id)
+        den.cli("end", gpu.lease.id)
         gpu.synchronize()
     keep_lease("resumed")
 
@@ -166,8 +166,8 @@ def record(folder, den, laptop):
     laptop.cli("bench")
     save(folder / "keys.json", json_keys(den, laptop, folder / "report.json", folder))
     with laptop.borrow() as gpu:
-        record_speed(gpu, 2.5e10, "claimed less time than the work can take")
-        accuse(gpu, "multiplied two matrices wrongly")
+        record_speed(gpu.lease, 2.5e10, "claimed less time than the work can take")
+        accuse(gpu.lease, "multiplied two matrices wrongly")
         save(folder / "interface.json", interface(gpu))
     for machine in (laptop, den):
         machine.stop()

@@ -28,9 +28,9 @@ def test_hostile_arguments_fail_cleanly_and_disturb_no_other_lease(pair, engine)
         @settings(max_examples=600)
         @given(array_calls() if engine == "arrays" else torch_calls())
         def call(work):
-            if not gpus or gpus[-1]._lease.over:
+            if not gpus or gpus[-1].lease.over:
                 gpus.append(stack.enter_context(laptop.borrow()))
-            lease = gpus[-1]._lease
+            lease = gpus[-1].lease
             # Arguments can ask for a year's work. The owner ends that as any other lease.
             stopper = threading.Timer(
                 PATIENCE_S * (3 if lease.meter.waits == 0 else 1), den.ask, [actions.EndLease(lease.id)]

@@ -26,7 +26,7 @@ def test_every_device_query_gives_what_direct_use_does(bench):
 
 def test_emptying_the_caches_frees_what_fft_plans_hold(blank_bench):
     with blank_bench.laptop.borrow() as gpu:
-        asking = gpu._dispatcher.services
+        asking = gpu.dispatcher.services
         gpu.xp.fft.fft(gpu.xp.ones(2**20, complex))[0].get()
         assert asking.ask(services.MEMORY, services.Memory).reserved >= 2**25
         asking.tell(services.TIDY)
@@ -54,7 +54,7 @@ CASES = [*arrays.UFUNCS, *arrays.REDUCTIONS, *arrays.TRANSFORMS, *arrays.cases(a
 
 @pytest.mark.parametrize("case", [case for case in CASES if not re.search(f"{NEED_VALUES}|{CUPY_REFUSES}", case)])
 def test_the_real_cupy_takes_each_call_and_gives_what_was_predicted(card, case):
-    card._dispatcher.services.tell(services.TIDY)  # no kernel writes a status, so CuPy must find fresh zeros there
+    card.dispatcher.services.tell(services.TIDY)  # no kernel writes a status, so CuPy must find fresh zeros there
     if case in scientific.PREDICTED:
         found = scientific.evaluate(case, card.xp._scipy, card.xp.array)
         expected = scientific.evaluate(case, scientific.scipy, np.array)

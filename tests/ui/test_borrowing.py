@@ -70,7 +70,7 @@ def test_a_failed_check_stays_on_the_card_until_it_is_dismissed(drive, pair):
         card = await until(lambda: user.card(den.name))
         assert not card.warning.isVisible() and not card.measured.isVisible()
         with laptop.borrow() as gpu:
-            accuse(gpu, "added <b>wrongly</b>")
+            accuse(gpu.lease, "added <b>wrongly</b>")
         await until(lambda: card.warning.isVisible() and "it added <b>wrongly</b>." in card.warning.text())
         await user.click(card.dismiss, "Dismiss")
         await until(lambda: not card.warning.isVisible())

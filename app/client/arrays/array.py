@@ -5,21 +5,37 @@ import operator
 import sys
 from collections.abc import Callable, Iterator
 from types import GenericAlias
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 
 import numpy as np
 
 from ...errors import BadInput, OperationFailed, Unsupported, blended, unknown_operation
-from ...protocol.ops.operations import OPERATIONS
+from ...protocol.ops.operations import OPERATIONS, Operation
+from ..lease.lease import Lease
 from .interop import Interop
 from .signature import ArrayType, Shape
 from .views import Flags, Flat, flags_of
 
-if TYPE_CHECKING:
-    from .dispatch import Dispatcher
-
 ON_THE_HOST = "Compute this step with NumPy, on a copy made with .get()."
 _OPERANDS = (bool, int, float, complex, np.generic, np.ndarray, list, tuple)
+
+
+class Owner(Protocol):
+    """What an array needs of the dispatcher that made it."""
+
+    lease: Lease
+    stands_in: bool
+    xp: Any
+
+    @property
+    def called(self) -> str: ...
+    def call(self, name: str, *args: Any, **kwargs: Any) -> Any: ...
+    def run(self, operation: Operation, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> Any: ...
+    def convert(self, value: Any, dtype: Any) -> "Array": ...
+    def fetch(self, array: "Array", out: np.ndarray[Any, Any] | None = None) -> np.ndarray[Any, Any]: ...
+    def strides_of(self, array: "Array") -> tuple[int, ...]: ...
+    def default(self, dtype: Any) -> np.dtype[Any]: ...
+    def foreign(self, operation: str) -> Exception: ...
 
 
 class Array(Interop):
@@ -29,7 +45,7 @@ class Array(Interop):
     __class_getitem__ = classmethod(GenericAlias)  # type: ignore[var-annotated]
     __hash__ = None  # type: ignore[assignment]
 
-    _dispatcher: "Dispatcher"
+    _dispatcher: Owner
     _handle: int
     _type: ArrayType
 
@@ -294,7 +310,7 @@ class Array(Interop):
         return self
 
 
-def new_array(dispatcher: "Dispatcher", array_type: ArrayType, handle: int) -> Array:
+def new_array(dispatcher: Owner, array_type: ArrayType, handle: int) -> Array:
     """Make the owner of a handle."""
     array = object.__new__(Array)
     array._dispatcher, array._handle, array._type = dispatcher, handle, array_type

@@ -30,7 +30,11 @@ class Creation(Functions):
     ) -> Any:
         """An upload is always done with the host's array when it returns, so `blocking` changes nothing."""
         dispatcher, source = self._place.on(device), a
-        if isinstance(a, Array) and a._dispatcher is not dispatcher and (device is not None or dispatcher.stands_in):
+        if (
+            isinstance(a, Array)
+            and a._dispatcher.lease is not dispatcher.lease
+            and (device is not None or dispatcher.stands_in)
+        ):
             source = a.get()
         array: Array = dispatcher.convert(source, dtype)
         order = order and order.upper()

@@ -19,9 +19,8 @@ from ...protocol.ops.operations import OPERATIONS, Operation
 from ...protocol.ops.services import STRIDES
 from ..lease.lease import Lease
 from ..lease.templates import Template
-from .array import Array, new_array
+from .array import Array, Owner, new_array
 from .doubts import Doubt, Reaches, doubt_of
-from .place import Device
 from .predict import predict
 from .services import Services
 from .signature import ArrayType, Signature, array_type
@@ -41,13 +40,23 @@ class _Template(Template):
     doubt: Doubt | None
 
 
-class Dispatcher:
+class Device:
+    """What `.device` gives for an array of `gpu.xp`."""
+
+    def __init__(self, dispatcher: "Dispatcher") -> None:
+        self._served_by = dispatcher
+
+    def __repr__(self) -> str:
+        return f"<{self._served_by.lease.label}>"
+
+
+class Dispatcher(Owner):
     engine = ARRAYS
-    stands_in = False  # for CuPy. Its arrays then show their values, and move between devices, as CuPy's do
     xp: Any  # the namespace that its arrays belong to
 
-    def __init__(self, lease: Lease) -> None:
+    def __init__(self, lease: Lease, stands_in: bool) -> None:
         self.lease = lease
+        self.stands_in = stands_in  # for CuPy. Its arrays then show their values, and move between devices
         self.device: Any = Device(self)
         self.services = Services(lease, self.engine)
         self._templates: dict[Hashable, _Template] = {}
@@ -152,7 +161,7 @@ class Dispatcher:
     def convert(self, value: Any, dtype: Any) -> Array:
         """Make a device array of host data, or of nested sequences that may hold device arrays."""
         if isinstance(value, Array):
-            if value._dispatcher is not self:
+            if value._dispatcher.lease is not self.lease:
                 raise self.foreign("asarray")
             unchanged = dtype is None or np.dtype(dtype) == value.dtype
             return value if unchanged else self.call("astype", value, dtype)

@@ -7,9 +7,6 @@ import numpy as np
 
 from ...errors import BadInput, Unsupported, blended
 
-if TYPE_CHECKING:
-    from .dispatch import Dispatcher
-
 API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12")
 _DLPACK_CPU, _DLPACK_OTHER = 1, 12
 
@@ -37,7 +34,7 @@ class Interop:
     __array_priority__ = 100
 
     if TYPE_CHECKING:
-        _dispatcher: Dispatcher
+        _dispatcher: Any
 
         def get(self) -> np.ndarray[Any, Any]: ...
 

@@ -1,14 +1,12 @@
 """Where a namespace's functions compute, and how an array names its device."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any, cast
 
 from ...errors import BadInput
 from ...protocol.ops.operations import OPERATIONS, Operation
 from .array import Array
-
-if TYPE_CHECKING:
-    from .dispatch import Dispatcher
+from .dispatch import Dispatcher
 
 
 def takes_a_device(operation: Operation) -> bool:
@@ -19,21 +17,21 @@ class Place:
     """`gpu.xp` stays on its lease. CuPy's stand-in `roams`: to its arguments' device, or else the current one."""
 
     def __init__(
-        self, current: Callable[[], "Dispatcher"], roams: bool = False, confined: Callable[[], bool] = lambda: False
+        self, current: Callable[[], Dispatcher], roams: bool = False, confined: Callable[[], bool] = lambda: False
     ) -> None:
         self.current = current
         self.confined = confined  # whether this thread must leave other devices to other threads
         self._roams = roams
 
-    def of(self, args: Any) -> "Dispatcher":
+    def of(self, args: Any) -> Dispatcher:
         if self._roams:
             for arg in args:
                 first = arg[0] if type(arg) in (list, tuple) and arg else arg
                 if type(first) is Array:
-                    return first._dispatcher
+                    return cast(Dispatcher, first._dispatcher)
         return self.current()
 
-    def on(self, device: Any) -> "Dispatcher":
+    def on(self, device: Any) -> Dispatcher:
         """Return the dispatcher that a `device=` argument means."""
         return self.current() if device is None else dispatcher_of(device)
 
@@ -42,7 +40,7 @@ class Place:
         dispatcher = self.of(args) if device is None else dispatcher_of(device)
         if operation.family == "alike" and takes_a_device(operation) and args and (self._roams or device is not None):
             dispatcher = self.on(device)  # all that it needs of its argument is known here
-            if type(args[0]) is Array and args[0]._dispatcher is not dispatcher:
+            if type(args[0]) is Array and args[0]._dispatcher.lease is not dispatcher.lease:
                 one = dispatcher.call("zeros", (), args[0].dtype)
                 args = dispatcher.call("broadcast_to", one, args[0].shape), *args[1:]
         return dispatcher.run(operation, args, kwargs)
@@ -55,19 +53,8 @@ class Place:
         return dispatcher.convert(value, dtype)
 
 
-def dispatcher_of(device: Any) -> "Dispatcher":
+def dispatcher_of(device: Any) -> Dispatcher:
     if not hasattr(device, "_served_by"):
         raise BadInput(f"{device!r} is not a borrowed device. Give an array's .device, or leave the argument out.")
     dispatcher: Dispatcher = device._served_by
     return dispatcher
-
-
-class Device:
-    """What `.device` gives for an array of `gpu.xp`."""
-
-    def __init__(self, dispatcher: "Dispatcher") -> None:
-        self._served_by = dispatcher
-
-    def __repr__(self) -> str:
-        lease = self._served_by.lease
-        return f"<{lease.device.name} on {lease.lender.name}>"

@@ -2,7 +2,7 @@
 
 import contextlib
 import operator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -11,12 +11,9 @@ from ...protocol.limits import MAX_NESTING
 from ...protocol.ops.arguments import COMPLEX, DTYPE, ELLIPSIS, LIST, LONG, NUMBER, SCALAR, SLICE, TUPLE
 from ...protocol.ops.arrays import wire_dtype
 from ...protocol.ops.operations import Operation
-from .array import Array
+from .array import Array, Owner
 from .doubts import Reaches
 from .signature import EXACT, Token
-
-if TYPE_CHECKING:
-    from .dispatch import Dispatcher
 
 Key = tuple[str, tuple[Token, ...], tuple[tuple[str, Token], ...]]
 
@@ -31,7 +28,7 @@ def type_error(message: str) -> Error:
 
 
 def plain_operands(
-    dispatcher: "Dispatcher", operation: Operation, args: tuple[Any, ...]
+    dispatcher: Owner, operation: Operation, args: tuple[Any, ...]
 ) -> tuple[tuple[Any, ...], list[Array], list[Any]] | None:
     """Key a call of nothing but arrays and numbers, at a third of the tokenizer's cost. Return None for any other."""
     if len(args) > len(operation.operands):
@@ -54,7 +51,7 @@ def plain_operands(
 class Tokenizer:
     __slots__ = ("_dispatcher", "_operation", "arrays", "numbers", "reaches")
 
-    def __init__(self, dispatcher: "Dispatcher", operation: Operation) -> None:
+    def __init__(self, dispatcher: Owner, operation: Operation) -> None:
         self.arrays: list[Array] = []  # holds uploaded temporaries until the call is queued
         self.numbers: list[Any] = []
         self.reaches: Reaches = {}
@@ -141,7 +138,7 @@ class Tokenizer:
         return [self._dispatcher.call("getitem", array, row) for row in range(len(array))]
 
     def _array(self, array: Array) -> Token:
-        if array._dispatcher is not self._dispatcher:
+        if array._dispatcher.lease is not self._dispatcher.lease:
             raise self._dispatcher.foreign(self._operation.name)
         self.arrays.append(array)
         return array._type

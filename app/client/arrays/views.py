@@ -2,14 +2,11 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 
 from ...errors import unknown_operation
-
-if TYPE_CHECKING:
-    from .array import Array
 
 
 @dataclass(frozen=True)
@@ -32,7 +29,7 @@ class Flags:
         raise unknown_operation(f"ndarray.flags.{name}", "NearGPU", "Use c_contiguous, f_contiguous, forc or fnc.")
 
 
-def flags_of(array: "Array") -> Flags:
+def flags_of(array: Any) -> Flags:
     axes = [*zip(array.shape, array.strides, strict=True)]
     return Flags(*(not array.size or _dense(order, array.itemsize) for order in (axes[::-1], axes)))
 
@@ -48,19 +45,19 @@ def _dense(axes: list[tuple[int, int]], step: int) -> bool:
 class Flat:
     """An array's elements in C order."""
 
-    def __init__(self, base: "Array") -> None:
+    def __init__(self, base: Any) -> None:
         self.base = base
 
     def __len__(self) -> int:
-        return self.base.size
+        return int(self.base.size)
 
-    def __iter__(self) -> Iterator["Array"]:
-        return iter(self.copy())
+    def __iter__(self) -> Iterator[Any]:
+        yield from self.copy()
 
-    def copy(self) -> "Array":
+    def copy(self) -> Any:
         return self.base._call("flatten")
 
-    def __getitem__(self, index: Any) -> "Array":
+    def __getitem__(self, index: Any) -> Any:
         return self.base.ravel()[index].copy()
 
     def __setitem__(self, index: Any, value: Any) -> None:

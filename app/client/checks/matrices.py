@@ -42,7 +42,7 @@ _ON_TENSORS: dict[str, tuple[str, list[Any], dict[str, Any]]] = {
 
 class Matrices:
     def __init__(self, gpu: Gpu) -> None:
-        self._lease = gpu._lease
+        self._lease = gpu.lease
         self.engine = next((each for each in (ARRAYS, TORCH) if each in gpu.device.engines), WEBGPU)
         self._services = Services(self._lease, self.engine)
         self._templates: dict[Hashable, Template] = {}

@@ -9,7 +9,7 @@ from ...errors import SetupError, Unsupported
 from ..arrays.array import ON_THE_HOST
 from ..arrays.namespace import Namespace, add_members, build_namespace, members_of
 from ..arrays.place import Place
-from ..registry import Borrowed
+from ..registry import Registry
 from .cuda import cuda_members
 from .devices import Devices
 from .extensions import cupyx_members
@@ -48,10 +48,10 @@ def _listed(module: ModuleType, name: str) -> dict[str, ModuleType]:
 
 
 @functools.cache
-def _modules(borrowed: Borrowed) -> dict[str, ModuleType]:
+def _modules(registry: Registry) -> dict[str, ModuleType]:
     if np.__version__.startswith("1."):
         raise SetupError(f"This program has NumPy {np.__version__}, and NearGPU's CuPy needs NumPy 2. Upgrade it.")
-    devices = Devices(borrowed)
+    devices = Devices(registry)
     place = Place(devices.current_dispatcher, roams=True, confined=lambda: devices.current.confined)
     cupy = devices.xp = build_namespace(place, "cupy", "cupyx.scipy")
     pools, cupyx = Pools(devices), Namespace("cupyx", {"scipy": cupy._scipy})
@@ -75,7 +75,7 @@ def _modules(borrowed: Borrowed) -> dict[str, ModuleType]:
     return _listed(cupy, "cupy") | _listed(cupyx, "cupyx")
 
 
-def module(borrowed: Borrowed, name: str) -> ModuleType:
-    if (found := _modules(borrowed).get(name)) is None:
+def module(registry: Registry, name: str) -> ModuleType:
+    if (found := _modules(registry).get(name)) is None:
         raise Missing(f"{name} is not among the parts of CuPy that NearGPU forwards. {ON_THE_HOST}")
     return found

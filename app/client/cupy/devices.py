@@ -9,7 +9,8 @@ from ...protocol.devices import ARRAYS
 from ...protocol.ops import services
 from ..arrays.dispatch import Dispatcher
 from ..lease.lease import FORKED
-from ..registry import Borrowed
+from ..registry import Registry
+from ..webgpu.dispatch import dispatcher_for
 
 
 class CUDARuntimeError(Error, RuntimeError):
@@ -37,19 +38,19 @@ class _Entered(threading.local):
 
 
 class Devices:
-    def __init__(self, borrowed: Borrowed) -> None:
-        self.current = borrowed.current
+    def __init__(self, registry: Registry) -> None:
+        self.current = registry.current
         self.entered = _Entered()
         self.xp: Any = None
         self.Device: type[Device] = type("Device", (Device,), {"_devices": self})
-        self._borrowed = borrowed
+        self._registry = registry
         self._open: dict[int, Dispatcher] = {}
         self._properties: dict[int, services.Properties] = {}
-        borrowed.on_dropped.append(lambda index: self._open.pop(index, None))
+        registry.on_dropped.append(lambda index: self._open.pop(index, None))
 
     @property
     def count(self) -> int:
-        return len(self._borrowed.targets)
+        return len(self._registry.slots)
 
     def checked(self, index: int) -> int:
         if not 0 <= (index := operator.index(index)) < self.count:
@@ -63,12 +64,12 @@ class Devices:
         return self.dispatcher(self.current.index)
 
     def dispatcher(self, index: int) -> Dispatcher:
-        if self._borrowed.forked:
+        if self._registry.forked:
             raise blended(Error, "RuntimeError", FORKED)
         if (index := operator.index(index)) not in self._open:
-            dispatcher = self._borrowed.gpu(self.checked(index), ARRAYS)._dispatcher
-            dispatcher.stands_in, dispatcher.xp, dispatcher.device = True, self.xp, self.Device(index)
-            self._open[index] = dispatcher
+            dispatcher = dispatcher_for(self._registry.lease(self.checked(index), ARRAYS), ARRAYS, stands_in=True)
+            dispatcher.xp, dispatcher.device = self.xp, self.Device(index)
+            self._open.setdefault(index, dispatcher)
         return self._open[index]
 
     def is_open(self, index: int) -> bool:
@@ -86,14 +87,12 @@ class Devices:
         dispatcher = self.dispatcher(index)
         if index not in self._properties:
             self._properties[index] = dispatcher.services.ask(services.PROPERTIES, services.Properties)
-        lease = dispatcher.lease
-        return Facts(getattr(self._properties[index], kind), f"{lease.device.name} on {lease.lender.name}")
+        return Facts(getattr(self._properties[index], kind), dispatcher.lease.label)
 
     def show(self) -> None:
         print(f"CuPy's interface {self.xp.__version__}, forwarded by NearGPU")
         for index in range(self.count):
-            lease = self.dispatcher(index).lease
-            print(f"Device {index}: {lease.device.name} on {lease.lender.name}")
+            print(f"Device {index}: {self.dispatcher(index).lease.label}")
 
 
 class Device:

@@ -15,7 +15,7 @@ from ..lease.lease import Held
 class Remote:
     def __init__(self, dispatcher: Dispatcher) -> None:
         self._dispatcher = dispatcher
-        self.label = dispatcher.lease.meter.device_label
+        self.label = dispatcher.lease.label
 
     def put(self, host: np.ndarray[Any, Any]) -> Array:
         return self._dispatcher.upload(host)

@@ -1,7 +1,7 @@
 """What the kernel classes share: finding the lease, checking their texts, and writing scalars for the wire."""
 
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, cast
 
 import numpy as np
 
@@ -60,9 +60,9 @@ class Compiled:
     def _dispatcher(self, arrays: list[Array]) -> Dispatcher:
         if not arrays:
             return type(self)._current()
-        dispatcher = arrays[0]._dispatcher
+        dispatcher = cast(Dispatcher, arrays[0]._dispatcher)
         for array in arrays:
-            if array._dispatcher is not dispatcher:
+            if array._dispatcher.lease is not dispatcher.lease:
                 raise mistake(ValueError, "A kernel was given arrays of two leases. Copy one with asarray(a.get()).")
         return dispatcher
 

@@ -21,6 +21,7 @@ from ..lease.lease import Lease
 from ..lease.templates import Template
 
 _Attributes = dict[str, int]
+_next_number = itertools.count().__next__  # for sources. `gpu.xp` and CuPy may share a lease
 
 
 class Launch(NamedTuple):
@@ -37,7 +38,6 @@ class Remote:
     def __init__(self, lease: Lease) -> None:
         self.lease = lease
         self._numbers: dict[wire.Source, int] = {}
-        self._next_number = itertools.count().__next__
         self._added: set[wire.Source] = set()  # only after a wait, so that a kernel that was refused is sent again
         self._variants: set[tuple[wire.Source, Hashable]] = set()
         self._functions: dict[tuple[wire.Source, str], _Attributes] = {}
@@ -82,7 +82,7 @@ class Remote:
             raise Unsupported("A kernel's source has a character that is not valid Unicode. Remove it.") from None
         if size > MAX_KERNEL_BYTES:
             raise Unsupported(f"A kernel's source may take {format_size(MAX_KERNEL_BYTES)}. Split it.")
-        self._numbers.setdefault(source, self._next_number())
+        self._numbers.setdefault(source, _next_number())
         self.lease.submit(self._template(source, Launch(wire.ADD, (source,), (), ()), wire.ADD), [], [])
 
     def _ask(self, source: wire.Source, answer: Any, operation: str, *args: Any) -> Any:

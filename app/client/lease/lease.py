@@ -5,7 +5,8 @@ Results are made by a function that it passes in, before their call is queued, s
 results that nothing frees.
 """
 
-import contextlib
+import logging
+import os
 import ssl
 import threading
 from collections.abc import Callable, Hashable, Iterable
@@ -15,8 +16,10 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from ...api.actions import PostFigures
 from ...api.records import LeaseState
-from ...errors import Error, ProtocolError, Unreachable, VersionMismatch
+from ...control.client import Control
+from ...errors import Error, LeaseClosed, ProtocolError, Unreachable, VersionMismatch
 from ...protocol.codec import encode
 from ...protocol.lease import (
     Call,
@@ -37,6 +40,7 @@ from .channel import Channel
 from .commands import CommandStream, metered
 from .dial import dial, upgrade
 from .meter import Meter
+from .panel import Panel
 from .templates import Slots, Template
 from .uploads import Cached, chunks_of
 
@@ -47,6 +51,8 @@ FORKED = (
 )
 
 R = TypeVar("R")
+
+log = logging.getLogger(__name__)
 
 
 class Held:
@@ -61,11 +67,13 @@ def _no_results(first: int) -> Any:
 
 
 class Lease(CommandStream):
-    def __init__(self, home: Path, lender: Lender, request: Open, meter: Meter, sync: bool = False) -> None:
+    def __init__(self, home: Path, lender: Lender, request: Open, meter: Meter, program: str, sync: bool) -> None:
         self.lender = lender
         self.sync = sync  # every call waits, so that an error is raised at its own line
         signals.wrap_handlers()
-        self._home = home
+        self.home = home
+        self._program = program  # as the window's panel calls it
+        self._closed = False
         self._grace_s = request.grace_s
         connection, self._address = dial(lender)
         try:
@@ -77,13 +85,16 @@ class Lease(CommandStream):
             raise
         self.id = self._opened.lease
         self.device = self._opened.device
+        self.label = f"{self.device.name} on {lender.name}"
         super().__init__(Channel(connection, self._resume, lender.name, request.grace_s), meter, lender.name)
         self.next_handle = 1  # none is ever used twice
         self._slots, self._cached = Slots(), Cached()
         pinged = perf_counter()
         self._channel.await_answer()
-        meter.opened(f"{self.device.name} on {lender.name}", perf_counter() - pinged)
+        meter.opened(self.label, perf_counter() - pinged)
         threading.Thread(target=self._flush_loop, name="neargpu-flush", daemon=True).start()
+        self.panel = Panel(Control(home), self._figures)
+        log.debug("Lease %s is open: %s, at %s.", self.id, self.label, self._address)
 
     @property
     def state(self) -> LeaseState:
@@ -236,9 +247,18 @@ class Lease(CommandStream):
             self.observer(call, template)
         return call
 
+    def _figures(self) -> PostFigures:
+        where, ending = (self.id, self.lender.id, self.device.id), self.ending
+        lost = ending is not None and not isinstance(ending, LeaseClosed)
+        return PostFigures(
+            *where, self._program, not ending, self.meter.report(), self.state, pid=os.getpid(), lost=lost
+        )
+
     def _resume(self, received: int) -> tuple[ssl.SSLSocket, int]:
-        with contextlib.suppress(Error):  # our node may have found the lender at a new address
-            self.lender = Pairings.load(self._home).lender(self.lender.fingerprint) or self.lender
+        try:  # our node may have found the lender at a new address
+            self.lender = Pairings.load(self.home).lender(self.lender.fingerprint) or self.lender
+        except Error as error:
+            log.debug("Lease %s keeps its lender's old addresses. %s", self.id, error)
         request = Open(VERSIONS, [*FEATURES], None, self._grace_s, Resume(self.id, self._opened.secret, received))
         connection, self._address = dial(self.lender, self._address)
         try:
@@ -249,6 +269,9 @@ class Lease(CommandStream):
 
     def close(self, finish: bool) -> None:
         """End the lease. With `finish`, first wait for queued work, and raise any error that nobody has seen."""
+        if self._closed:
+            return
+        self._closed = True
         try:
             if finish and (self._turns > 1 or not self.settled) and not self.over:
                 self.synchronize(every_thread=True)
@@ -258,15 +281,17 @@ class Lease(CommandStream):
             self._end("This lease is closed, and its arrays are gone. Call .get() on results before it closes.", locked)
             if locked:
                 self.exclusive.release()
+            self.panel.close()
 
     def disown(self) -> None:
         """In a forked child: leave the parent's lease alone."""
-        self.exclusive = threading.RLock()
+        self.exclusive, self._closed = threading.RLock(), True
         self._end(FORKED, False)
 
     def _end(self, message: str, say_goodbye: bool) -> None:
         self._channel.close(say_goodbye)
-        self._channel.lost = self._channel.lost or Error(message)
+        self._channel.lost = self._channel.lost or LeaseClosed(message)
+        log.debug("Lease %s is over. %s", self.id, self._channel.lost)
         if say_goodbye:  # and so no other thread is reading
             self._channel.retire()
         self.progress.end()

@@ -53,12 +53,12 @@ class Meter:
         self.left = self._started = started  # when the last one ended
         self._ended: float | None = None
         self._inside_any_at_entry = 0.0
-        self._round_trips: deque[float] = deque(maxlen=15)
+        self.round_trips: deque[float] = deque(maxlen=15)
         self._bytes_at_reply = 0
         self._device_at_reply_s = 0.0
-        self._device_busy_s = 0.0
+        self.device_busy_s = 0.0
         self._stalled_s = 0.0
-        self._sites: dict[tuple[str, int], list[float]] = {}
+        self.sites: dict[tuple[str, int], list[float]] = {}
 
     def enter(self) -> None:
         self._inside_any_at_entry = _inside_any[0]
@@ -76,7 +76,7 @@ class Meter:
 
     def opened(self, device_label: str, round_trip_s: float) -> None:
         self.device_label = device_label
-        self._round_trips.append(round_trip_s)
+        self.round_trips.append(round_trip_s)
         self.leave()
         self.blocked.startup = self.inside_s
 
@@ -85,7 +85,7 @@ class Meter:
 
     @property
     def round_trip_s(self) -> float:
-        return statistics.median(self._round_trips)
+        return statistics.median(self.round_trips)
 
     def note_upload(self, size: int) -> None:
         if self.ops - self.moves > self._work_at_reply:
@@ -108,14 +108,14 @@ class Meter:
         blocked.device += device_s + unseen_s
         blocked.lender += held_s - device_s - unseen_s
         self._stalled_s, self._device_at_reply_s = 0.0, reply.device_total_s
-        self._device_busy_s = max(self._device_busy_s, reply.busy_total_s)
+        self.device_busy_s = max(self.device_busy_s, reply.busy_total_s)
 
         link_s = network_s = seconds - held_s
         if self.bytes_up - self._bytes_at_reply + len(reply.data or b"") > INLINE_BYTES // 4:
             # The request may have queued behind array bytes. Only a usual round trip is the network's part.
             network_s = min(link_s, self.round_trip_s)
         else:
-            self._round_trips.append(link_s)
+            self.round_trips.append(link_s)
         self._bytes_at_reply = self.bytes_up
         blocked.network += network_s
         blocked.transfer += link_s - network_s + download_s
@@ -124,18 +124,18 @@ class Meter:
         self._book_site(seconds + download_s)
 
     def _book_site(self, seconds: float) -> None:
-        frame: FrameType | None = sys._getframe(3)
+        frame: FrameType | None = sys._getframe(3)  # noqa: SLF001
         key = _PACKAGE, 0
         while frame is not None and not (file := frame.f_code.co_filename).startswith(_POOL):
             own = not (file.startswith(_LIBRARIES) or "-packages" in file)
             if own or (key[0] == _PACKAGE and not file.startswith(_PACKAGE)):  # a library's line, if there is no other
                 key = file, frame.f_lineno
             frame = None if own else frame.f_back
-        if site := self._sites.get(key):
+        if site := self.sites.get(key):
             site[0] += 1
             site[1] += seconds
-        elif len(self._sites) < _MAX_SITES and not key[0].startswith(_PACKAGE):
-            self._sites[key] = [1, seconds]
+        elif len(self.sites) < _MAX_SITES and not key[0].startswith(_PACKAGE):
+            self.sites[key] = [1, seconds]
 
     def report(self) -> Report:
         """Safe to call from any thread. A call that is under way is left out, since its parts are not known yet."""
@@ -149,11 +149,11 @@ def combine(meters: Sequence[Meter], wall_s: float, inside_s: float | None = Non
     for meter in meters:
         blocked = msgspec.structs.asdict(meter.blocked)
         seconds.update(blocked | {"dispatch": max(0.0, meter.inside_s - sum(blocked.values()))})
-        for (file, line), (waits, waited_s) in meter._sites.copy().items():
+        for (file, line), (waits, waited_s) in meter.sites.copy().items():
             site = sites.setdefault(f"{file}:{line}", WaitSite(f"{_shortened(file)}:{line}", 0, 0.0))
             site.waits += int(waits)
             site.seconds += waited_s
-    trips = [statistics.median(copy) for meter in meters if (copy := meter._round_trips.copy())]
+    trips = [statistics.median(copy) for meter in meters if (copy := meter.round_trips.copy())]
     booked_s = float(sum(seconds.values()))
     inside_s = min(booked_s, wall_s, booked_s if inside_s is None else inside_s)
     parts = Parts(**{part: value * inside_s / booked_s for part, value in seconds.items() if value > 0})
@@ -163,7 +163,7 @@ def combine(meters: Sequence[Meter], wall_s: float, inside_s: float | None = Non
         wall_s=wall_s,
         seconds=parts,
         overhead=max(0.0, inside_s - parts.device) / wall_s if wall_s > 0 else 0.0,
-        device_busy_s=sum(meter._device_busy_s for meter in meters),
+        device_busy_s=sum(meter.device_busy_s for meter in meters),
         ops=sum(meter.ops for meter in meters),
         waits=sum(meter.waits for meter in meters),
         bytes_up=sum(meter.bytes_up for meter in meters),

@@ -27,7 +27,7 @@ unsafe: list[Callable[[], bool]] = []  # while one holds, even an exception woul
 def run_pending() -> None:
     while pending and threading.current_thread() is threading.main_thread():
         number = next(iter(pending))
-        pending.pop(number)(number, sys._getframe(1))
+        pending.pop(number)(number, sys._getframe(1))  # noqa: SLF001
 
 
 @functools.cache

@@ -7,7 +7,7 @@ import torch
 from ...environments.variables import DETERMINISTIC
 from ...errors import SetupError
 from ...protocol.ops.tensors import is_untested
-from ..registry import Borrowed
+from ..registry import Registry
 from . import self_check
 from .compat import (
     autocast,
@@ -29,7 +29,7 @@ from .dispatch import attention, generators, guard, kernels, layers
 from .dispatch.devices import Devices
 
 
-def install(borrowed: Borrowed) -> None:
+def install(registry: Registry) -> None:
     if torch.cuda.is_initialized():
         raise SetupError("This program has already used its own GPU. Restart Python, and activate NearGPU first.")
     if not guard.install():
@@ -37,7 +37,7 @@ def install(borrowed: Borrowed) -> None:
             "Another library has taken PyTorch's one slot for an outside device. Run without it, or with "
             "TORCH_DEVICE_BACKEND_AUTOLOAD=0."
         )
-    devices = Devices(borrowed)
+    devices = Devices(registry)
     storages, transfers = Storages(devices), Transfers(devices)
     cuda.install(devices)
     tensors.install(devices)

@@ -84,9 +84,9 @@ def _check_whole(call: Signature, dtypes: list[np.dtype[Any]]) -> None:
 class WebGpuDispatcher(Dispatcher):
     engine = WEBGPU
 
-    def __init__(self, lease: Lease) -> None:
+    def __init__(self, lease: Lease, stands_in: bool) -> None:
         lease.require(WHOLE_TOTALS)
-        super().__init__(lease)
+        super().__init__(lease, stands_in)
 
     def holds(self, dtype: str) -> bool:
         return dtype in DTYPES.values()
@@ -168,3 +168,8 @@ class WebGpuDispatcher(Dispatcher):
         self.lease.download(Fetch(array._handle, self.engine), bytes_of(held))
         out[...] = held
         return out
+
+
+def dispatcher_for(lease: Lease, engine: str, stands_in: bool = False) -> Dispatcher:
+    """Make the dispatcher for whichever engine serves a device's arrays."""
+    return (WebGpuDispatcher if lease.device.engine_for(engine) == WEBGPU else Dispatcher)(lease, stands_in)

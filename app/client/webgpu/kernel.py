@@ -71,7 +71,7 @@ class Kernel:
         self._dispatcher.lease.submit(self._launch, handles, numbers)
 
     def _checked(self, binding: Binding, array: Any) -> Array:
-        if not isinstance(array, Array) or array._dispatcher is not self._dispatcher:
+        if not isinstance(array, Array) or array._dispatcher.lease is not self._dispatcher.lease:
             problem = "takes an array on this kernel's device. Move it there with gpu.xp.asarray()"
         elif binding.scalar and (binding.scalar == "f") != (array.dtype.kind == "f"):
             problem = f"holds {binding.scalar}32, and was given {array.dtype}. Convert it with astype()"

@@ -87,7 +87,7 @@ class _StandIn:
         if name.partition(".")[0] not in self.packages:
             return None
         # A program that only asks is told that a part is missing. An import goes on, to an error that says why.
-        caller = sys._getframe(1).f_back
+        caller = sys._getframe(1).f_back  # noqa: SLF001
         if "." in name and caller is not None and caller.f_code is importlib.util.find_spec.__code__:
             try:
                 self._make(name)

@@ -133,7 +133,7 @@ def test_a_liar_does_not_escape_by_hanging_up():
 
 
 def test_by_default_two_devices_of_one_machine_are_not_two_lenders(room, monkeypatch):
-    den = room.gpus[0]._lease.lender
+    den = room.gpus[0].lease.lender
     monkeypatch.setattr(
         "neargpu.client.checks.verification.attached_devices", lambda home: [(den, "one"), (den, "other")]
     )

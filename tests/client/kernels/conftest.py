@@ -48,4 +48,4 @@ def gpu(borrower):
 
 @pytest.fixture(scope="module")
 def cp(gpu):
-    return SimpleNamespace(**kernel_classes(lambda: gpu._dispatcher), asarray=gpu.xp.asarray, zeros=gpu.xp.zeros)
+    return SimpleNamespace(**kernel_classes(lambda: gpu.dispatcher), asarray=gpu.xp.asarray, zeros=gpu.xp.zeros)

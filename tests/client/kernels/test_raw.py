@@ -19,7 +19,7 @@ extern "C" __global__ void scale(const float* from, float* to, float by) {
 
 
 def classes_of(gpu):
-    return SimpleNamespace(**kernel_classes(lambda: gpu._dispatcher))
+    return SimpleNamespace(**kernel_classes(lambda: gpu.dispatcher))
 
 
 def waits(gpu):

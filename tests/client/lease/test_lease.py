@@ -229,7 +229,7 @@ def test_a_lease_outlives_connections_cut_in_mid_transfer(pair):
     host = np.arange(3_000_000)
 
     def cut_repeatedly():
-        channel = gpu._lease._channel
+        channel = gpu.lease._channel
         for turn in range(25):
             time.sleep(0.04)
             before = channel._connection

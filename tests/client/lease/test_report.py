@@ -85,7 +85,7 @@ def test_waits_that_overlap_count_once(pair):
         threading.Timer(0.5, worker.resume).start()
         started = time.perf_counter()
         list(threads.map(lambda _: gpu.synchronize(), range(4)))
-        elapsed, meter = time.perf_counter() - started, gpu._lease.meter
+        elapsed, meter = time.perf_counter() - started, gpu.lease.meter
         assert meter.inside_s - meter.blocked.startup <= elapsed
         assert gpu.report().seconds.lender == pytest.approx(elapsed, rel=0.15)
 

@@ -21,7 +21,7 @@ LOSES_ITS_LENDER = """
     for path, save in savers.items():
         save(path)
     before, failed = {path: open(path, "rb").read() for path in savers}, []
-    print(activated().gpus[0]._lease.id, flush=True)
+    print(activated().slots[0].lease.id, flush=True)
     input()
     for path, save in [*savers.items(), ("new.pt", savers["a.pt"])]:
         try:

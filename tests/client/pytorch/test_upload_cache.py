@@ -113,7 +113,7 @@ def test_the_owner_sees_and_sizes_it_and_another_pairing_sees_none_of_it(lender,
     other.attach_to(lender, borrower.device)
     try:
         with other.borrow() as gpu:
-            assert exchange(gpu._lease, [], neargpu.protocol.lease.Hints()).value == b""
+            assert exchange(gpu.lease, [], neargpu.protocol.lease.Hints()).value == b""
         assert "up to 2 MB" in lender.cli("cache", "--size", "2", "MB") and cached(lender) == 2 * MB
         moved(lambda: model(4).cuda())  # by a worker that began under the old size
         until(lambda: cached(lender) <= 2 * MB)

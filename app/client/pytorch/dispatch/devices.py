@@ -10,31 +10,31 @@ from ....errors import BadInput, Error, VersionMismatch, blended
 from ....protocol.devices import TORCH
 from ....protocol.version import MEASURES
 from ...lease.lease import FORKED
-from ...registry import Borrowed
+from ...registry import Registry
 from .. import internals
 from .arguments import mixed_devices, tensors_in
 from .remote_device import Link
 
 
 class Devices:
-    def __init__(self, borrowed: Borrowed) -> None:
+    def __init__(self, registry: Registry) -> None:
         self.links: dict[int, Link] = {}
         self.only: Link | None = None  # set if there is one device, and it is open. Calls then need not look for it
-        self.current = borrowed.current
+        self.current = registry.current
         self.on_open: list[Callable[[Link], object]] = []
         self.check_first_use: Callable[[Any], None] | None = None  # until it has passed on a device
-        self.on_added = borrowed.on_added
-        self._borrowed = borrowed
+        self.on_added = registry.on_added
+        self._registry = registry
         self._quiet = False  # about tasks that stray from their device
-        borrowed.on_added.append(self._look_for_each_call)
-        borrowed.on_dropped.append(self._drop)
+        registry.on_added.append(self._look_for_each_call)
+        registry.on_dropped.append(self._drop)
 
     @property
     def count(self) -> int:
-        return len(self._borrowed.targets)
+        return len(self._registry.slots)
 
     def _look_for_each_call(self, index: int) -> None:
-        with self._borrowed.locks[0]:
+        with self._registry.slots[0].lock:
             self.only = None
 
     def _drop(self, index: int) -> None:
@@ -52,7 +52,7 @@ class Devices:
 
     @property
     def forked(self) -> bool:
-        return self._borrowed.forked
+        return self._registry.forked
 
     def checked(self, index: int | None) -> int:
         if index is None or index < 0:
@@ -73,11 +73,11 @@ class Devices:
         return self.links.get(index) or self._open(index)
 
     def _open(self, index: int) -> Link:
-        with self._borrowed.locks[index]:
+        with self._registry.slots[index].lock:
             if index in self.links:
                 return self.links[index]
             try:
-                lease = self._borrowed.lease(index, TORCH)
+                lease = self._registry.lease(index, TORCH)
             except VersionMismatch as error:
                 raise VersionMismatch(f"This program has PyTorch {torch.__version__}. {error}") from None
             lease.require(MEASURES)

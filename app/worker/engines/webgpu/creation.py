@@ -11,7 +11,8 @@ from ....protocol.ops.webgpu import INT32, lacking
 from .arranging import above_diagonal
 from .functions import number, promoted, word
 from .fusion import Fusion, Operand, kind_of, shape_of
-from .views import WORD, Number, Shape, View, common_shape, ramp
+from .pool import WORD
+from .views import Number, Shape, View, common_shape, ramp
 
 State = np.random.Generator  # gives each draw its key
 

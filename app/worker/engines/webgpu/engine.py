@@ -21,9 +21,9 @@ from .adapters import open_adapter
 from .fusion import Fusion
 from .kernels import Kernels
 from .operations import FUNCTIONS
-from .pool import Pool
+from .pool import WORD, Pool
 from .queue import Queue
-from .views import WORD, View
+from .views import View
 
 _MARKS_OF_ARRAYS = ("@", "!", "*")
 

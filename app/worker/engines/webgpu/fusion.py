@@ -14,10 +14,10 @@ from ....errors import Error, Failure, OperationFailed
 from ....protocol.ops.webgpu import DTYPES, check_shape
 from . import shaders
 from .functions import CASTS, LOOPING, kind_of_number, loop_of, number, promoted
-from .pool import Pool
+from .pool import WORD, Pool
 from .queue import Queue
 from .transfers import Host, Transfers
-from .views import WORD, Number, Recipe, Shape, Storage, View, common_shape, packed, ramp
+from .views import Number, Recipe, Shape, Storage, View, common_shape, packed, ramp
 
 MAX_FUSED = 40  # steps and arrays in one shader
 MAX_PENDING = 128  # arrays that the program holds and that are not computed yet

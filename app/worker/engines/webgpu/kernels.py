@@ -12,8 +12,9 @@ from ....protocol.ops.wgsl import without_comments
 from ...engine import Run
 from ...permit import Permit
 from .fusion import Fusion
+from .pool import WORD
 from .queue import GpuError, Pipeline
-from .views import WORD, View
+from .views import View
 
 MAX_KERNELS = 256  # that the program holds at a time
 MAX_BINDINGS = 16

@@ -4,7 +4,8 @@ from ....errors import OutOfMemory, Unsupported, blended
 from ....sizes import format_size
 from ...budget import Budget
 from .queue import Buffer, GpuError, Queue
-from .views import WORD
+
+WORD = 4  # bytes in an element of any dtype, since a shader cannot address less
 
 MAX_CACHED_BYTES = 256 * 2**20
 MAX_CACHED_BUFFERS = 2048

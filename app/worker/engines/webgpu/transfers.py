@@ -7,9 +7,9 @@ import numpy as np
 
 from ....protocol.ops.webgpu import DTYPES
 from . import shaders
-from .pool import Pool
+from .pool import WORD, Pool
 from .queue import STAGING_BYTES, Queue
-from .views import WORD, Storage, View
+from .views import Storage, View
 
 Host = np.ndarray[Any, Any]
 

@@ -5,17 +5,14 @@ import itertools
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ....errors import Failure
-
-if TYPE_CHECKING:
-    from .pool import Pool
+from .pool import Pool
 
 Shape = tuple[int, ...]
-WORD = 4  # bytes in an element of any dtype, since a shader cannot address less
 
 _serials = itertools.count()
 _NOTHING = np.empty(1, np.dtype([]))  # its elements take no bytes, so NumPy reads none whatever the strides
@@ -41,7 +38,7 @@ class Recipe(NamedTuple):
 class Storage:
     __slots__ = ("buffer", "failure", "holders", "inlined", "nbytes", "pool", "recipe", "serial")
 
-    def __init__(self, pool: "Pool", nbytes: int, buffer: Any = None, recipe: Recipe | None = None) -> None:
+    def __init__(self, pool: Pool, nbytes: int, buffer: Any = None, recipe: Recipe | None = None) -> None:
         self.buffer = buffer
         self.pool = pool
         self.nbytes = nbytes

@@ -8,7 +8,7 @@ import pytest
 import neargpu
 from neargpu.api import actions, records
 from neargpu.client.checks import challenge, drive
-from neargpu.client.gpu import open_gpu
+from neargpu.client.opening import open_lease
 from neargpu.protocol.devices import TORCH
 from testbed.machine import until
 
@@ -156,7 +156,7 @@ def test_the_owners_limit_holds_and_the_lease_goes_on(webgpu_laptop):
 
 def test_a_pytorch_program_is_told_what_the_device_runs(webgpu_laptop):
     with webgpu_laptop._as_its_user(), pytest.raises(neargpu.Unsupported, match="only the WebGPU engine"):
-        open_gpu(None, None, TORCH)
+        open_lease(None, None, TORCH)
 
 
 def test_an_engine_that_the_device_lacks_is_refused(laptop, gpu):
