@@ -14,10 +14,10 @@ from ..protocol.devices import ARRAYS, WEBGPU, Device
 from ..store.targets import Target
 from . import program
 from .arrays.dispatch import Dispatcher
-from .arrays.namespace import make_namespace
 from .exact.matmul import checked_matmul
 from .exact.remote import Remote
 from .lease.lease import Lease
+from .namespace import make_namespace
 from .opening import open_lease
 from .webgpu.dispatch import dispatcher_for
 from .webgpu.kernel import Kernel

@@ -7,8 +7,8 @@ import numpy as np
 
 from ...errors import SetupError, Unsupported
 from ..arrays.array import ON_THE_HOST
-from ..arrays.namespace import Namespace, add_members, build_namespace, members_of
 from ..arrays.place import Place
+from ..namespace import Namespace, add_members, build_namespace, members_of
 from ..registry import Registry
 from .cuda import cuda_members
 from .devices import Devices

@@ -7,22 +7,22 @@ from typing import Any
 
 import numpy as np
 
-from ...errors import unknown_operation
-from ...protocol.ops.arrays import DTYPES
-from ...protocol.ops.operations import OPERATIONS
-from ..kernels import kernel_classes
-from .array import ON_THE_HOST, Array
-from .composed import Composed
-from .creation import Creation, Grid, Joiner
-from .dispatch import Dispatcher
-from .filtering import Filtering
-from .interop import API_VERSIONS
-from .place import Place
-from .random import random_members
-from .scientific import scipy_members
-from .signature import phantom
-from .standard import Linalg, Standard
-from .ufuncs import Ufunc, forwarded
+from ..errors import unknown_operation
+from ..protocol.ops.arrays import DTYPES
+from ..protocol.ops.operations import OPERATIONS
+from .arrays.array import ON_THE_HOST, Array
+from .arrays.composed import Composed
+from .arrays.creation import Creation, Grid, Joiner
+from .arrays.dispatch import Dispatcher
+from .arrays.filtering import Filtering
+from .arrays.interop import API_VERSIONS
+from .arrays.place import Place
+from .arrays.random import random_members
+from .arrays.scientific import scipy_members
+from .arrays.signature import phantom
+from .arrays.standard import Linalg, Standard
+from .arrays.ufuncs import Ufunc, forwarded
+from .kernels import kernel_classes
 
 _FROM_NUMPY = """base_repr binary_repr bool_ broadcast_shapes byte cdouble complexfloating csingle double dtype e
     errstate euler_gamma exceptions floating generic get_printoptions half index_exp inexact inf int_ intc integer intp
