@@ -17,6 +17,11 @@ from .text import plain_text
 class Error(Exception):
     """The base of all NearGPU errors."""
 
+    def __init__(self, what: object = "", advice: str = "") -> None:
+        """Give `advice` apart wherever `what` is also shown by itself, as in the owner's record of leases."""
+        self.what, self.advice = str(what).rstrip("."), advice
+        super().__init__(f"{self.what}. {advice}" if advice else what)
+
 
 class BadInput(Error, ValueError):
     """Something that a person typed cannot be understood."""
@@ -164,11 +169,11 @@ def _blend(name: str, familiar: str) -> type[Error]:
     return type(kind.__name__, (kind, other), {"__module__": "neargpu", "__reduce__": reduce})
 
 
-def blended(kind: type[Error], familiar: str | None, message: str) -> Error:
+def blended(kind: type[Error], familiar: str | None, what: str, advice: str = "") -> Error:
     """Make an error of `kind` that is also of the named Python, NumPy or PyTorch type."""
     if familiar not in _FAMILIAR or (_FAMILIAR[familiar][0].startswith("torch") and "torch" not in sys.modules):
-        return kind(message)
-    return _blend(kind.__name__, familiar)(message)
+        return kind(what, advice)
+    return _blend(kind.__name__, familiar)(what, advice)
 
 
 def unknown_operation(name: str, where: str, advice: str) -> Error:
@@ -192,5 +197,10 @@ class Failure(msgspec.Struct, frozen=True):
         kind = next(base.__name__ for base in type(error).__mro__ if base.__name__ in _KINDS)
         return cls(kind, str(error), familiar_type(error))
 
-    def error(self) -> Error:
-        return blended(_KINDS.get(self.kind, Error), self.familiar, plain_text(self.message, 2000))
+    def error(self, kind: type[Error] | None = None) -> Error:
+        """Make the error. Its message crossed as one text, whose first sentence says what happened."""
+        message = plain_text(self.message, 2000)
+        what, _, advice = message.partition(". ")
+        error = blended(kind or _KINDS.get(self.kind, Error), self.familiar, message)
+        error.what, error.advice = what.rstrip("."), advice
+        return error

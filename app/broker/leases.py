@@ -2,12 +2,14 @@
 
 import asyncio
 import contextlib
+import copy
 import functools
 import hmac
 import logging
 import secrets
 import time
 from collections.abc import Callable, Coroutine
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -18,7 +20,7 @@ from ..protocol.lease import Resume
 from ..protocol.limits import MAX_ENDED_LEASES, MAX_LEASES
 from ..protocol.terms import Terms
 from ..protocol.worker_ipc import UNLIMITED, Start
-from ..store.loans import record_loan
+from ..store.loans import read_loans, record_loan
 from ..store.pairings import Borrower
 from ..store.scratch import overflows, remove_scratch
 from ..text import counted
@@ -62,6 +64,7 @@ class Leases:
         self._open: dict[str, Lease] = {}
         self._ended: dict[str, tuple[bytes, Error]] = {}
         self._budgets: dict[str | None, Budget] = {}  # by UUID
+        self._disk = ThreadPoolExecutor(1, "neargpu-loans")  # the event loop relays every frame, and must not wait
         self._chores: set[asyncio.Task[None]] = set()
 
     @property
@@ -148,7 +151,7 @@ class Leases:
     def resume(self, borrower: Borrower | None, resume: Resume) -> tuple[Lease, Relay]:
         secret, reason = self._ended.get(resume.lease, (b"", None))
         if reason is not None and hmac.compare_digest(secret, resume.secret):
-            raise type(reason)(str(reason))
+            raise copy.copy(reason)
         lease = self._open.get(resume.lease)
         if not (
             lease
@@ -159,15 +162,14 @@ class Leases:
         ):
             raise LenderLost(f"{self.lender} has restarted, so this lease and its arrays are gone. Borrow again.")
         lease.relay.check_resume(resume.received)
+        log.debug("Lease %s resumes after frame %d.", lease.id, resume.received)
         return lease, lease.relay
 
-    def end(
-        self, which: Callable[[Lease], bool], why: Callable[[Lease], str], kind: type[LenderLost] = LenderLost
-    ) -> int:
+    def end(self, which: Callable[[Lease], bool], why: Callable[[Lease], LenderLost]) -> int:
         """End some leases, and return how many there were."""
         chosen = [lease for lease in self._open.values() if which(lease)]
         for lease in chosen:
-            self.end_one(lease, kind(why(lease)))
+            self.end_one(lease, why(lease))
         return len(chosen)
 
     async def ended(self) -> None:
@@ -181,21 +183,32 @@ class Leases:
             return
         lease.worker.kill()
         lease.ended = reason
-        self._ended[lease.id] = (lease.secret, type(reason)(str(reason)))  # a traceback would hold the whole lease
+        self._ended[lease.id] = (lease.secret, copy.copy(reason))  # a traceback would hold the whole lease
         if len(self._ended) > MAX_ENDED_LEASES:
             del self._ended[next(iter(self._ended))]
         self._chore(self._clear_up(lease))
         if lease.relay is not None and (link := lease.relay.close(reason)):
             self._chore(_give_time(link.closed))
-        lease.loan.ended, lease.loan.outcome = time.time(), str(reason).partition(". ")[0].rstrip(".")[:200]
+        lease.loan.ended, lease.loan.outcome = time.time(), reason.what[:200]
         self._record(lease.loan)
         log.info("Lease %s of %s is over. %s.", lease.id, lease.borrower.name, lease.loan.outcome)
 
     def _record(self, loan: records.Loan) -> None:
-        try:
-            record_loan(self._home, loan)
-        except StoreError as error:
-            log.warning("A lease is missing from the record. %s", error)
+        def write(loan: records.Loan) -> None:
+            try:
+                record_loan(self._home, loan)
+            except StoreError as error:
+                log.warning("A lease is missing from the record. %s", error)
+
+        self._disk.submit(write, copy.copy(loan))
+
+    async def loans(self, count: int | None) -> list[records.Loan]:
+        running = set(self._open)
+        loans = (await asyncio.wrap_future(self._disk.submit(read_loans, self._home)))[:count]
+        for loan in loans:
+            if loan.outcome is None and loan.lease not in running:
+                loan.outcome = "Its end was not recorded"
+        return loans
 
     async def _clear_up(self, lease: Lease) -> None:
         await lease.worker.gone()
@@ -209,8 +222,8 @@ class Leases:
 
     async def _report_crash(self, lease: Lease) -> None:
         cause = await lease.worker.cause_of_death()
-        gone = "so this lease and its arrays are gone. Borrow again; if it recurs, try smaller arrays."
-        self.end_one(lease, LenderLost(f"The worker on {self.lender} {cause}, {gone}"))
+        what = f"The worker on {self.lender} {cause}, so this lease and its arrays are gone"
+        self.end_one(lease, LenderLost(what, "Borrow again; if it recurs, try smaller arrays."))
 
     def _chore(self, work: Coroutine[None, None, None]) -> None:
         task = asyncio.create_task(work)

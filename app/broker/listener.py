@@ -32,6 +32,8 @@ from .streams import drop, take_over
 _PROBE_SILENCE_S = 30.0
 _HANG_UP_S = 0.3
 
+log = logging.getLogger(__name__)
+
 # aiohttp logs a traceback for each malformed request, with which a stranger could fill the disk.
 _MALFORMED = HttpProcessingError, UnicodeError
 _http_log = logging.getLogger(f"{__name__}.http")
@@ -185,6 +187,7 @@ class Listener:
             asked = from_header(header, Open)
             lease, relay = await self._lender.lease(borrower, asked)
         except Error as error:
+            log.debug("A lease for %s was refused. %s", request.remote, error)
             status = web.HTTPUnauthorized if isinstance(error, NotPaired) else web.HTTPConflict
             return web.Response(status=status.status_code, body=encode(Failure.of(error)))
         features = [feature for feature in FEATURES if feature in asked.features]

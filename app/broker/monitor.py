@@ -139,7 +139,7 @@ class Watch:
                         self._end(lease, f"its files passed {format_size(MAX_SCRATCH_BYTES)}", "Borrow again.")
 
     def _end(self, lease: Lease, why: str, advice: str) -> None:
-        self._leases.end_one(lease, LenderLost(f"{self._leases.lender} ended the lease, because {why}. {advice}"))
+        self._leases.end_one(lease, LenderLost(f"{self._leases.lender} ended the lease, because {why}", advice))
 
     async def _mind_the_owner(self) -> None:
         before = set(self.paused)

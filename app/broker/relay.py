@@ -5,6 +5,7 @@ connections. It reads headers only, and trusts neither side's.
 """
 
 import asyncio
+import logging
 from collections.abc import Callable
 from time import perf_counter_ns
 
@@ -28,6 +29,8 @@ from .workers.process import last_word
 _WORKER_BUFFER = 1024 * 1024  # past this much unread by the worker, acknowledgements are held back
 _MOST_BUFFERED = WINDOW_BYTES + _WORKER_BUFFER + 4 * (HEADER_BYTES + MAX_PAYLOAD)
 _LINGER_S = 2.0  # closing on a borrower that is still sending would wipe out the reason that we sent it
+
+log = logging.getLogger(__name__)
 
 
 class Relay:
@@ -149,7 +152,7 @@ class Relay:
                     return
                 pinged = pinged or kind == PING
         except ProtocolError as error:
-            self._end(LenderLost(f"{self._lender} ended the lease: {error}"))
+            self._end(self._because(error))
             return
         # On a slow link a heartbeat waits behind the upload, so bytes that keep arriving are answered too.
         if (
@@ -190,7 +193,7 @@ class Relay:
             while self._can_send() and (frame := reader.take()) is not None:
                 kind, number, _, arrived_ns, payload = frame
                 if kind == END:
-                    self._end(LenderLost(f"{self._lender} ended the lease: {last_word(payload)}"))
+                    self._end(self._because(last_word(payload)))
                     return
                 if kind not in (REPLY, CHUNK):
                     if kind != ACK or self.memory_told.is_set():
@@ -203,7 +206,7 @@ class Relay:
                 held_ns = max(0, perf_counter_ns() - arrived_ns) if kind == REPLY else 0
                 self._to_borrower(outbox.add(kind, self._acknowledged, held_ns, payload))
         except ProtocolError as error:
-            self._end(LenderLost(f"{self._lender} ended the lease: {error}"))
+            self._end(self._because(error))
             return
         if self._worker_paused == self._can_send():
             self._worker_paused = not self._worker_paused
@@ -248,6 +251,7 @@ class Relay:
         A reset after a short silence may come from a system that dropped its sockets along with its Wi-Fi. (After a
         long one that system has kept answering.) And a borrower closes a new connection that it has given up on.
         """
+        log.debug("A borrower's connection has ended after %.1f s of silence. %s", self.silent_s, error or "")
         if self._link is not None:
             self._link.release()
         self._link = None
@@ -260,6 +264,11 @@ class Relay:
             self._gives_up_at = self._loop.time() - min(self.silent_s, DEAD_PEER_S) + self.grace_s + SILENCE_S
         self._expire_in(max(HANG_UP_S, self._gives_up_at - self._loop.time()))
 
+    def _because(self, cause: Error) -> LenderLost:
+        return LenderLost(f"{self._lender} ended the lease: {cause.what}", cause.advice)
+
     def _expire_in(self, seconds: float) -> None:
-        reason = LenderLost(f"{self._lender} ended the lease, because its connection did not come back. Borrow again.")
+        reason = LenderLost(
+            f"{self._lender} ended the lease, because its connection did not come back", "Borrow again."
+        )
         self._expiry = self._loop.call_later(seconds, self._end, reason)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import copy
 import logging
 import time
 from collections.abc import Callable, Iterator
@@ -13,7 +14,7 @@ import psutil
 from ..api.actions import Share
 from ..discovery.interfaces import Network
 from ..discovery.mdns import Mdns
-from ..errors import BadInput, Busy, Error, NeedsConsent, NotPaired, NotShared, SetupError, StoreError
+from ..errors import BadInput, Busy, Error, LenderLost, NeedsConsent, NotPaired, NotShared, SetupError, StoreError
 from ..protocol.addresses import Address, peer_id
 from ..protocol.devices import ARRAYS, TORCH, Device, find_device
 from ..protocol.lease import Open
@@ -51,8 +52,9 @@ def _until_restart(done: str, again: str) -> Iterator[None]:
     try:
         yield
     except StoreError as error:
-        cause = str(error).partition(". ")[0]
-        raise StoreError(f"{done}, but only until NearGPU restarts. {cause}. Free some space, and {again}.") from None
+        raise StoreError(
+            f"{done}, but only until NearGPU restarts. {error.what}. Free some space, and {again}."
+        ) from None
 
 
 def _on_offer(shared: list[Device]) -> list[Device]:
@@ -214,7 +216,7 @@ class Lending:
             stands = False
         tried = await asyncio.shield(trials.start(interpreter, device, again=not stands))
         if isinstance(tried, Error):
-            raise type(tried)(str(tried))
+            raise copy.copy(tried)
         return interpreter, tried._replace(sandbox=self._shares.judged(uuid, tried.sandbox, agreeing))
 
     async def share(self, asked: Share) -> Device:
@@ -309,8 +311,8 @@ class Lending:
         self.leases.spares.keep_only(set() if uuid is None else set(self._shares.terms) - {uuid})
         self.leases.end(
             lambda lease: uuid in (None, lease.device.uuid),
-            lambda lease: (
-                f"{self.name} {what.format(device=lease.device.name)}. Attach another GPU with `neargpu attach`."
+            lambda lease: LenderLost(
+                f"{self.name} {what.format(device=lease.device.name)}", "Attach another GPU with `neargpu attach`."
             ),
         )
         await self.leases.ended()
@@ -349,7 +351,9 @@ class Lending:
         self.leases.spares.keep_only(set(self._shares.terms), without=borrower.id)
         self.leases.end(
             lambda lease: lease.borrower.id == borrower.id,
-            lambda _: f"This machine and {self.name} are no longer paired. Pair again with `neargpu pair`.",
+            lambda _: LenderLost(
+                f"This machine and {self.name} are no longer paired", "Pair again with `neargpu pair`."
+            ),
         )
         try:
             with _until_restart(f"{borrower.name} is shut out", "unpair again"):

@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import os
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -11,7 +12,8 @@ import typer
 from .. import __version__
 from ..api import actions, formatting
 from ..control.client import Control
-from ..errors import Error, NotPaired
+from ..environments.variables import DEBUG
+from ..errors import AlreadyRunning, Error, NotPaired
 from ..protocol.addresses import split_target
 from ..protocol.invitation import is_invitation
 from ..protocol.limits import INVITATION_MINUTES, MAX_GRACE_S
@@ -75,9 +77,13 @@ def serve(
     gc.enable()
     handler = (BoundedLog if background else logging.StreamHandler)(sys.stderr)
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S", level=logging.ERROR, handlers=[handler])
-    logging.getLogger("neargpu").setLevel(logging.INFO)
+    logging.getLogger("neargpu").setLevel(logging.DEBUG if os.environ.get(DEBUG) else logging.INFO)
     logging.getLogger("zeroconf").setLevel(logging.ERROR)  # it warns, with a traceback, whenever an address goes away
-    serve_node(Control().home, name, port, background, tied)
+    try:
+        serve_node(Control().home, name, port, background, tied)
+    except AlreadyRunning as error:
+        report_failure(str(error))
+        sys.exit(error.EXIT_CODE if background else 1)
 
 
 @app.command(name="quit")

@@ -13,7 +13,7 @@ import msgspec
 
 from ..api.actions import Action, GetStatus, Quit, SettleIdentity
 from ..api.records import Status
-from ..errors import Failure, NoNode, SetupError, StoreError
+from ..errors import AlreadyRunning, Failure, NoNode, SetupError, StoreError
 from ..store.files import home, writing
 from ..store.running import LOG_FILE, RunningNode
 from ..system import start_apart
@@ -88,10 +88,9 @@ class Control:
             )
         deadline = time.monotonic() + _START_S
         while not self.running():
-            if process.poll() is not None:
+            if process.poll() not in (None, AlreadyRunning.EXIT_CODE):  # or another command's node is nearly up
                 reason = log.read_text("utf-8", "replace").strip().rpartition("\n")[2].removeprefix("neargpu: ")
-                if "already running" not in reason:  # then another command won the race, and its node is nearly up
-                    raise SetupError(reason or f"The node stopped as it started. See {log}.")
+                raise SetupError(reason or f"The node stopped as it started. See {log}.")
             if time.monotonic() > deadline:
                 raise SetupError(f"The node did not start within {_START_S:.0f} s. See {log}.")
             time.sleep(_POLL_S)

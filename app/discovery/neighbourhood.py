@@ -108,6 +108,10 @@ class Neighbourhood:
         finally:
             await asyncio.gather(*(route.stop() for route in self._routes.values()), return_exceptions=True)
 
+    @property
+    def lenders(self) -> list[Lender]:
+        return [*self._lenders.values()]
+
     def reload(self) -> None:
         """Take in a change to the stored pairings or addresses."""
         self._lenders = {lender.fingerprint: lender for lender in Pairings.load(self._home).lenders}

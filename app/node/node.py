@@ -19,7 +19,6 @@ from ..errors import BadInput, EndedByOwner, NotShared, UnknownPeer
 from ..protocol.addresses import ambiguous, matching, peer_id
 from ..store.choices import Choices
 from ..store.identity import load_identity
-from ..store.loans import read_loans
 from ..store.pairings import Borrower, Lender, Pairings
 from ..store.running import sole_node
 from ..store.settings import Settings
@@ -92,7 +91,7 @@ class Node:
             actions.Share: lending.share,
             actions.Unshare: lambda asked: lending.unshare(asked.device),
             actions.EndLease: lambda asked: self._end_lease(asked.lease),
-            actions.GetLoans: lambda asked: self._loans(asked.count),
+            actions.GetLoans: lambda asked: lending.leases.loans(asked.count),
             actions.GetCache: lambda _: lending.caches.listed(),
             actions.ClearCache: lambda asked: lending.caches.clear(asked.peer),
             actions.GetKept: lambda _: self._kept.listed(),
@@ -120,7 +119,7 @@ class Node:
             await self._lending.devices(with_engines=True)
             if self._borrowing.attached():
                 await self._neighbourhood.settle()
-        lenders, borrowers = Pairings.load(self._home).lenders, self._lending.admission.borrowers
+        lenders, borrowers = self._neighbourhood.lenders, self._lending.admission.borrowers
         return records.Status(
             name=self._lending.name,
             id=self._id,
@@ -180,21 +179,10 @@ class Node:
         return await self._lending.workshop.install(await self._lending.examined(device))
 
     async def _end_lease(self, lease_id: str) -> None:
-        why = f"The owner of {self._lending.name} ended this lease. Ask them before you borrow again."
-        if not self._lending.leases.end(
-            lambda lease: lease.id == lease_id.strip().lower(), lambda _: why, EndedByOwner
-        ):
+        why = EndedByOwner(f"The owner of {self._lending.name} ended this lease", "Ask them before you borrow again.")
+        if not self._lending.leases.end(lambda lease: lease.id == lease_id.strip().lower(), lambda _: why):
             raise BadInput(f"There is no lease {lease_id!r}. `neargpu status` lists them.")
         await self._lending.leases.ended()
-
-    async def _loans(self, count: int | None) -> list[records.Loan]:
-        running = {lease.id for lease in self._lending.leases.running}
-        loans = (await asyncio.to_thread(read_loans, self._home))[:count]
-        running |= {lease.id for lease in self._lending.leases.running}
-        for loan in loans:
-            if loan.outcome is None and loan.lease not in running:
-                loan.outcome = "Its end was not recorded"
-        return loans
 
     async def _invite(self, minutes: int) -> str:
         await self._lending.devices(with_engines=True)  # stored shares return just after this

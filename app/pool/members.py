@@ -151,9 +151,9 @@ class Roster:
             if not self._closing.is_set():
                 seat.lost += lease.over
                 seat.trouble = lease.ending or LenderLost(
-                    f"{name} was detached. Attach it again with `neargpu attach`."
+                    f"{name} was detached", "Attach it again with `neargpu attach`."
                 )
-                _say(f"{name} has left the pool: {str(seat.trouble).partition('. ')[0].removesuffix('.')}.")
+                _say(f"{name} has left the pool: {seat.trouble.what}.")
                 self._cluster.remove_worker(worker, self._closing.is_set)
                 self._jobs.someone_left()
         finally:

@@ -32,8 +32,8 @@ def writing(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise StoreError(
-            f"Cannot write {path}: {error.strerror}. Nothing was changed. "
-            "Free some space, or set NEARGPU_HOME to a folder that you can write to."
+            f"Cannot write {path}: {error.strerror}",
+            "Nothing was changed. Free some space, or set NEARGPU_HOME to a folder that you can write to.",
         ) from None
 
 
@@ -56,13 +56,13 @@ def read_if_present(path: Path) -> bytes | None:
     except (FileNotFoundError, NotADirectoryError):
         return None
     except OSError as error:
-        raise StoreError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from None
+        raise StoreError(f"Cannot read {path}: {error.strerror}", "Check its permissions.") from None
 
 
 def check_version(path: Path, found: int, known: int) -> None:
     if found > known:
         raise StoreError(
-            f"{path} was written by a newer NearGPU (format {found}; this one reads {known}). Update NearGPU."
+            f"{path} was written by a newer NearGPU (format {found}; this one reads {known})", "Update NearGPU."
         )
 
 
@@ -96,7 +96,7 @@ class StoredFile(msgspec.Struct, kw_only=True):
             return msgspec.convert(record, cls, strict=False)
         except (ValueError, RecursionError, msgspec.MsgspecError) as error:
             fault = str(error).rstrip(".")
-            raise StoreError(f"{path} is damaged: {fault}. Mend it, or delete it {cls.IF_DELETED}.") from None
+            raise StoreError(f"{path} is damaged: {fault}", f"Mend it, or delete it {cls.IF_DELETED}.") from None
 
     @staticmethod
     def parse(text: str) -> Any:

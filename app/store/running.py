@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import ClassVar, TextIO
 
-from ..errors import SetupError
+from ..errors import AlreadyRunning
 from ..protocol.limits import MAX_LOG_BYTES
 from ..system import patiently, try_lock
 from .files import StoredFile, writing
@@ -52,7 +52,9 @@ def sole_node(folder: Path) -> Iterator[Callable[[], bool]]:
 
     with lock:
         if not try_lock(lock):
-            raise SetupError("A node is already running for this user. Use it as it is, or stop it: `neargpu quit`.")
+            raise AlreadyRunning(
+                "A node is already running for this user. Use it as it is, or stop it: `neargpu quit`."
+            )
         try:
             yield is_ours
         finally:

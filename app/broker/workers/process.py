@@ -5,6 +5,7 @@ import contextlib
 import functools
 import hmac
 import importlib.util
+import logging
 import secrets
 import socket
 import subprocess
@@ -19,7 +20,7 @@ import msgspec
 import psutil
 
 from ...devices.mps import mps_pipes, mps_variables
-from ...errors import Error, SetupError, Unsupported, VersionMismatch
+from ...errors import Error, Failure, LayerMissing, SetupError, Unsupported, VersionMismatch
 from ...protocol.devices import Device
 from ...protocol.frames import END
 from ...protocol.lease import decode_failure
@@ -35,8 +36,10 @@ from .variables import worker_variables
 _POLL_S = 0.02
 _OUTPUT_BYTES = 4096  # read in each _POLL_S, and kept
 _PIPE_BYTES = 2**20  # read at once after its death, since the explanation waits for the last line
-_REFUSALS = {kind.__name__: kind for kind in (Unsupported, VersionMismatch)}
+_REFUSALS = {kind.__name__: kind for kind in (LayerMissing, Unsupported, VersionMismatch)}
 _SANDBOX_LIBRARIES = ("py_landlock", "pyseccomp")
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -65,7 +68,7 @@ class Orders:
 def last_word(payload: memoryview) -> Error:
     """Read a worker's END. It does not get to choose an error that would make a borrower drop its pairing."""
     failure = decode_failure(payload)
-    return _REFUSALS.get(failure.kind, SetupError)(plain_text(failure.message, 1000))
+    return Failure(failure.kind, failure.message[:1000]).error(_REFUSALS.get(failure.kind, SetupError))
 
 
 @functools.cache
@@ -95,6 +98,7 @@ class Worker:
             undo.pop_all()
         self.process = psutil.Process(self._child.pid)  # the one that computes
         self.living.add(self)
+        log.debug("Worker %d is starting, with %s.", self._child.pid, engines)
         self._reading = threading.Thread(target=self._read_output, name="neargpu-worker-output", daemon=True)
         self._reading.start()
         self._connecting = asyncio.create_task(self._connect())
@@ -125,7 +129,7 @@ class Worker:
             if greeting.done() and not greeting.cancelled():
                 return greeting.result()
             what = await self.cause_of_death() if death.done() or greeting.done() else "did not start in time"
-            raise SetupError(f"The worker on {start.lender} {what}. Its owner should check `neargpu gpus`.")
+            raise SetupError(f"The worker on {start.lender} {what}", "Its owner should check `neargpu gpus`.")
         finally:
             greeting.cancel()
             death.cancel()

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
-from ...errors import Error, SetupError
+from ...errors import Error, LayerMissing, SetupError
 from ...protocol.devices import WEBGPU, Device
 from ...protocol.terms import CALLS, FILES, MPS, Sandbox
 from ...protocol.worker_ipc import UNLIMITED, Grant, Start
@@ -57,8 +57,8 @@ async def _tightest(interpreter: Interpreter, home: Path, device: Device, engine
         try:
             await _attempt(interpreter, home, device, [engine], missing + [MPS] * device.mps)
         except SetupError as error:
-            why = plain_text(str(error).partition(" Its owner should")[0], 400).rstrip(".")
-            cause = cause or (why if " is not available (" in why else f"It fails under the whole sandbox ({why})")
+            why = plain_text(error.what, 400)
+            cause = cause or (why if isinstance(error, LayerMissing) else f"It fails under the whole sandbox ({why})")
         else:
             return missing, cause
     raise SetupError(why)

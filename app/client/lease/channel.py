@@ -5,6 +5,7 @@ as torn. The next use resumes on a fresh one from the last whole frame, so half 
 """
 
 import contextlib
+import logging
 import ssl
 import sys
 import time
@@ -25,6 +26,8 @@ _NOTHING = memoryview(b"")
 
 Reconnect = Callable[[int], tuple[ssl.SSLSocket, int]]
 """Takes the last frame that arrived; returns a resumed connection and the last frame that the lender has."""
+
+log = logging.getLogger(__name__)
 
 
 class Channel:
@@ -66,7 +69,8 @@ class Channel:
                 done = written and self.outbox.room > 0
                 if not done:
                     self._listen(TICK_S if patient and written else 0)
-            except OSError:
+            except OSError as error:
+                log.debug("The connection to %s broke. %s", self._lender, error)
                 continue
             self._torn = False
             if done or not patient:
@@ -80,7 +84,8 @@ class Channel:
                 frame = self._take()
                 if frame is None and self._read(TICK_S if self._write(TICK_S) else 0):
                     frame = self._take()
-            except OSError:
+            except OSError as error:
+                log.debug("The connection to %s broke. %s", self._lender, error)
                 continue
             self._torn = False
             if frame is not None:
@@ -119,6 +124,7 @@ class Channel:
         self.outbox.frames.clear()
 
     def fail(self, error: Error) -> Error:
+        log.debug("The lease on %s is lost. %s", self._lender, error)
         self.lost = error
         self.close(say_goodbye=False)
         return error
@@ -146,18 +152,20 @@ class Channel:
             if self.state == "reconnecting" and not last and began - self._refused_since < _REOPENING_S:
                 return False
             raise self._gone("stopped sharing or shut down") from None
-        except (OSError, Unreachable, IdentityChanged):  # another machine may have taken over its address
+        except (OSError, Unreachable, IdentityChanged) as error:  # another machine may have taken over its address
+            log.debug("Resuming on %s failed. %s", self._lender, error)
             if not last:
                 if time.monotonic() - self._down_since > HEARTBEAT_S:  # a lender that is dying fails one attempt too
                     self._show("reconnecting")
                 return False
             raise self._gone(f"has not answered for {time.monotonic() - self._down_since:.0f} s") from None
         except Error as error:
-            raise self.fail(error if isinstance(error, LenderLost) else LenderLost(str(error))) from None
+            raise self.fail(error if isinstance(error, LenderLost) else LenderLost(error.what, error.advice)) from None
         # Closed only now: a lender takes a closed connection as a sign that the program has died.
         self._connection.close()
         self._adopt(connection, lender_has)
         self._mute_resumes += 1
+        log.debug("Resumed on %s, which has frame %d of %d.", self._lender, lender_has, self.outbox.last)
         return True
 
     def _show(self, state: LeaseState) -> None:
@@ -174,8 +182,8 @@ class Channel:
     def _gone(self, what: str) -> Error:
         return self.fail(
             LenderLost(
-                f"{self._lender} {what}, so this lease and its arrays are gone. "
-                "Borrow again when it is back, or attach another GPU in the window or with `neargpu attach`."
+                f"{self._lender} {what}, so this lease and its arrays are gone",
+                "Borrow again when it is back, or attach another GPU in the window or with `neargpu attach`.",
             )
         )
 
@@ -262,5 +270,5 @@ class Channel:
                 else:
                     raise ProtocolError(f"Frame {number} of kind {kind} came out of turn.")
         except ProtocolError as error:
-            raise self.fail(LenderLost(f"The lease on {self._lender} broke. {error}")) from None
+            raise self.fail(LenderLost(f"The lease on {self._lender} broke", str(error))) from None
         return None

@@ -175,7 +175,7 @@ class CommandStream:
             if into is not None and reply.failure is None:
                 self._download(reply, into)
         except ProtocolError as error:
-            raise channel.fail(LenderLost(f"The lease on {self._lender} broke. {error}")) from None
+            raise channel.fail(LenderLost(f"The lease on {self._lender} broke", str(error))) from None
         except BaseException:
             # No reply has said where the time went. If one comes later, it moves the device's share out.
             unexplained_s = perf_counter() - started

@@ -3,6 +3,7 @@
 import contextlib
 import http.client
 import io
+import logging
 import queue
 import socket
 import ssl
@@ -19,6 +20,8 @@ from ...store.pairings import Lender, identity_changed
 
 TICK_S = 0.2  # the longest that one socket call blocks, since on Windows Ctrl-C waits for it
 _HEAD_START_S = 0.25  # that each address has on the next, so that the fastest path wins if it works
+
+log = logging.getLogger(__name__)
 
 
 class Refused(Unreachable):
@@ -79,6 +82,7 @@ def dial(lender: Lender, last_used: Address | None = None) -> tuple[ssl.SSLSocke
         if isinstance(outcome, ssl.SSLSocket):
             return outcome, address
         failures[address] = outcome
+        log.debug("Dialling %s at %s failed. %s", lender.name, address, outcome)
     # Only the latest address speaks for the lender. The others may have passed to other machines long ago.
     raise _explain(lender, failures.get(last_used or addresses[0]) if addresses else None)
 

@@ -11,7 +11,7 @@ from importlib import import_module
 from pathlib import Path
 from types import ModuleType
 
-from ...errors import SetupError
+from ...errors import LayerMissing
 from ...protocol.terms import CALLS, FILES
 from ...protocol.worker_ipc import Confinement
 from ...system.restraints import give_up_privileges
@@ -58,7 +58,7 @@ def confine(confinement: Confinement, gpu: bool, vulkan: bool = False) -> None:
             restrict(libraries[title], confinement, access)
     except Exception as error:
         why = str(error).rpartition(" (")[2].removesuffix(")")
-        raise SetupError(f"{title} is not available ({why})") from None
+        raise LayerMissing(f"{title} is not available ({why})") from None
     # Only now, since an earlier worker has had the run of that folder. Kernel caches follow these.
     os.environ.update(dict.fromkeys(("HOME", "USERPROFILE", "TMPDIR", "TEMP", "TMP"), confinement.scratch))
     os.environ["USER"] = "neargpu"  # for libraries that would ask the password file
