@@ -58,12 +58,12 @@ class Stopwatch:
         print(json.dumps(state | {"longest_s": self._longest_s, "refreshes": self._refreshes}), flush=True)
 
 
-async def _attend(window: Any, model: Any, attend: Any = launch.attend) -> None:
+async def _attend(window: Any, model: Any, run_window: Any = launch.run_window) -> None:
     window.stopwatch = Stopwatch(window, model)
-    await attend(window, model)
+    await run_window(window, model)
 
 
 if __name__ == "__main__":
-    launch.attend = _attend
+    launch.run_window = _attend
     sys.argv[1:] = []
     main()

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from neargpu.api import actions
-from neargpu.broker.sharing import Lending
+from neargpu.broker.sharing import Sharing
 from neargpu.discovery.interfaces import Network
 from neargpu.discovery.mdns import Mdns
 from neargpu.protocol.terms import GAPS
@@ -27,15 +27,15 @@ def gather(host: Machine, count: int) -> list[actions.AddAddress]:
 
 
 async def _lend(folder: Path, count: int) -> None:
-    lenders: list[Lending] = []
+    lenders: list[Sharing] = []
     for number in range(count):
         home, network = folder / str(number), Network([])
         settings = Settings(name=f"lab-{number + 1:02}", port=0)
-        lender = Lending(home, settings, load_identity(home), network, Mdns(network, lambda: None))
+        lender = Sharing(home, settings, load_identity(home), network, Mdns(network, lambda: None))
         if lenders:
-            lender.workshop = lenders[0].workshop  # they have the same engines
+            lender.engine_manager = lenders[0].engine_manager  # they have the same engines
         else:
-            await lender.workshop.probe()
+            await lender.engine_manager.probe()
         await lender.share(actions.Share("cpu", agree=[*GAPS]))
         lenders.append(lender)
     print(*(lender.port for lender in lenders), flush=True)

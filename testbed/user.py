@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from neargpu.control.client import Control
-from neargpu.ui.launch import attend
+from neargpu.ui.launch import run_window
 from neargpu.ui.model import Model
 from neargpu.ui.service import Service
 
@@ -43,7 +43,7 @@ class User:
         self.qtbot, self.model = qtbot, Model(Service(_ControlOn(machine)))
         self.window = Window(self.model)
         self.sidebar, self.panel, self.console = self.window.sidebar, self.window.panel, self.window.console
-        self.attending = asyncio.ensure_future(attend(self.window, self.model))
+        self.attending = asyncio.ensure_future(run_window(self.window, self.model))
 
     async def leave(self) -> None:
         self.window.closed.set()

@@ -25,7 +25,7 @@ class _Arrival:
     admitted: asyncio.Event = field(default_factory=asyncio.Event)
 
 
-class Gate:
+class Acceptor:
     def __init__(self, tls: ssl.SSLContext, protocol: Callable[[], asyncio.Protocol]) -> None:
         self._tls = tls
         self._protocol = protocol

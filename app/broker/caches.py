@@ -8,16 +8,16 @@ from ..protocol.probes import Cached
 from ..store.pairings import Borrower
 from ..store.scratch import trim_uploads
 from ..store.settings import Settings
-from .pairing import Admission
+from .pairing import LenderPairing
 
 _TRIM_EVERY_S = 3600.0
 
 
 class Caches:
-    def __init__(self, home: Path, settings: Settings, admission: Admission) -> None:
+    def __init__(self, home: Path, settings: Settings, pairing: LenderPairing) -> None:
         self._home = home
         self._settings = settings
-        self._admission = admission
+        self._admission = pairing
 
     async def listed(self) -> list[CacheUse]:
         return await self._cut(self._admission.borrowers, None)

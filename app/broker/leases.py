@@ -26,7 +26,7 @@ from ..store.scratch import overflows, remove_scratch
 from ..text import counted
 from .budget import Account, Budget
 from .relay import Relay
-from .workers.process import Orders, Worker
+from .workers.process import Worker, WorkerConfig
 from .workers.spares import Spares
 
 _LAST_WORDS_S = 0.5
@@ -101,9 +101,9 @@ class Leases:
         return [_shown(lease) for lease in self._open.values()]
 
     async def open(
-        self, orders: Orders, start: Start, terms: Terms, borrower: Borrower, grace_s: float
+        self, config: WorkerConfig, start: Start, terms: Terms, borrower: Borrower, grace_s: float
     ) -> tuple[Lease, Relay]:
-        lease = self._start(orders, start, terms, borrower)
+        lease = self._start(config, start, terms, borrower)
         try:
             stream = await lease.worker.ready(start, functools.partial(lease.budget.claim, lease.account))
             lease.relay = Relay(stream, self.lender, grace_s, functools.partial(self.end_one, lease))
@@ -127,7 +127,7 @@ class Leases:
         log.info("%s is borrowing %s (lease %s).", borrower.name, start.device.name, lease.id)
         return lease, lease.relay
 
-    def _start(self, orders: Orders, start: Start, terms: Terms, borrower: Borrower) -> Lease:
+    def _start(self, config: WorkerConfig, start: Start, terms: Terms, borrower: Borrower) -> Lease:
         device, later = start.device, "Try again when one has finished."
         if (count := sum(lease.device.uuid == device.uuid for lease in self._open.values())) >= terms.leases:
             allowed = f"its owner allows {terms.leases} at a time"
@@ -139,7 +139,7 @@ class Leases:
         budget = self.set_terms(device, terms)
         account = budget.open(self.lender)
         try:
-            worker = self.spares.take(device.uuid or "", orders, start.engines)
+            worker = self.spares.take(device.uuid or "", config, start.engines)
         except OSError as error:
             budget.accounts.discard(account)
             raise SetupError(f"{self.lender} cannot start a worker: {error.strerror}. Tell its owner.") from None

@@ -22,10 +22,10 @@ from ..protocol.limits import HEARTBEAT_S, MAX_MESSAGE, MAX_PER_ADDRESS, MAX_PRO
 from ..protocol.probes import AskCache, Cached, Echo, Forget, Greeting, Offer, Question, decode_question
 from ..protocol.version import FEATURES, VERSIONS, agree
 from ..store.pairings import Borrower
-from .accept import Gate
+from .accept import Acceptor
 from .caches import Caches
 from .leases import Lease
-from .pairing import Admission
+from .pairing import LenderPairing
 from .relay import Relay
 from .streams import drop, take_over
 
@@ -43,7 +43,7 @@ _http_log.setLevel(logging.ERROR)
 
 class Lender(Protocol):
     name: str
-    admission: Admission
+    pairing: LenderPairing
     caches: Caches
 
     async def offer(self, paired: bool) -> Offer: ...
@@ -79,14 +79,14 @@ class Listener:
         app = web.Application(client_max_size=MAX_MESSAGE)
         app.add_routes([web.get(PROBE_PATH, self._probe), web.get(PAIR_PATH, self._pair), web.get(PATH, self._lease)])
         self._runner = web.AppRunner(app, access_log=None, logger=_http_log, shutdown_timeout=0.1, max_headers=32)
-        self._gate: Gate
+        self._acceptor: Acceptor
         self._sites: dict[str | None, tuple[socket.socket, asyncio.Task[None]]] = {}
 
     async def follow(self, network: Network) -> None:
         """Listen on the addresses that the network has now, and on no others. Raise if none will do."""
         if self._runner.server is None:
             await self._runner.setup()
-            self._gate = Gate(self._tls, cast(web.Server, self._runner.server))
+            self._acceptor = Acceptor(self._tls, cast(web.Server, self._runner.server))
         hosts: Sequence[str | None] = [None] if network.everywhere else await asyncio.to_thread(network.addresses)
         await self._leave(self._sites.keys() - set(hosts))
         failures = []
@@ -97,7 +97,7 @@ class Listener:
                 failures.append(error)
                 continue
             self.port = bound.getsockname()[1]
-            self._sites[host] = bound, asyncio.create_task(self._gate.serve(bound))
+            self._sites[host] = bound, asyncio.create_task(self._acceptor.serve(bound))
         if not self._sites:
             raise failures[0]
 
@@ -109,7 +109,7 @@ class Listener:
 
     async def stop(self) -> None:
         await self._leave(list(self._sites))
-        self._gate.close()
+        self._acceptor.close()
         await self.hang_up()
         await self._runner.cleanup()
 
@@ -142,7 +142,7 @@ class Listener:
     def _admitted(self, request: web.Request) -> Iterator[None]:
         """Free a connection from the gate's deadline, and see to it that it ends soon after its handler."""
         transport = request.transport
-        self._gate.admit(transport)
+        self._acceptor.admit(transport)
         try:
             yield
         finally:
@@ -161,7 +161,7 @@ class Listener:
     async def _answer(self, question: Question) -> Echo | Offer | Cached:
         if isinstance(question, Echo):
             return question
-        borrower = self._lender.admission.borrower(question.token)
+        borrower = self._lender.pairing.borrower(question.token)
         if isinstance(question, AskCache):
             return Cached(0, 0) if borrower is None else await self._lender.caches.own(borrower, question.clear)
         if borrower is not None and isinstance(question, Forget):
@@ -172,11 +172,11 @@ class Listener:
     async def _pair(self, request: web.Request) -> web.StreamResponse:
         remote = ipaddress.ip_address(request.remote or "::")
         async with self._converse(request) as (conversation, response):
-            await self._lender.admission.receive(conversation, str(getattr(remote, "ipv4_mapped", None) or remote))
+            await self._lender.pairing.receive(conversation, str(getattr(remote, "ipv4_mapped", None) or remote))
         return response
 
     async def _lease(self, request: web.Request) -> web.StreamResponse:
-        borrower = self._lender.admission.borrower(_token(request))
+        borrower = self._lender.pairing.borrower(_token(request))
         with self._admitted(request) if borrower else contextlib.nullcontext():
             return await self._serve_lease(request, borrower)
 

@@ -50,7 +50,7 @@ def _cap(pid: int, seen: HostMemory, allowance: int) -> None:
         cap_host_memory(pid, allowance + max(0, seen.mapped - seen.used) + _PER_CORE * (os.cpu_count() or 1))
 
 
-class Watch:
+class WorkerMonitor:
     def __init__(self, home: Path, leases: Leases, shares: Shares, inventory: Inventory, caches: Caches) -> None:
         self.paused: dict[str, float] = {}  # by UUID: when the owner was last seen using it
         self._home = home

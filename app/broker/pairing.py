@@ -24,7 +24,7 @@ _LONGEST_INVITATION_MINUTES = 7 * 24 * 60
 log = logging.getLogger(__name__)
 
 
-class Admission:
+class LenderPairing:
     def __init__(self, home: Path, name: str, fingerprint: str) -> None:
         self.exchanges = Exchanges()
         self._home = home

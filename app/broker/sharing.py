@@ -31,14 +31,14 @@ from ..text import quoted
 from .caches import Caches
 from .leases import Lease, Leases
 from .listener import Listener, bind
-from .monitor import Watch
-from .pairing import Admission
+from .monitor import WorkerMonitor
+from .pairing import LenderPairing
 from .relay import Relay
 from .shares import Shares, asked_terms
 from .twins import Twins
-from .workers.engines import Workshop
+from .workers.engines import EngineManager
 from .workers.interpreter import Interpreter
-from .workers.process import Orders
+from .workers.process import WorkerConfig
 from .workers.sandbox_probe import Outcome
 
 _RETRY_S = 2.0
@@ -61,12 +61,12 @@ def _on_offer(shared: list[Device]) -> list[Device]:
     return [device for device in shared if device.sandbox is None or device.sandbox.agreed]
 
 
-class Lending:
+class Sharing:
     def __init__(self, home: Path, settings: Settings, identity: Identity, network: Network, mdns: Mdns) -> None:
         self.name = settings.shown_name
-        self.admission = Admission(home, self.name, identity.fingerprint)
-        self.leases = Leases(self.name, home, self.admission.name_in_commands)
-        self.workshop = Workshop(home, settings)
+        self.pairing = LenderPairing(home, self.name, identity.fingerprint)
+        self.leases = Leases(self.name, home, self.pairing.name_in_commands)
+        self.engine_manager = EngineManager(home, settings)
         self.problem: str | None = None
         self._home = home
         self._settings = settings
@@ -74,9 +74,9 @@ class Lending:
         self._network = network
         self._mdns = mdns
         self._shares = Shares(home)
-        self.caches = Caches(home, settings, self.admission)
+        self.caches = Caches(home, settings, self.pairing)
         self.twins = Twins(home, identity.fingerprint, mdns)
-        self._watch = Watch(home, self.leases, self._shares, self.workshop.inventory, self.caches)
+        self._monitor = WorkerMonitor(home, self.leases, self._shares, self.engine_manager.inventory, self.caches)
         self._last_borrowed: dict[str, tuple[Borrower, list[str]]] = {}  # by UUID: by whom, with which engines
         self._withdrawn_at: dict[str | None, float] = {}  # by UUID; None for all devices
         self._listener: Listener | None = None
@@ -93,25 +93,25 @@ class Lending:
 
     async def run(self) -> None:
         try:
-            await asyncio.to_thread(keep_only, self._home, self.admission.borrower_ids)
+            await asyncio.to_thread(keep_only, self._home, self.pairing.borrower_ids)
             await self.caches.trim()
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self.twins.watch(lambda: self.addresses, self._stand_down))
-                await self.workshop.probe()
-                tasks.create_task(self._watch.run())
+                await self.engine_manager.probe()
+                tasks.create_task(self._monitor.run())
                 tasks.create_task(self._keep_offering())
                 tasks.create_task(self.caches.keep_trimming())
         finally:
             await self._take_back(None, "shut NearGPU down")
             await self._stop_listening()
-            await self.workshop.installer.cancel()
+            await self.engine_manager.installer.cancel()
 
     async def _keep_offering(self) -> None:
         """Put stored shares back on offer, and keep trying if their port or address is not there yet."""
         tried_with = None
         while True:
             await self._unshare_abandoned()
-            await self.workshop.follow_driver()
+            await self.engine_manager.follow_driver()
             async with self._changing:
                 try:
                     if self._listener is not None:
@@ -123,30 +123,30 @@ class Lending:
                     if self.problem != str(error):
                         log.warning("%s", error)
                     self.problem = str(error)
-            if (interpreter := self.workshop.interpreter) and interpreter is not tried_with:
+            if (interpreter := self.engine_manager.interpreter) and interpreter is not tried_with:
                 tried_with = interpreter  # now, so that the owner hears of a new gap before a borrower does
                 for device in await self.shared():
                     if device.engines:
-                        self.workshop.trials.start(interpreter, self._as_found(device))
+                        self.engine_manager.sandbox_probes.start(interpreter, self._as_found(device))
             self._keep_spares()
             await asyncio.sleep(_RETRY_S)
 
     def _keep_spares(self) -> None:
-        borrowers, interpreter = self.admission.borrowers, self.workshop.interpreter
+        borrowers, interpreter = self.pairing.borrowers, self.engine_manager.interpreter
         wanted = {}
-        for device in map(self._as_lent, self.workshop.inventory.latest if borrowers and interpreter else ()):
+        for device in map(self._as_lent, self.engine_manager.inventory.latest if borrowers and interpreter else ()):
             usual = borrowers[-1], [TORCH if TORCH in device.engines and device.kind != "cpu" else ARRAYS]
             borrower, engines = self._last_borrowed.get(uuid := device.uuid or "", usual)
             if interpreter and device.terms and device.sandbox and device.sandbox.agreed:
                 with contextlib.suppress(SetupError):
-                    known = borrower if borrower.id in self.admission.borrower_ids else borrowers[-1]
-                    wanted[uuid] = self._orders(interpreter, device, device.sandbox, known), engines
+                    known = borrower if borrower.id in self.pairing.borrower_ids else borrowers[-1]
+                    wanted[uuid] = self._config(interpreter, device, device.sandbox, known), engines
         self.leases.spares.keep(wanted)
 
-    def _orders(self, interpreter: Interpreter, device: Device, sandbox: Sandbox, borrower: Borrower) -> Orders:
+    def _config(self, interpreter: Interpreter, device: Device, sandbox: Sandbox, borrower: Borrower) -> WorkerConfig:
         try:
             scratch = make_scratch(self._home, borrower.id)
-            return Orders.of(interpreter, self._home, device, sandbox.gaps, scratch, self._settings.cache_size)
+            return WorkerConfig.of(interpreter, self._home, device, sandbox.gaps, scratch, self._settings.cache_size)
         except (StoreError, OSError):
             raise SetupError(f"{self.name} cannot write to its disk, which may be full. Tell its owner.") from None
 
@@ -161,11 +161,14 @@ class Lending:
     async def devices(self, with_engines: bool = False) -> list[Device]:
         """List this machine's devices. Their engines are known a moment after the node starts."""
         if with_engines:
-            await self.workshop.probed.wait()
-        return [self._as_lent(device) for device in await self.workshop.inventory.devices()]
+            await self.engine_manager.probed.wait()
+        return [self._as_lent(device) for device in await self.engine_manager.inventory.devices()]
 
     def _as_lent(self, device: Device) -> Device:
-        uuid, tried = device.uuid or "", self.workshop.trials.result(self.workshop.interpreter, device)
+        uuid, tried = (
+            device.uuid or "",
+            self.engine_manager.sandbox_probes.result(self.engine_manager.interpreter, device),
+        )
         terms, failed = self._shares.terms.get(uuid), tried.failed if isinstance(tried, Outcome) else {}
         problems = [str(tried).rstrip(".")] if terms and isinstance(tried, Error) else [device.problem]
         problems += [f"{device.libraries([name])[0]} does not compute on it. {why}" for name, why in failed.items()]
@@ -174,14 +177,14 @@ class Lending:
             engines=[engine for engine in device.engines if engine not in failed],
             terms=terms,
             memory_limit=terms.memory_limit if terms else None,
-            paused=uuid in self._watch.paused,
+            paused=uuid in self._monitor.paused,
             sandbox=self._shares.judged(uuid, tried.sandbox) if isinstance(tried, Outcome) else None,
             problem=". ".join(filter(None, problems)) or None,
         )
 
     def _as_found(self, device: Device) -> Device:
-        """Return a device as it was before `_as_lent`, with its terms, and the engines that have failed their trial."""
-        found = next((each for each in self.workshop.inventory.latest if each.uuid == device.uuid), device)
+        """Return a device as it was before `_as_lent`, with its terms, and the engines that have failed their probe."""
+        found = next((each for each in self.engine_manager.inventory.latest if each.uuid == device.uuid), device)
         return msgspec.structs.replace(found, terms=device.terms)
 
     async def shared(self) -> list[Device]:
@@ -195,7 +198,7 @@ class Lending:
         """Find a device, and look again for engines if it lacks any (`wholly`) or all. That can take seconds."""
         device = self._pick(await self.devices(with_engines=True), wanted)
         if not device.engines or (wholly and device.installable):
-            await self.workshop.probe()
+            await self.engine_manager.probe()
             device = self._pick(await self.devices(), wanted)
         return device
 
@@ -207,14 +210,18 @@ class Lending:
         With `anew`, so is an engine that failed beside others that did not.
         """
         device = self._as_found(device)
-        interpreter, trials, uuid = self.workshop.interpreter, self.workshop.trials, device.uuid or ""
+        interpreter, sandbox_probes, uuid = (
+            self.engine_manager.interpreter,
+            self.engine_manager.sandbox_probes,
+            device.uuid or "",
+        )
         if interpreter is None or not device.engines:
             raise SetupError(f"{self.name} has no engine for its {device.name}. Its owner should run `neargpu gpus`.")
-        earlier = trials.result(interpreter, device)
+        earlier = sandbox_probes.result(interpreter, device)
         stands = isinstance(earlier, Outcome) and not (anew and earlier.failed)
         if isinstance(earlier, Outcome) and not self._shares.judged(uuid, earlier.sandbox, agreeing).agreed:
             stands = False
-        tried = await asyncio.shield(trials.start(interpreter, device, again=not stands))
+        tried = await asyncio.shield(sandbox_probes.start(interpreter, device, again=not stands))
         if isinstance(tried, Error):
             raise copy.copy(tried)
         return interpreter, tried._replace(sandbox=self._shares.judged(uuid, tried.sandbox, agreeing))
@@ -232,7 +239,10 @@ class Lending:
         uuid, terms = device.uuid or device.id, asked_terms(asked, device)
         if port is not None and not 0 <= port <= 65535:
             raise BadInput(f"{port} is not a port. Give a number from 1 to 65535.")
-        if asked.pause_for_owner and await asyncio.to_thread(self.workshop.inventory.owner_uses, uuid, []) is None:
+        if (
+            asked.pause_for_owner
+            and await asyncio.to_thread(self.engine_manager.inventory.owner_uses, uuid, []) is None
+        ):
             raise BadInput(f"The driver of {device.name} does not say who is using it. Share it without pausing.")
         _, (sandbox, _) = await self._sandbox(device, asked.agree, anew=True)
         if not sandbox.agreed:
@@ -251,7 +261,7 @@ class Lending:
                 if not self._shares.terms:
                     await self._stop_listening()
         self.leases.set_terms(device, terms)
-        self._watch.wake()
+        self._monitor.wake()
         log.info("Sharing %s on port %s.", device.name, self.port)
         return self._as_lent(self._as_found(device))
 
@@ -279,7 +289,7 @@ class Lending:
             store()
             narrows = bool(new.interfaces) and not set(new.interfaces) >= set(self._network.chosen or [""])
             changed = (new.shown_name, new.interfaces) != (self.name, self._network.chosen)
-            self.name = self.admission.name = self.leases.lender = new.shown_name
+            self.name = self.pairing.name = self.leases.lender = new.shown_name
             self._network.chosen = new.interfaces
             await asyncio.to_thread(self._network.addresses)
             if self._listener is not None and moves:
@@ -292,11 +302,11 @@ class Lending:
                 await self._announce(self._listener)
 
     def permit_kernels(self, peer: str, allowed: bool) -> Borrower:
-        borrower = self.admission.find(peer)
+        borrower = self.pairing.find(peer)
         refusal = _until_restart(f"{borrower.name} may no longer send kernels", "deny them again")
         try:
             with contextlib.nullcontext() if allowed else refusal:
-                self.admission.permit_kernels(borrower, allowed)
+                self.pairing.permit_kernels(borrower, allowed)
         finally:
             self.leases.pass_on_grants()
             log.info("%s (%s) may %s kernels.", borrower.name, borrower.id, "send" if borrower.kernels else "not send")
@@ -357,7 +367,7 @@ class Lending:
         )
         try:
             with _until_restart(f"{borrower.name} is shut out", "unpair again"):
-                self.admission.forget(borrower)
+                self.pairing.forget(borrower)
         finally:
             await self.leases.ended()
             await asyncio.to_thread(remove_scratch, self._home, borrower.id)
@@ -366,8 +376,8 @@ class Lending:
         if request.resume is not None:
             return self.leases.resume(borrower, request.resume)
         # Not read afresh where that will do: a reading can take longer than all the rest of opening a lease.
-        shared = [device for device in map(self._as_lent, self.workshop.inventory.latest) if device.terms]
-        if borrower and (len(shared) < len(self._shares.terms) or not self.workshop.inventory.current):
+        shared = [device for device in map(self._as_lent, self.engine_manager.inventory.latest) if device.terms]
+        if borrower and (len(shared) < len(self._shares.terms) or not self.engine_manager.inventory.current):
             shared = await self.shared()
         borrower, device, _ = self._permitted(borrower, shared, request.device)
         interpreter, (sandbox, failed) = await self._sandbox(device, device.sandbox.gaps if device.sandbox else None)
@@ -375,19 +385,19 @@ class Lending:
         borrower, device, terms = self._permitted(borrower, shared, request.device)
         if not self._shares.judged(device.uuid or "", sandbox).agreed:
             raise NotShared(f"The sandbox on {self.name} has a new gap. Its owner must agree to it, by sharing again.")
-        if device.uuid in self._watch.paused:
+        if device.uuid in self._monitor.paused:
             raise Busy(f"{self.name} is busy: its owner is using its {device.name}. Try again later.")
-        orders = self._orders(interpreter, device, sandbox, borrower)
+        config = self._config(interpreter, device, sandbox, borrower)
         if engines := [engine for engine in device.engines if engine in request.engines]:
             self._last_borrowed[device.uuid or ""] = borrower, engines
         start = Start(self.name, device.offered(paired=True), request.engines, self._settings.cache_size)
         start.failed = [*failed]
-        return await self.leases.open(orders, start, terms, borrower, request.grace_s)
+        return await self.leases.open(config, start, terms, borrower, request.grace_s)
 
     def _permitted(
         self, borrower: Borrower | None, shared: list[Device], wanted: str | None
     ) -> tuple[Borrower, Device, Terms]:
-        if borrower is None or borrower.id not in self.admission.borrower_ids:
+        if borrower is None or borrower.id not in self.pairing.borrower_ids:
             name = quoted(self.name, peer_id(self._identity.fingerprint))
             raise NotPaired(f"{self.name} is no longer paired with this machine. Run `neargpu pair {name}`.")
         device = find_device(_on_offer(shared), wanted) or find_device(shared, wanted)

@@ -12,7 +12,7 @@ from ..environments.variables import ACTIVE, DETERMINISTIC, GRACE, MAIN, NOTEBOO
 from ..errors import BadInput, Error
 from ..store.outputs import checked_output
 from ..store.targets import resolve_target
-from ..system import become
+from ..system import exec_program
 from .common import start_node
 
 
@@ -56,4 +56,4 @@ def run(
         if start_node(control):
             control(GetStatus(settled=True))
     sys.stderr.flush()
-    become([interpreter, *arguments], variables)
+    exec_program([interpreter, *arguments], variables)

@@ -11,7 +11,7 @@ from typing import Any
 
 from ..api import actions, records
 from ..broker.listener import bind
-from ..broker.sharing import Lending
+from ..broker.sharing import Sharing
 from ..broker.twins import renew_identity
 from ..discovery.interfaces import Network, confinement
 from ..discovery.neighbourhood import Neighbourhood
@@ -26,9 +26,9 @@ from ..system import allow_descriptors, on_end_of_input, on_termination
 from ..text import plain_text
 from . import doctor, preferences
 from .borrowing.activity import Activities
-from .borrowing.attachments import Borrowing
+from .borrowing.attachments import Attachments
 from .borrowing.kept import KeptByLenders
-from .borrowing.pairing import Introductions
+from .borrowing.pairing import BorrowerPairing
 from .control_server import Handlers, serving_control
 
 _DESCRIPTORS = 8192  # for every connection that the limits allow at once
@@ -45,10 +45,10 @@ class Node:
         self._settings = settings
         self._network = Network(settings.interfaces)
         self._neighbourhood = Neighbourhood(home, identity.fingerprint, self._network)
-        self._lending = Lending(home, settings, identity, self._network, self._neighbourhood.mdns)
-        self._borrowing = Borrowing(home, self._neighbourhood)
+        self._sharing = Sharing(home, settings, identity, self._network, self._neighbourhood.mdns)
+        self._attachments = Attachments(home, self._neighbourhood)
         self._kept = KeptByLenders(home, self._neighbourhood)
-        self._introductions = Introductions(home, settings.shown_name, self._neighbourhood, self._borrowing, self._kept)
+        self._pairing = BorrowerPairing(home, settings.shown_name, self._neighbourhood, self._attachments, self._kept)
         self._activities = Activities()
         self._stopping = asyncio.Event()
         self.wants_new_identity = False
@@ -58,10 +58,10 @@ class Node:
         on_termination(loop, self._stopping.set)
         orphaned.add_done_callback(lambda _: loop.is_closed() or loop.call_soon_threadsafe(self._stopping.set))
         async with asyncio.TaskGroup() as tasks:
-            parts = [tasks.create_task(self._neighbourhood.run()), tasks.create_task(self._lending.run())]
+            parts = [tasks.create_task(self._neighbourhood.run()), tasks.create_task(self._sharing.run())]
             parts += [tasks.create_task(self._stop_unless(has_home)), tasks.create_task(self._kept.keep_telling())]
             async with serving_control(self._home, self._handlers()):
-                log.info("%s is running (id %s). Stop it with `neargpu quit`.", self._lending.name, self._id)
+                log.info("%s is running (id %s). Stop it with `neargpu quit`.", self._sharing.name, self._id)
                 await self._stopping.wait()
             for part in reversed(parts):  # borrowers hear why before mDNS goes quiet
                 part.cancel()
@@ -75,40 +75,40 @@ class Node:
         self._stopping.set()
 
     def _handlers(self) -> Handlers:
-        lending, borrowing, introductions = self._lending, self._borrowing, self._introductions
+        sharing, attachments, pairing = self._sharing, self._attachments, self._pairing
         return {
             actions.GetStatus: lambda asked: self._status(asked.settled),
-            actions.GetGpus: lambda _: lending.devices(with_engines=True),
+            actions.GetGpus: lambda _: sharing.devices(with_engines=True),
             actions.GetPeers: lambda _: self._peers(),
-            actions.GetRequests: lambda _: lending.admission.exchanges.records(),
+            actions.GetRequests: lambda _: sharing.pairing.exchanges.records(),
             actions.GetSnapshot: lambda asked: self._snapshot(asked.watching),
             actions.GetPreferences: lambda _: preferences.shown(self._settings),
             actions.ChangePreferences: self._change_preferences,
             actions.Diagnose: lambda asked: self._diagnose(asked.peer),
             actions.InstallEngines: lambda asked: self._install(asked.device),
-            actions.GetInstallation: lambda _: lending.workshop.installer.latest,
-            actions.CancelInstallation: lambda _: lending.workshop.installer.cancel(),
-            actions.Share: lending.share,
-            actions.Unshare: lambda asked: lending.unshare(asked.device),
+            actions.GetInstallation: lambda _: sharing.engine_manager.installer.latest,
+            actions.CancelInstallation: lambda _: sharing.engine_manager.installer.cancel(),
+            actions.Share: sharing.share,
+            actions.Unshare: lambda asked: sharing.unshare(asked.device),
             actions.EndLease: lambda asked: self._end_lease(asked.lease),
-            actions.GetLoans: lambda asked: lending.leases.loans(asked.count),
-            actions.GetCache: lambda _: lending.caches.listed(),
-            actions.ClearCache: lambda asked: lending.caches.clear(asked.peer),
+            actions.GetLoans: lambda asked: sharing.leases.loans(asked.count),
+            actions.GetCache: lambda _: sharing.caches.listed(),
+            actions.ClearCache: lambda asked: sharing.caches.clear(asked.peer),
             actions.GetKept: lambda _: self._kept.listed(),
             actions.ClearKept: lambda asked: self._kept.clear(asked.peer),
             actions.SettleIdentity: lambda asked: self._settle_identity(asked.new),
             actions.Invite: lambda asked: self._invite(asked.minutes),
-            actions.AnswerRequest: lambda asked: lending.admission.answer(asked.request, asked.code),
-            actions.AddAddress: lambda asked: borrowing.add_address(asked.address),
-            actions.ForgetAddress: lambda asked: borrowing.forget_address(asked.address),
-            actions.StartPairing: lambda asked: introductions.start(asked.peer),
-            actions.GetPairing: lambda asked: introductions.exchanges.get(asked.exchange).record,
-            actions.ConfirmPairing: lambda asked: introductions.confirm(asked.exchange, asked.confirmed),
+            actions.AnswerRequest: lambda asked: sharing.pairing.answer(asked.request, asked.code),
+            actions.AddAddress: lambda asked: attachments.add_address(asked.address),
+            actions.ForgetAddress: lambda asked: attachments.forget_address(asked.address),
+            actions.StartPairing: lambda asked: pairing.start(asked.peer),
+            actions.GetPairing: lambda asked: pairing.exchanges.get(asked.exchange).record,
+            actions.ConfirmPairing: lambda asked: pairing.confirm(asked.exchange, asked.confirmed),
             actions.Unpair: lambda asked: self._unpair(asked.peer),
-            actions.PermitKernels: lambda asked: _shown(lending.permit_kernels(asked.peer, asked.allowed)),
-            actions.Attach: lambda asked: borrowing.attach(asked.target),
-            actions.Detach: lambda asked: borrowing.detach(asked.target),
-            actions.DismissWarnings: lambda asked: asyncio.to_thread(borrowing.dismiss, asked.target),
+            actions.PermitKernels: lambda asked: _shown(sharing.permit_kernels(asked.peer, asked.allowed)),
+            actions.Attach: lambda asked: attachments.attach(asked.target),
+            actions.Detach: lambda asked: attachments.detach(asked.target),
+            actions.DismissWarnings: lambda asked: asyncio.to_thread(attachments.dismiss, asked.target),
             actions.PostFigures: self._activities.post,
             actions.PostTrial: lambda asked: self._activities.trials.appendleft(asked.trial),
             actions.Quit: lambda _: self._stopping.set(),
@@ -116,24 +116,24 @@ class Node:
 
     async def _status(self, settled: bool) -> records.Status:
         if settled:
-            await self._lending.devices(with_engines=True)
-            if self._borrowing.attached():
+            await self._sharing.devices(with_engines=True)
+            if self._attachments.attached():
                 await self._neighbourhood.settle()
-        lenders, borrowers = self._neighbourhood.lenders, self._lending.admission.borrowers
+        lenders, borrowers = self._neighbourhood.lenders, self._sharing.pairing.borrowers
         return records.Status(
-            name=self._lending.name,
+            name=self._sharing.name,
             id=self._id,
             pid=os.getpid(),
-            addresses=[str(address) for address in self._lending.addresses] or self._network.recent_addresses(),
-            port=self._lending.port,
-            shared=await self._lending.shared(),
-            attached=self._borrowing.attached(),
-            leases=await self._lending.leases.listed(),
+            addresses=[str(address) for address in self._sharing.addresses] or self._network.recent_addresses(),
+            port=self._sharing.port,
+            shared=await self._sharing.shared(),
+            attached=self._attachments.attached(),
+            leases=await self._sharing.leases.listed(),
             pairings=[*map(_shown, lenders), *map(_shown, borrowers)],
-            problem=self._lending.problem or (self._network.problem if self._lending.port else None),
-            missing=await self._lending.missing(),
+            problem=self._sharing.problem or (self._network.problem if self._sharing.port else None),
+            missing=await self._sharing.missing(),
             pools=self._activities.pools({lender.id: lender.name for lender in lenders}),
-            identity_problem=self._lending.twins.notice,
+            identity_problem=self._sharing.twins.notice,
         )
 
     def _settle_identity(self, new: bool) -> None:
@@ -141,56 +141,56 @@ class Node:
             self.wants_new_identity = True
             self._stopping.set()
         else:
-            self._lending.twins.keep()
+            self._sharing.twins.keep()
 
     async def _peers(self) -> list[records.Peer]:
         await self._neighbourhood.settle()
-        return self._borrowing.peers()
+        return self._attachments.peers()
 
     async def _snapshot(self, watching: bool) -> records.Snapshot:
         if watching:
             self._neighbourhood.watch()
         return records.Snapshot(
             status=await self._status(settled=False),
-            gpus=await self._lending.devices(),
+            gpus=await self._sharing.devices(),
             time=time.time(),
-            peers=self._borrowing.peers(),
-            requests=self._lending.admission.exchanges.records(),
+            peers=self._attachments.peers(),
+            requests=self._sharing.pairing.exchanges.records(),
             samples=self._neighbourhood.samples() if watching else {},
             activity=self._activities.listed() if watching else [],
             trials=list(self._activities.trials),
-            installation=self._lending.workshop.installer.latest,
+            installation=self._sharing.engine_manager.installer.latest,
         )
 
     async def _change_preferences(self, asked: actions.ChangePreferences) -> records.Preferences:
         try:
-            return await preferences.change(self._home, self._settings, self._lending, asked)
+            return await preferences.change(self._home, self._settings, self._sharing, asked)
         finally:
-            self._introductions.name = self._lending.name
+            self._pairing.name = self._sharing.name
 
     async def _diagnose(self, peer: str | None) -> list[records.Finding]:
         if peer is not None:
             return await doctor.examine_peer(self._neighbourhood, peer)
-        await self._lending.examined(None)
-        status, devices = await self._status(settled=False), await self._lending.devices()
+        await self._sharing.examined(None)
+        status, devices = await self._status(settled=False), await self._sharing.devices()
         return await doctor.examine_machine(self._neighbourhood, self._network, status, devices)
 
     async def _install(self, device: str | None) -> records.Installation:
-        return await self._lending.workshop.install(await self._lending.examined(device))
+        return await self._sharing.engine_manager.install(await self._sharing.examined(device))
 
     async def _end_lease(self, lease_id: str) -> None:
-        why = EndedByOwner(f"The owner of {self._lending.name} ended this lease", "Ask them before you borrow again.")
-        if not self._lending.leases.end(lambda lease: lease.id == lease_id.strip().lower(), lambda _: why):
+        why = EndedByOwner(f"The owner of {self._sharing.name} ended this lease", "Ask them before you borrow again.")
+        if not self._sharing.leases.end(lambda lease: lease.id == lease_id.strip().lower(), lambda _: why):
             raise BadInput(f"There is no lease {lease_id!r}. `neargpu status` lists them.")
-        await self._lending.leases.ended()
+        await self._sharing.leases.ended()
 
     async def _invite(self, minutes: int) -> str:
-        await self._lending.devices(with_engines=True)  # stored shares return just after this
+        await self._sharing.devices(with_engines=True)  # stored shares return just after this
         await asyncio.to_thread(self._network.addresses)
-        if not self._lending.addresses:
+        if not self._sharing.addresses:
             nothing = "Nothing is shared, so nobody could pair. Click Share, or run `neargpu share`."
-            raise NotShared(self._lending.problem or nothing)
-        return str(self._lending.admission.invite(self._lending.addresses, minutes))
+            raise NotShared(self._sharing.problem or nothing)
+        return str(self._sharing.pairing.invite(self._sharing.addresses, minutes))
 
     async def _unpair(self, text: str) -> records.Pairing:
         pairings = Pairings.load(self._home)
@@ -204,9 +204,9 @@ class Node:
         pairing = found[0]
         shown = _shown(pairing)
         if isinstance(pairing, Lender):
-            shown.told = await self._introductions.unpair(pairing)
+            shown.told = await self._pairing.unpair(pairing)
         else:
-            await self._lending.unpair(pairing)
+            await self._sharing.unpair(pairing)
         return shown
 
 

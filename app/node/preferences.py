@@ -7,7 +7,7 @@ import msgspec
 
 from ..api.actions import ChangePreferences
 from ..api.records import Preferences
-from ..broker.sharing import Lending
+from ..broker.sharing import Sharing
 from ..discovery.interfaces import confinement, interfaces
 from ..errors import BadInput
 from ..protocol.limits import DEFAULT_PORT
@@ -52,7 +52,7 @@ def _interfaces(names: list[str], stored: list[str]) -> list[str]:
     return list(dict.fromkeys(known[folded(name)] for name in names))
 
 
-async def change(home: Path, settings: Settings, lending: Lending, asked: ChangePreferences) -> Preferences:
+async def change(home: Path, settings: Settings, sharing: Sharing, asked: ChangePreferences) -> Preferences:
     changes: dict[str, object] = {}
     if asked.name is not None and plain_text(asked.name) != settings.shown_name:
         changes["name"] = plain_text(asked.name) or None
@@ -64,7 +64,7 @@ async def change(home: Path, settings: Settings, lending: Lending, asked: Change
         changes["cache_size"] = parse_cache_size(asked.cache_size)
     tried = None
     if asked.worker_python is not None and (asked.worker_python.strip() or None) != settings.worker_python:
-        tried = await lending.workshop.try_out(asked.worker_python.strip() or None)
+        tried = await sharing.engine_manager.try_out(asked.worker_python.strip() or None)
         changes["worker_python"] = tried[0].python if asked.worker_python.strip() else None
 
     def store() -> None:
@@ -72,9 +72,9 @@ async def change(home: Path, settings: Settings, lending: Lending, asked: Change
         for key, value in changes.items():
             setattr(settings, key, value)
         if tried is not None:
-            lending.workshop.use(*tried)
+            sharing.engine_manager.use(*tried)
 
-    await lending.reconfigure(msgspec.structs.replace(settings, **changes), store)
+    await sharing.reconfigure(msgspec.structs.replace(settings, **changes), store)
     if asked.cache_size is not None:
-        await lending.caches.trim()
+        await sharing.caches.trim()
     return shown(settings)

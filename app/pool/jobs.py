@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 from ..client.gpu import Gpu
 from ..errors import BadInput, CheckFailed, Error, Unsupported
 from .compare import difference
-from .membership import Stay
+from .membership import Membership
 from .tasks import ATTEMPTS, gave_up, run_on
 
 if TYPE_CHECKING:
@@ -50,25 +50,27 @@ class _Future(Future[Any]):
 class Job:
     number: int
     task: Callable[[Gpu], Any]
-    only: Stay | None
+    only: Membership | None
     repeat: bool
     future: Future[Any]
     ticket: Any = None
     running: bool = False
     losses: int = 0
     unrepeated: bool = False  # for want of a second lender
-    first: tuple[Stay, Any] | None = None  # a result that awaits a second lender's
+    first: tuple[Membership, Any] | None = None  # a result that awaits a second lender's
 
     @property
-    def choosy(self) -> bool:
+    def pinned(self) -> bool:
         return self.only is not None or self.first is not None
 
-    def suits(self, stay: Stay) -> bool:
-        return self.only in (None, stay) and (self.first is None or self.first[0].lender != stay.lender)
+    def suits(self, membership: Membership) -> bool:
+        return self.only in (None, membership) and (self.first is None or self.first[0].lender != membership.lender)
 
 
 class Jobs:
-    def __init__(self, cluster: "Cluster", present: Callable[[], list[Stay]], repeat: float, tolerance: float) -> None:
+    def __init__(
+        self, cluster: "Cluster", present: Callable[[], list[Membership]], repeat: float, tolerance: float
+    ) -> None:
         self.total = self.ended = self.failed = 0
         self.repeated = self.unrepeated = 0
         self._cluster, self._present = cluster, present
@@ -87,7 +89,7 @@ class Jobs:
     def waiting(self) -> bool:
         return bool(self._open)
 
-    def add(self, tasks: Sequence[Callable[[Gpu], Any]], only: Stay | None = None) -> list[Job]:
+    def add(self, tasks: Sequence[Callable[[Gpu], Any]], only: Membership | None = None) -> list[Job]:
         repeat = self._repeat if only is None else 0.0
         jobs = [
             Job(next(self._numbers), task, only, repeat > 0 and _unforeseeable.random() < repeat, _Future(self))
@@ -100,7 +102,7 @@ class Jobs:
             raise
         return jobs
 
-    def _enter(self, jobs: list[Job], only: Stay | None) -> None:
+    def _enter(self, jobs: list[Job], only: Membership | None) -> None:
         with self._lock:
             if self._closed:
                 raise BadInput("This pool is closed. Give it work inside its `with` block, or start another.")
@@ -118,13 +120,13 @@ class Jobs:
         if _serving.jobs is self:
             raise Unsupported("A task cannot wait for its own pool, whose devices are all taken. Do this outside it.")
 
-    def run(self, stay: Stay, number: int) -> bool:
+    def run(self, membership: Membership, number: int) -> bool:
         """In a worker's thread. Return False to have Dask give the job to another worker."""
         with self._lock:
             job = self._open.get(number)
-            if job is None or job.running or not job.suits(stay):  # Dask may repeat what it has lost track of
+            if job is None or job.running or not job.suits(membership):  # Dask may repeat what it has lost track of
                 return True
-            if not stay.working:
+            if not membership.working:
                 return False
             if not (job.future.running() or job.future.set_running_or_notify_cancel()):
                 self._take_out(job)
@@ -132,39 +134,39 @@ class Jobs:
             job.running = True
         started, _serving.jobs = perf_counter(), self
         try:
-            result = run_on(stay.gpu, job.task)
+            result = run_on(membership.gpu, job.task)
         except BaseException as error:
-            stay.busy_s += perf_counter() - started
-            return self._stumbled(job, stay, error)
-        stay.busy_s += perf_counter() - started
-        stay.done += 1
-        self._delivered(job, stay, result)
+            membership.busy_s += perf_counter() - started
+            return self._on_failure(job, membership, error)
+        membership.busy_s += perf_counter() - started
+        membership.done += 1
+        self._delivered(job, membership, result)
         return True
 
-    def _stumbled(self, job: Job, stay: Stay, error: BaseException) -> bool:
+    def _on_failure(self, job: Job, membership: Membership, error: BaseException) -> bool:
         # A task may have wrapped the loss in an error of its own, so the lease is what tells.
-        if stay.gpu.lease.over:
+        if membership.gpu.lease.over:
             job.losses += 1
             if job.losses < ATTEMPTS:
                 job.running = False
                 return False
             error = gave_up(error)
         with contextlib.suppress(Exception):
-            error.add_note(f"The task ran on {stay.gpu.lease.label}.")
+            error.add_note(f"The task ran on {membership.gpu.lease.label}.")
         self.end(job, error=error)
         return True
 
-    def _delivered(self, job: Job, stay: Stay, result: Any) -> None:
+    def _delivered(self, job: Job, membership: Membership, result: Any) -> None:
         if not job.repeat:
             self.end(job, result)
         elif job.first is None:
-            job.first, job.running = (stay, result), False
+            job.first, job.running = (membership, result), False
             self._place(job)
         else:
             self.repeated += 1
-            self.end(job, job.first[1], self._disagreement(*job.first, stay, result))
+            self.end(job, job.first[1], self._disagreement(*job.first, membership, result))
 
-    def _disagreement(self, one: Stay, first: Any, other: Stay, second: Any) -> Exception | None:
+    def _disagreement(self, one: Membership, first: Any, other: Membership, second: Any) -> Exception | None:
         try:
             found = difference(first, second, self._tolerance)
         except Exception as error:
@@ -181,8 +183,10 @@ class Jobs:
         with self._lock:
             if job.running or job.number not in self._open:
                 return
-            at_hand = [stay for stay in self._present() if job.suits(stay) and (job.only or stay.ready)]
-            workers = [worker for stay in at_hand if (worker := stay.worker)]
+            at_hand = [
+                membership for membership in self._present() if job.suits(membership) and (job.only or membership.ready)
+            ]
+            workers = [worker for membership in at_hand if (worker := membership.worker)]
             if workers:
                 (job.ticket,) = self._cluster.submit([job.number], workers)
                 return
@@ -193,7 +197,7 @@ class Jobs:
     def someone_left(self) -> None:
         """Call it also when a lender stops being ready."""
         for job in self.open:
-            if job.choosy:
+            if job.pinned:
                 self._place(job)
 
     def end_dropped(self) -> None:

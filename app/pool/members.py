@@ -16,7 +16,7 @@ from ..errors import Error, LenderLost
 from ..protocol.limits import CONNECT_S
 from ..store.targets import Target, identity
 from .jobs import Jobs
-from .membership import Seat, Stay
+from .membership import Member, Membership
 from .per_device import forget_ended_leases
 from .tasks import confine
 
@@ -34,31 +34,33 @@ def _say(news: str) -> None:
         sys.stderr.write(f"{start}neargpu: {news}\n")
 
 
-class Roster:
+class Members:
     def __init__(self, registry: Registry, wanted: Callable[[], list[Target]], grace_s: float) -> None:
-        self.seats: list[Seat] = []  # in the order of "cuda"
+        self.members: list[Member] = []  # in the order of "cuda"
         self._registry, self._wanted, self._grace_s = registry, wanted, grace_s
-        self._firsts: dict[tuple[str, str], Seat] = {}  # by lender and device
+        self._firsts: dict[tuple[str, str], Member] = {}  # by lender and device
         self._threads: list[threading.Thread] = []
         self._closing = threading.Event()
         self._started = False
 
-    def present(self) -> list[Stay]:
-        return [stay for seat in self.seats if (stay := seat.present)]
+    def present(self) -> list[Membership]:
+        return [membership for member in self.members if (membership := member.present)]
 
-    def start(self, cluster: "Cluster", jobs: Jobs, share: Callable[[Stay], PoolShare]) -> None:
+    def start(self, cluster: "Cluster", jobs: Jobs, share: Callable[[Membership], PoolShare]) -> None:
         """Return once every device has been tried. If none has joined, raise the reason."""
         self._cluster, self._jobs, self._share = cluster, jobs, share
         self._read_wanted()
-        while not all(seat.stays or seat.trouble or seat.twin for seat in self.seats):
+        while not all(member.memberships or member.trouble or member.twin for member in self.members):
             self._closing.wait(_LOOK_S / 10)
-        if not any(seat.stays for seat in self.seats):
-            first = self.seats[0].trouble
-            raise first if first and len(self.seats) == 1 else LenderLost(f"No device can join the pool.{self._why()}")
+        if not any(member.memberships for member in self.members):
+            first = self.members[0].trouble
+            raise (
+                first if first and len(self.members) == 1 else LenderLost(f"No device can join the pool.{self._why()}")
+            )
         self._started = True
-        for seat in self.seats:
-            if not (seat.stays or seat.twin):
-                _say(f"The pool starts without {seat.target[0].name}. {seat.trouble}")
+        for member in self.members:
+            if not (member.memberships or member.twin):
+                _say(f"The pool starts without {member.target[0].name}. {member.trouble}")
         self._spawn(self._watch)
 
     def close(self) -> None:
@@ -74,13 +76,13 @@ class Roster:
 
     def _read_wanted(self) -> None:
         wanted = {identity(target): target for target in self._wanted()}
-        for seat in self.seats:
-            target = wanted.pop(identity(seat.target), None)
-            seat.target, seat.wanted = target or seat.target, target is not None
+        for member in self.members:
+            target = wanted.pop(identity(member.target), None)
+            member.target, member.wanted = target or member.target, target is not None
         for target in wanted.values():
-            seat = Seat(self._registry.index_of(target), target)
-            self.seats = sorted([*self.seats, seat], key=lambda each: each.index)
-            self._spawn(self._keep, seat)
+            member = Member(self._registry.index_of(target), target)
+            self.members = sorted([*self.members, member], key=lambda each: each.index)
+            self._spawn(self._keep_leased, member)
 
     def _watch(self) -> None:
         read_at = served_at = monotonic()
@@ -92,81 +94,83 @@ class Roster:
                 with contextlib.suppress(Error, OSError):  # a file that is being edited
                     self._read_wanted()
             # A lease that is reconnecting spends the same grace period, not one of its own.
-            if not self._jobs.waiting or any(stay.gpu.lease.state != "reconnecting" for stay in present):
+            if not self._jobs.waiting or any(membership.gpu.lease.state != "reconnecting" for membership in present):
                 served_at = now
             elif not present and now - served_at >= self._grace_s:
                 self._give_up()
 
     def _give_up(self) -> None:
         jobs, why = self._jobs.open, self._why()
-        if any(job.running or job.choosy for job in jobs):  # these are about to end by themselves
+        if any(job.running or job.pinned for job in jobs):  # these are about to end by themselves
             return
         for job in jobs:
             message = f"No lender has been in the pool for {self._grace_s:.0f} s, so its work cannot go on.{why}"
             self._jobs.end(job, error=LenderLost(message))
 
     def _why(self) -> str:
-        return "".join(f"\n  {seat.trouble}" for seat in self.seats if seat.trouble)
+        return "".join(f"\n  {member.trouble}" for member in self.members if member.trouble)
 
-    def _keep(self, seat: Seat) -> None:
+    def _keep_leased(self, member: Member) -> None:
         retry = Retry()
-        while not (self._closing.is_set() or seat.twin):
-            if seat.wanted and retry.take_turn(seat.target):
+        while not (self._closing.is_set() or member.twin):
+            if member.wanted and retry.take_turn(member.target):
                 try:
-                    self._stay(seat)
+                    self._serve(member)
                 except Exception as error:
-                    seat.trouble = error
-                retry.put_off(seat.trouble)
+                    member.trouble = error
+                retry.put_off(member.trouble)
             self._closing.wait(_LOOK_S)
         self._closing.wait()
-        self._registry.slots[seat.index].drop_unless_held()
+        self._registry.slots[member.index].drop_unless_held()
 
-    def _stay(self, seat: Seat) -> None:
+    def _serve(self, member: Member) -> None:
         """Open a lease, and work with it until it is lost, detached or no longer needed."""
-        slot = self._registry.slots[self._registry.index_of(seat.target)]
+        slot = self._registry.slots[self._registry.index_of(member.target)]
         gpu = Gpu(lease := slot.hold(self._grace_s))
-        stay, name = Stay(gpu), lease.label
-        joined, share = threading.Event(), functools.partial(self._share, stay)
+        membership, name = Membership(gpu), lease.label
+        joined, share = threading.Event(), functools.partial(self._share, membership)
 
         def run_job(number: int) -> bool:
             joined.wait()
-            return self._jobs.run(stay, number)
+            return self._jobs.run(membership, number)
 
         try:
-            seat.twin = self._firsts.setdefault((stay.lender, gpu.device.uuid or gpu.device.id), seat) is not seat
-            if seat.twin:
+            member.twin = (
+                self._firsts.setdefault((membership.lender, gpu.device.uuid or gpu.device.id), member) is not member
+            )
+            if member.twin:
                 return
-            prepare = functools.partial(confine, self._registry, seat.index)
-            worker = self._cluster.add_worker(f"cuda:{seat.index} {gpu.peer}", prepare, run_job)
+            prepare = functools.partial(confine, self._registry, member.index)
+            worker = self._cluster.add_worker(f"cuda:{member.index} {gpu.peer}", prepare, run_job)
             if worker is None:
                 return
             lease.panel.pool_share = share
-            stay.worker, seat.trouble = worker.address, None
-            seat.stays.append(stay)
+            membership.worker, member.trouble = worker.address, None
+            member.memberships.append(membership)
             joined.set()
             if self._started:
                 _say(f"{name} has joined the pool.")
-            self._tend(seat, stay, worker)
-            stay.worker = None
+            self._poll(member, membership, worker)
+            membership.worker = None
             if not self._closing.is_set():
-                seat.lost += lease.over
-                seat.trouble = lease.ending or LenderLost(
+                member.lost += lease.over
+                member.trouble = lease.ending or LenderLost(
                     f"{name} was detached", "Attach it again with `neargpu attach`."
                 )
-                _say(f"{name} has left the pool: {seat.trouble.what}.")
+                _say(f"{name} has left the pool: {member.trouble.what}.")
                 self._cluster.remove_worker(worker, self._closing.is_set)
                 self._jobs.someone_left()
         finally:
             slot.release(lease)
-            if stay in seat.stays:
+            if membership in member.memberships:
                 lease.panel.leave_pool(share)
             forget_ended_leases()
 
-    def _tend(self, seat: Seat, stay: Stay, worker: "Worker") -> None:
+    def _poll(self, member: Member, membership: Membership, worker: "Worker") -> None:
         """Until the stay is to end, keep tasks from a lender that is silent or paused, if another is not."""
         was_taking = was_ready = True
-        while not self._closing.wait(_LOOK_S) and seat.wanted and stay.working:
-            ready = stay.ready
+        while not self._closing.wait(_LOOK_S) and member.wanted and membership.working:
+            ready = membership.ready
             taking = ready or not any(other.ready for other in self.present())
             if taking != was_taking:
                 worker.take_tasks(taking)

@@ -7,7 +7,7 @@ from ..store.targets import Target
 
 
 @dataclass(eq=False)
-class Stay:
+class Membership:
     """One lease, from when it joins until it leaves."""
 
     gpu: Gpu
@@ -30,15 +30,15 @@ class Stay:
 
 
 @dataclass(eq=False)
-class Seat:
+class Member:
     index: int  # as in "cuda:0"
     target: Target
-    stays: list[Stay] = field(default_factory=list)
+    memberships: list[Membership] = field(default_factory=list)
     wanted: bool = True
     twin: bool = False  # another seat has this device under another name, as only its lender could tell
     trouble: Exception | None = None  # why it is away
     lost: int = 0  # leases
 
     @property
-    def present(self) -> Stay | None:
-        return self.stays[-1] if self.stays and self.stays[-1].working else None
+    def present(self) -> Membership | None:
+        return self.memberships[-1] if self.memberships and self.memberships[-1].working else None

@@ -25,8 +25,8 @@ from ..text import counted
 from .choice import choose
 from .dask.needs import require_dask
 from .jobs import LEFT, Job, Jobs
-from .members import Roster
-from .membership import Stay
+from .members import Members
+from .membership import Membership
 from .per_device import PerDevice
 from .report import DeviceReport, PoolReport
 from .tasks import ATTEMPTS, gave_up
@@ -68,13 +68,13 @@ class Pool:
         self._id = secrets.token_hex(8)
         self._started, self._ended = perf_counter(), 0.0
         self._cluster = Cluster(grace_s)
-        self._roster = Roster(registry, wanted, grace_s)
-        self._jobs = Jobs(self._cluster, self._roster.present, float(repeat), float(tolerance))
+        self._members = Members(registry, wanted, grace_s)
+        self._jobs = Jobs(self._cluster, self._members.present, float(repeat), float(tolerance))
         _open.add(self)
         atexit.unregister(_close_all)
         atexit.register(_close_all)  # after Dask's handlers, so that it runs before them
         try:
-            self._roster.start(self._cluster, self._jobs, self._share)
+            self._members.start(self._cluster, self._jobs, self._share)
         except BaseException:
             self.close(wait=False)
             raise
@@ -82,7 +82,7 @@ class Pool:
     @property
     def gpus(self) -> list[Gpu]:
         """The devices that are in the pool now."""
-        return [stay.gpu for stay in self._roster.present()]
+        return [membership.gpu for membership in self._members.present()]
 
     @property
     def client(self) -> Any:
@@ -113,16 +113,16 @@ class Pool:
         self._jobs.refuse_a_task()
         task, attempts = _task(function, args, kwargs), 0
         while True:
-            if not (stays := self._roster.present()):
+            if not (memberships := self._members.present()):
                 self._await(self._jobs.add([lambda gpu: None]), shown=False)  # it waits for a lender, or fails
                 continue
-            jobs = [job for stay in stays for job in self._jobs.add([task], stay)]
+            jobs = [job for membership in memberships for job in self._jobs.add([task], membership)]
             self._await(jobs, shown=False)
-            results = {stay.gpu: job.future.result() for stay, job in zip(stays, jobs, strict=True)}
+            results = {membership.gpu: job.future.result() for membership, job in zip(memberships, jobs, strict=True)}
             if found := {gpu: result for gpu, result in results.items() if result is not LEFT}:
                 return found
             attempts += 1
-            if attempts >= ATTEMPTS and (ending := stays[-1].gpu.lease.ending):
+            if attempts >= ATTEMPTS and (ending := memberships[-1].gpu.lease.ending):
                 raise gave_up(ending)
 
     @staticmethod
@@ -131,8 +131,8 @@ class Pool:
         return PerDevice(loader)
 
     def report(self) -> PoolReport:
-        jobs, seats = self._jobs, self._roster.seats
-        done = sum(stay.done for seat in seats for stay in seat.stays)
+        jobs, members = self._jobs, self._members.members
+        done = sum(membership.done for member in members for membership in member.memberships)
         return PoolReport(
             wall_s=(self._ended or perf_counter()) - self._started,
             tasks=jobs.total,
@@ -140,7 +140,7 @@ class Pool:
             failed=jobs.failed,
             repeated=jobs.repeated,
             unrepeated=jobs.unrepeated,
-            devices=[DeviceReport.of(seat, done) for seat in seats if not seat.twin],
+            devices=[DeviceReport.of(member, done) for member in members if not member.twin],
         )
 
     def close(self, wait: bool = True) -> None:
@@ -155,11 +155,11 @@ class Pool:
             _open.discard(self)
             self._ended = perf_counter()
             self._jobs.close()
-            self._roster.close()
+            self._members.close()
             self._cluster.close()
 
-    def _share(self, stay: Stay) -> PoolShare:
-        return PoolShare(self._id, stay.done, stay.busy_s, self._jobs.total, self._jobs.ended)
+    def _share(self, membership: Membership) -> PoolShare:
+        return PoolShare(self._id, membership.done, membership.busy_s, self._jobs.total, self._jobs.ended)
 
     def _await(self, jobs: Sequence[Job], shown: bool) -> None:
         """Wait for all, and raise the first error. The others are then abandoned."""

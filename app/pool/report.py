@@ -9,7 +9,7 @@ from ..client.lease.meter import combine
 from ..sizes import format_size
 from ..store.targets import alias
 from ..text import counted
-from .membership import Seat
+from .membership import Member
 
 POOL_REPORT_VERSION = 1
 
@@ -26,18 +26,21 @@ class DeviceReport(msgspec.Struct, kw_only=True):
     report: Report  # of its leases
 
     @classmethod
-    def of(cls, seat: Seat, all_tasks: int) -> "DeviceReport":
-        stays = [*seat.stays]
-        tasks, meters = sum(stay.done for stay in stays), [stay.gpu.lease.meter for stay in stays]
+    def of(cls, member: Member, all_tasks: int) -> "DeviceReport":
+        memberships = [*member.memberships]
+        tasks, meters = (
+            sum(membership.done for membership in memberships),
+            [membership.gpu.lease.meter for membership in memberships],
+        )
         return cls(
-            alias=alias(seat.index),
-            peer=seat.target[0].name,
-            device=stays[-1].gpu.device.name if stays else None,
-            present=seat.present is not None,
+            alias=alias(member.index),
+            peer=member.target[0].name,
+            device=memberships[-1].gpu.device.name if memberships else None,
+            present=member.present is not None,
             tasks=tasks,
             share=tasks / max(all_tasks, tasks, 1),
-            busy_s=sum(stay.busy_s for stay in stays),
-            lost=seat.lost,
+            busy_s=sum(membership.busy_s for membership in memberships),
+            lost=member.lost,
             report=combine(meters, sum(meter.report().wall_s for meter in meters)),
         )
 

@@ -40,8 +40,8 @@ class Start(msgspec.Struct):
     device: Device
     engines: list[str]  # to start at once
     cache_size: int
-    trial: bool = False  # make each of those engines compute, too
-    failed: list[str] = []  # engines that have failed that trial, and never start
+    probe: bool = False  # make each of those engines compute, too
+    failed: list[str] = []  # engines that have failed that probe, and never start
 
 
 class Adapter(msgspec.Struct):

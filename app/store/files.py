@@ -12,7 +12,7 @@ from typing import Any, ClassVar, Self
 import msgspec
 
 from ..errors import StoreError
-from ..system import expanded, patiently
+from ..system import expanded, retry_on_windows
 
 
 def home() -> Path:
@@ -45,14 +45,14 @@ def write_atomically(path: Path, content: bytes) -> None:
                 file.write(content)
                 file.flush()
                 os.fsync(descriptor)
-            patiently(lambda: Path(temporary).replace(path))
+            retry_on_windows(lambda: Path(temporary).replace(path))
         finally:
             Path(temporary).unlink(missing_ok=True)
 
 
 def read_if_present(path: Path) -> bytes | None:
     try:
-        return patiently(path.read_bytes)
+        return retry_on_windows(path.read_bytes)
     except (FileNotFoundError, NotADirectoryError):
         return None
     except OSError as error:

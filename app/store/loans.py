@@ -7,7 +7,7 @@ import msgspec
 
 from ..api.records import Loan
 from ..protocol.limits import MAX_LOG_BYTES
-from ..system import open_private, patiently
+from ..system import open_private, retry_on_windows
 from .files import check_version, read_if_present, writing
 
 FILE, OLDER = "loans.jsonl", "loans.old.jsonl"
@@ -22,7 +22,7 @@ def record_loan(folder: Path, loan: Loan) -> None:
     path = folder / FILE
     with writing(path):
         if path.exists() and path.stat().st_size > MAX_LOG_BYTES:
-            patiently(lambda: path.replace(folder / OLDER))
+            retry_on_windows(lambda: path.replace(folder / OLDER))
         with open_private(path) as file:
             # The break comes first, so that a line cut short by a full disk spoils no other.
             file.write(b"\n" + msgspec.json.encode({"version": _VERSION, **msgspec.structs.asdict(loan)}))

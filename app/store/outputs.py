@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ..errors import BadInput
-from ..system import expanded, patiently
+from ..system import expanded, retry_on_windows
 
 _LOOKED_AT = 4096  # bytes
 
@@ -41,4 +41,4 @@ def replacing(path: Path) -> Iterator[Path]:
             return
         if target.exists():
             shutil.copymode(target, draft)
-        patiently(lambda: draft.replace(target))
+        retry_on_windows(lambda: draft.replace(target))

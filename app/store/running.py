@@ -9,7 +9,7 @@ from typing import ClassVar, TextIO
 
 from ..errors import AlreadyRunning
 from ..protocol.limits import MAX_LOG_BYTES
-from ..system import patiently, try_lock
+from ..system import retry_on_windows, try_lock
 from .files import StoredFile, writing
 
 LOG_FILE = "node.log"
@@ -59,4 +59,4 @@ def sole_node(folder: Path) -> Iterator[Callable[[], bool]]:
             yield is_ours
         finally:
             if is_ours():
-                patiently(lambda: (folder / RunningNode.FILE).unlink(missing_ok=True))
+                retry_on_windows(lambda: (folder / RunningNode.FILE).unlink(missing_ok=True))

@@ -58,7 +58,7 @@ def has_nvidia_card(pci: Path = Path("/sys/bus/pci/devices")) -> bool:
     return False
 
 
-def patiently(operation: Callable[[], T]) -> T:
+def retry_on_windows(operation: Callable[[], T]) -> T:
     """Retry a file operation briefly on Windows, which refuses to replace a file that another process has open."""
     for _ in range(20 if sys.platform == "win32" else 0):
         with contextlib.suppress(PermissionError):
@@ -162,7 +162,7 @@ if sys.platform == "win32":
     def name_the_application() -> None:
         ctypes.windll.shell32.SetCurrentProcessExplicitAppUserModelID("NearGPU")
 
-    def become(command: Sequence[str], env: Mapping[str, str]) -> NoReturn:
+    def exec_program(command: Sequence[str], env: Mapping[str, str]) -> NoReturn:
         # Windows cannot replace a process. Ctrl-C reaches the child through the console.
         signal.signal(signal.SIGINT, lambda *_: None)
         sys.exit(subprocess.call(command, env=env))
@@ -245,7 +245,7 @@ else:
     def name_the_application() -> None:
         """Keep the window from being shown as Python's, with its icon. Only Windows' taskbar has to be told."""
 
-    def become(command: Sequence[str], env: Mapping[str, str]) -> NoReturn:
+    def exec_program(command: Sequence[str], env: Mapping[str, str]) -> NoReturn:
         """Run a program in place of this one, so that its streams, signals and exit code are its own."""
         os.execve(command[0], list(command), env)
 

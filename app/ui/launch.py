@@ -40,7 +40,7 @@ def check_screen() -> None:
         raise SetupError(_no_qt())
 
 
-async def attend(window: "Window", model: Model, in_tray: bool = False) -> None:
+async def run_window(window: "Window", model: Model, in_tray: bool = False) -> None:
     """Show the window, and return when it has closed for good. A hidden one minimises itself if there is no tray."""
 
     async def answer_knocks() -> None:
@@ -101,7 +101,7 @@ def open_window(control: Control, in_tray: bool = False) -> None:
             gc.enable()
             application.aboutToQuit.connect(abandon := lambda: _abandon(window))
             try:
-                await attend(window, model, in_tray)
+                await run_window(window, model, in_tray)
             finally:
                 application.aboutToQuit.disconnect(abandon)
 

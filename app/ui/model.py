@@ -242,7 +242,7 @@ class Model:
         except Error as error:
             self.snapshot, self.nearby = None, []
             if not self._renewing:
-                await self._mourn(error)
+                await self._on_node_lost(error)
         else:
             self.snapshot, self.nearby, self.node_problem = snapshot, list_nearby(snapshot), None
             self._shared_when_last_heard = self.sharing
@@ -259,7 +259,7 @@ class Model:
             self._chosen = max(new, key=lambda each: each.activity.running if each.activity else 0).key
         self._leases = {work.lease for work, _ in active}
 
-    async def _mourn(self, error: Error) -> None:
+    async def _on_node_lost(self, error: Error) -> None:
         stopped = "NearGPU's background service is not running, so nothing is shared or measured."
         self.node_problem = stopped if isinstance(error, NoNode) else str(error)
         self.restartable = not isinstance(error, StoreError)

@@ -64,7 +64,7 @@ def _work(assignment: Assignment, connection: socket.socket, memory: socket.sock
     )
     for name in map(start.device.engine_for, start.engines):
         engine = session.engine(name)
-        if start.trial:
+        if start.probe:
             try_engine(name, engine)
     connection.sendall(pack(ACK))
     serve(connection, session, permit)

@@ -77,8 +77,8 @@ def start_engine(permit: Permit, device: Device, name: str, handles: Handles, fa
     lender = permit.lender
     if name in failed:
         raise SetupError(
-            f"{device.libraries([name])[0]} does not compute on {device.name} on {lender}. Its owner should check "
-            "`neargpu gpus`."
+            f"{device.libraries([name])[0]} does not compute on {device.name} on {lender}",
+            "Its owner should check `neargpu gpus`.",
         )
     if name in (ARRAYS, WEBGPU) and (problem := numpy_problem()):
         raise SetupError(f"On {lender}, {problem}. Its owner should run: {pip_command('numpy>=2')}")

@@ -122,12 +122,12 @@ def _corrupt() -> None:
             chunks = super()._fetch(fetch, reply)
             if not self._its_turn("download") or not (first := reply.data if chunks is None else next(chunks)):
                 return chunks
-            spoilt, bit = bytearray(first), self._orders["how"]["bit"]
-            spoilt[bit // 8] ^= 1 << bit % 8
+            unrepeatable, bit = bytearray(first), self._orders["how"]["bit"]
+            unrepeatable[bit // 8] ^= 1 << bit % 8
             if chunks is None:
-                reply.data = bytes(spoilt)
+                reply.data = bytes(unrepeatable)
                 return None
-            return (chunk for part in ([memoryview(spoilt)], chunks) for chunk in part)
+            return (chunk for part in ([memoryview(unrepeatable)], chunks) for chunk in part)
 
     session.Session = CheatingSession
 

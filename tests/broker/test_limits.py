@@ -71,7 +71,9 @@ def test_a_connection_that_never_asks_for_anything_is_closed(tmp_path, monkeypat
 
     async def serve():
         with socket.create_server(("127.0.0.1", 0)) as listener:
-            serving = asyncio.create_task(accept.Gate(load_identity(tmp_path).tls, asyncio.Protocol).serve(listener))
+            serving = asyncio.create_task(
+                accept.Acceptor(load_identity(tmp_path).tls, asyncio.Protocol).serve(listener)
+            )
             assert await asyncio.to_thread(wait, listener.getsockname()[1]) == b""
             serving.cancel()
 

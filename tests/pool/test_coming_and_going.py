@@ -134,7 +134,7 @@ def test_waiting_tasks_outlast_dasks_patience_and_the_clients_own_do_not(room, m
         assert not pool.gpus
         assert "NoWorker" in repr(pool.client.submit(abs, -1).exception(20))
         room.share(room.den)
-        monkeypatch.setattr(pool._roster, "_grace_s", 60)
+        monkeypatch.setattr(pool._members, "_grace_s", 60)
         gate.set()
         assert first.result(60) and second.result(60) == room.den.name
 

@@ -12,7 +12,7 @@ from ...protocol.worker_ipc import Engines
 from ...store.settings import Settings
 from .installing import Installer
 from .interpreter import Interpreter
-from .sandbox_probe import Trials
+from .sandbox_probe import SandboxProbes
 
 # A library or a driver can take the whole probe down, which must not cost the other engines.
 _SUSPECTS = ((), (WEBGPU,), (ARRAYS,), (TORCH,), (WEBGPU, ARRAYS, TORCH))
@@ -22,11 +22,11 @@ def _has_nvidia(devices: list[Device]) -> bool:
     return any(device.kind == "cuda" for device in devices)
 
 
-class Workshop:
+class EngineManager:
     def __init__(self, home: Path, settings: Settings) -> None:
         self.inventory = Inventory()
         self.installer = Installer(home, self._adopt)
-        self.trials = Trials(home)
+        self.sandbox_probes = SandboxProbes(home)
         self.interpreter: Interpreter | None = None
         self.probed = asyncio.Event()
         self._home = home

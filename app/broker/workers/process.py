@@ -43,7 +43,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Orders:
+class WorkerConfig:
     """All that is settled when a worker's process starts."""
 
     python: list[str]
@@ -55,7 +55,7 @@ class Orders:
     @classmethod
     def of(
         cls, interpreter: Interpreter, home: Path, device: Device, gaps: list[str], scratch: Path, cache_size: int = 0
-    ) -> "Orders":
+    ) -> "WorkerConfig":
         pipes = mps_pipes() if MPS in gaps else None
         variables = worker_variables(interpreter.variables, device)
         variables |= mps_variables(pipes, device.terms or Terms()) if pipes else {}
@@ -80,10 +80,10 @@ def _sandbox_libraries() -> list[str]:
 class Worker:
     """One lease's process. It connects back over loopback, which works alike on every system."""
 
-    living: ClassVar[set["Worker"]] = set()  # trials too, and those that are still dying
+    living: ClassVar[set["Worker"]] = set()  # sandbox probes too, and those that are still dying
 
-    def __init__(self, orders: Orders, engines: list[str]) -> None:
-        self.orders, self.engines = orders, engines
+    def __init__(self, config: WorkerConfig, engines: list[str]) -> None:
+        self.config, self.engines = config, engines
         self._claims: asyncio.Task[None] | None = None
         self._connections: list[socket.socket] = []  # until a lease takes them
         self._secret = secrets.token_bytes(32)
@@ -91,8 +91,8 @@ class Worker:
         with contextlib.ExitStack() as undo:
             self._listener = undo.enter_context(socket.create_server(("127.0.0.1", 0)))
             self._listener.setblocking(False)
-            root = Path(Path(orders.confinement.scratch).anchor)
-            self._child = start_apart(orders.python, orders.variables, subprocess.PIPE, subprocess.PIPE, root)
+            root = Path(Path(config.confinement.scratch).anchor)
+            self._child = start_apart(config.python, config.variables, subprocess.PIPE, subprocess.PIPE, root)
             undo.callback(self._child.kill)
             self._let_go = hold_child(self._child.pid)
             undo.pop_all()
@@ -102,7 +102,7 @@ class Worker:
         self._reading = threading.Thread(target=self._read_output, name="neargpu-worker-output", daemon=True)
         self._reading.start()
         self._connecting = asyncio.create_task(self._connect())
-        assignment = Assignment(self._listener.getsockname()[1], self._secret, orders.kind, orders.confinement, engines)
+        assignment = Assignment(self._listener.getsockname()[1], self._secret, config.kind, config.confinement, engines)
         if self._child.stdin is not None:
             with contextlib.suppress(OSError):  # it has died already, as `ready` will find
                 self._child.stdin.write(msgspec.json.encode(assignment) + b"\n")

@@ -14,7 +14,7 @@ from ...protocol.worker_ipc import UNLIMITED, Grant, Start
 from ...store.scratch import make_scratch, remove_scratch
 from ...text import plain_text
 from .interpreter import Interpreter
-from .process import Orders, Worker
+from .process import Worker, WorkerConfig
 
 _FEWER_AND_FEWER_LAYERS: tuple[list[str], ...] = ([], [CALLS], [FILES], [FILES, CALLS])
 
@@ -27,11 +27,11 @@ class Outcome(NamedTuple):
 
 
 async def _attempt(interpreter: Interpreter, home: Path, device: Device, engines: list[str], gaps: list[str]) -> None:
-    name = f"trial-{secrets.token_hex(4)}"  # empty, so that no kernel comes from a cache
-    orders = Orders.of(interpreter, home, device, gaps, make_scratch(home, name))
-    start = Start("this machine", device.offered(paired=True), engines, 0, trial=True)
+    name = f"probe-{secrets.token_hex(4)}"  # empty, so that no kernel comes from a cache
+    config = WorkerConfig.of(interpreter, home, device, gaps, make_scratch(home, name))
+    start = Start("this machine", device.offered(paired=True), engines, 0, probe=True)
     try:
-        worker = Worker(orders, engines)
+        worker = Worker(config, engines)
         try:
             (await worker.ready(start, lambda claim: Grant(claim.wants, UNLIMITED, UNLIMITED))).transport.abort()
         finally:
@@ -64,7 +64,7 @@ async def _tightest(interpreter: Interpreter, home: Path, device: Device, engine
     raise SetupError(why)
 
 
-async def try_sandbox(interpreter: Interpreter, home: Path, device: Device) -> Outcome:
+async def probe_sandbox(interpreter: Interpreter, home: Path, device: Device) -> Outcome:
     """Try each engine in a worker of its own, so that one's fault costs no other. Raise if none computes."""
     engines = _engines_to_try(device)
     tried = await asyncio.gather(
@@ -86,7 +86,7 @@ async def try_sandbox(interpreter: Interpreter, home: Path, device: Device) -> O
     return Outcome(Sandbox(layers, ". ".join([*causes[:1], *["MPS is running"] * device.mps]) or None), failed)
 
 
-class Trials:
+class SandboxProbes:
     """Remembers each result for as long as what was tried stays the same. A device has the engines that were found."""
 
     def __init__(self, home: Path) -> None:
@@ -110,7 +110,7 @@ class Trials:
 
     async def _run(self, interpreter: Interpreter, device: Device) -> Outcome | Error:
         try:
-            return await try_sandbox(interpreter, self._home, device)
+            return await probe_sandbox(interpreter, self._home, device)
         except Error as error:
             log.warning("%s", error)
             return error

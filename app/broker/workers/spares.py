@@ -8,7 +8,7 @@ import contextlib
 
 import psutil
 
-from .process import Orders, Worker
+from .process import Worker, WorkerConfig
 
 
 class Spares:
@@ -18,18 +18,18 @@ class Spares:
         self._workers: dict[str, Worker] = {}
         self._dying: set[asyncio.Task[None]] = set()
 
-    def take(self, uuid: str, orders: Orders, engines: list[str]) -> Worker:
+    def take(self, uuid: str, config: WorkerConfig, engines: list[str]) -> Worker:
         """Return the spare if it will do, and else a new worker."""
         spare = self._workers.get(uuid)
-        if spare and spare.alive and spare.orders == orders:
+        if spare and spare.alive and spare.config == config:
             return self._workers.pop(uuid)
         self.keep_only(self._workers.keys() - {uuid})
-        return Worker(orders, engines)
+        return Worker(config, engines)
 
-    def keep(self, wanted: dict[str, tuple[Orders, list[str]]]) -> None:
+    def keep(self, wanted: dict[str, tuple[WorkerConfig, list[str]]]) -> None:
         """Have just these, with those engines' libraries. One that has died stays so until the next lease."""
         for uuid, spare in list(self._workers.items()):
-            if wanted.get(uuid) != (spare.orders, spare.engines):
+            if wanted.get(uuid) != (spare.config, spare.engines):
                 del self._workers[uuid]
                 spare.kill()
                 self._dying.add(dying := asyncio.create_task(spare.gone()))
@@ -42,9 +42,9 @@ class Spares:
         """Drop those of other devices, and those that are confined to the scratch folder `without`."""
         self.keep(
             {
-                uuid: (spare.orders, spare.engines)
+                uuid: (spare.config, spare.engines)
                 for uuid, spare in self._workers.items()
-                if uuid in uuids and not (without and spare.orders.confinement.scratch.endswith(without))
+                if uuid in uuids and not (without and spare.config.confinement.scratch.endswith(without))
             }
         )
 

@@ -16,7 +16,7 @@ from ...text import folded, quoted
 from .peers import describe, find
 
 
-class Borrowing:
+class Attachments:
     def __init__(self, home: Path, neighbourhood: Neighbourhood) -> None:
         self._home = home
         self._neighbourhood = neighbourhood

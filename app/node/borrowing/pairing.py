@@ -20,27 +20,27 @@ from ...store.checks import forget_unpaired
 from ...store.choices import Choices
 from ...store.pairings import Lender, Pairings, identity_changed
 from ...text import plain_text
-from .attachments import Borrowing
+from .attachments import Attachments
 from .kept import KeptByLenders
 from .peers import unreachable
 
 
-class Introductions:
+class BorrowerPairing:
     def __init__(
-        self, home: Path, name: str, neighbourhood: Neighbourhood, borrowing: Borrowing, kept: KeptByLenders
+        self, home: Path, name: str, neighbourhood: Neighbourhood, attachments: Attachments, kept: KeptByLenders
     ) -> None:
         self.name = name
         self.exchanges = Exchanges()
         self._home = home
         self._neighbourhood = neighbourhood
-        self._borrowing = borrowing
+        self._attachments = attachments
         self._kept = kept
         self._tasks: set[asyncio.Task[None]] = set()
 
     async def start(self, text: str) -> Exchange:
         """Begin an exchange, and return it once it has a code to show or has ended."""
         invitation = parse_invitation(text) if is_invitation(text) else None
-        neighbour = await self._invited(invitation) if invitation else await self._borrowing.locate(text)
+        neighbour = await self._invited(invitation) if invitation else await self._attachments.locate(text)
         fingerprint, address = neighbour.fingerprint or "", neighbour.addresses[0]
         for earlier in self.exchanges.records():
             if earlier.peer_id == neighbour.id and not earlier.over:  # its terminal or window may have closed

@@ -18,7 +18,7 @@ import torch
 
 from ...errors import StoreError
 from ...store.files import check_version
-from ...system import patiently
+from ...system import retry_on_windows
 from .record import Round
 from .replica import State
 
@@ -83,7 +83,7 @@ def write(path: Path, checkpoint: Checkpoint) -> None:
                 archive.writestr(_INDEX, json.dumps(checkpoint, default=stored))
             file.flush()
             os.fsync(file.fileno())
-        patiently(lambda: temporary.replace(path))
+        retry_on_windows(lambda: temporary.replace(path))
 
 
 def read(path: Path) -> Checkpoint | None:

@@ -8,7 +8,7 @@ import torch
 
 from ...errors import BadInput
 from .models import Settings, lasting_buffers, make_optimizer, take_step, trained, twin, widened
-from .packed import Parcel
+from .packed import PackedTensors
 from .replica import Outcome, Recipe
 
 
@@ -43,16 +43,18 @@ class Master:
         self.moving: set[str] = set()  # the buffers that have ever changed. Only they are sent in each round
         self.inner = make_optimizer(recipe.optimizer, self.model)
         self.outer = torch.optim.SGD(self.weights.values(), outer_lr, outer_momentum, nesterov=outer_momentum > 0)
-        self._parcel: Parcel[str] | None = None
+        self._parcel: PackedTensors[str] | None = None
 
     def tensors(self) -> dict[str, Any]:
         return dict(self.model.named_parameters()) | self.buffers
 
-    def parcel(self) -> Parcel[str]:
+    def packed(self) -> PackedTensors[str]:
         """It is the same object until the weights change, so a lender can tell that it has them."""
         if self._parcel is None:
             weights = {name: weight.detach().to(self.dtypes[id(weight)]) for name, weight in self.weights.items()}
-            self._parcel = Parcel(weights | {name: each for name, each in self.buffers.items() if name in self.moving})
+            self._parcel = PackedTensors(
+                weights | {name: each for name, each in self.buffers.items() if name in self.moving}
+            )
         return self._parcel
 
     def is_sound(self, outcome: Outcome) -> bool:

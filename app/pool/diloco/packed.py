@@ -13,7 +13,7 @@ K = TypeVar("K", bound=Hashable)
 _BLOCK = 128  # int8 values that share a scale, which adds 3% to their size
 
 
-class Parcel(Generic[K]):
+class PackedTensors(Generic[K]):
     """A copy of some tensors, packed where they are. With `int8`, real numbers are rounded there too."""
 
     def __init__(self, tensors: Mapping[K, Any], int8: bool = False) -> None:

@@ -14,7 +14,7 @@ from ...client.gpu import Gpu
 from ...errors import BadInput
 from .batches import Batches, on_device, seed_for
 from .models import Settings, lasting_buffers, make_optimizer, restore, take_step, trained, twin, widened
-from .packed import Parcel
+from .packed import PackedTensors
 
 _JUDGED_EVERY, _MOST_JUDGED = 10, 8  # of a round's batches, one in ten is read again with the new weights
 
@@ -53,7 +53,7 @@ class Plan:
     first_batch: int
     settings: list[Settings]  # for each step
     only_gradients: bool  # plain data parallelism: the optimiser's step is the borrower's
-    weights: Parcel[str]
+    weights: PackedTensors[str]
     saved: list[State]  # from a checkpoint, by place
     stop: threading.Event = field(default_factory=threading.Event)
 
@@ -78,7 +78,7 @@ def _moved(state: State, device: str) -> State:
         for key, value in values.items()
         if isinstance(value, torch.Tensor) and (value.ndim or value.is_cuda)
     }
-    moved = Parcel(tensors).open_on(device)
+    moved = PackedTensors(tensors).open_on(device)
     return {
         index: {key: moved[index, key] if (index, key) in moved else copy.deepcopy(old) for key, old in values.items()}
         for index, values in state.items()
@@ -103,7 +103,7 @@ class Replica:
         self._optimizer: Any = None
         self._before: tuple[int, State] | None = None  # a round's number, and the state at its start
         self._judged_on: list[Any] = []  # the round's first batches, which its weights remember least
-        self._arrived: tuple[Parcel[str], dict[str, Any]] | None = None  # weights that came early, to be judged
+        self._arrived: tuple[PackedTensors[str], dict[str, Any]] | None = None  # weights that came early, to be judged
 
     def run(self, plan: Plan) -> Outcome | None:
         """Return None if the round was stopped."""
@@ -131,10 +131,10 @@ class Replica:
             else:
                 changes = {name: start[name].sub_(each) for name, each in self._wide_weights.items()}
             self._model.zero_grad()
-            parcels = Parcel(changes, recipe.int8), Parcel(self._changed_buffers())
-            return Outcome(loss, *(parcel.open_on("cpu") for parcel in parcels))
+            parcels = PackedTensors(changes, recipe.int8), PackedTensors(self._changed_buffers())
+            return Outcome(loss, *(packed.open_on("cpu") for packed in parcels))
 
-    def judge(self, weights: Parcel[str], tally: Tally) -> float:
+    def judge(self, weights: PackedTensors[str], tally: Tally) -> float:
         """Return the loss of the weights that the round has led to. They stay here for the next round."""
         self._arrived = weights, self._load(weights, tally)
         started = perf_counter()
@@ -174,7 +174,7 @@ class Replica:
             tally.sync_bytes += bytes_moved(self.gpu) - moved
             tally.sync_s += perf_counter() - started
 
-    def _load(self, weights: Parcel[str], tally: Tally) -> dict[str, Any]:
+    def _load(self, weights: PackedTensors[str], tally: Tally) -> dict[str, Any]:
         arrived, self._arrived = self._arrived, None
         with self._synchronising(tally):
             start = arrived[1] if arrived is not None and arrived[0] is weights else weights.open_on("cuda")

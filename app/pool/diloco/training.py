@@ -171,7 +171,7 @@ class DiLoCo:
     ) -> tuple[Plan, dict[Gpu, Outcome]]:
         """Have the lenders work, until at least one gets to the end."""
         settings = steady.submit(self._schedule.settings, self.step, 1 if trial else count).result()
-        settings, weights = settings * count if trial else settings, self._master.parcel()
+        settings, weights = settings * count if trial else settings, self._master.packed()
         while True:
             self._recipe.batches.begin(self._drawn)
             self._gpus = [*self._pool.gpus]
@@ -237,7 +237,7 @@ class DiLoCo:
 
     def _judged(self, gpus: list[Gpu], tallies: dict[Gpu, Tally]) -> float:
         """The outer step can make a model worse than every copy that went into it, so only its own loss will do."""
-        weights = self._master.parcel()
+        weights = self._master.packed()
         return _mean(self._on_replicas(lambda replica: replica.judge(weights, tallies[replica.gpu]), gpus))
 
     def _kind_of_optimizer(self) -> str:

@@ -87,12 +87,12 @@ class Liar(Local):
     """It spoils some results, some digests and some downloads. With nothing to spoil, it is honest."""
 
     def __init__(self, results=(), digests=(), downloads=()):
-        self.spoilt = {"results": results, "digests": digests, "downloads": downloads}
-        self.counts = dict.fromkeys(self.spoilt, 0)
+        self.unrepeatable = {"results": results, "digests": digests, "downloads": downloads}
+        self.counts = dict.fromkeys(self.unrepeatable, 0)
 
     def lies(self, kind):
         self.counts[kind] += 1
-        return self.counts[kind] in self.spoilt[kind]
+        return self.counts[kind] in self.unrepeatable[kind]
 
     def apply(self, name, values, argument=None):
         return super().apply(name, values, argument) + np.float32(self.lies("results"))

@@ -6,7 +6,7 @@ import pytest
 
 import neargpu
 from neargpu.api import actions, formatting
-from neargpu.broker.pairing import Admission
+from neargpu.broker.pairing import LenderPairing
 from neargpu.errors import StoreError, UnknownPeer
 from neargpu.store.pairings import Borrower, Pairings
 
@@ -17,7 +17,7 @@ def granted(machine):
 
 def admission_of(home, *names):
     Pairings(borrowers=[Borrower(f"{at:x}" * 16, name, "0" * 64, []) for at, name in enumerate(names)]).save(home)
-    return Admission(home, "den", "0" * 64)
+    return LenderPairing(home, "den", "0" * 64)
 
 
 def test_a_grant_is_given_with_a_warning_outlasts_a_restart_and_ends_with_its_pairing(pair):
@@ -40,12 +40,12 @@ def test_a_grant_is_given_with_a_warning_outlasts_a_restart_and_ends_with_its_pa
 
 
 def test_the_name_that_a_borrower_is_told_to_ask_with_fits_it_alone(tmp_path):
-    admission = admission_of(tmp_path, "laptop", "LAPTOP", "Ann's PC", "$(reboot)", "0" * 16, "10.0.0.7")
-    names = [admission.name_in_commands(each) for each in admission.borrowers]
+    pairing = admission_of(tmp_path, "laptop", "LAPTOP", "Ann's PC", "$(reboot)", "0" * 16, "10.0.0.7")
+    names = [pairing.name_in_commands(each) for each in pairing.borrowers]
     assert names == ["0" * 16, "1" * 16, "Ann's PC", "3" * 16, "4" * 16, "5" * 16]
-    assert [admission.find(name) for name in names] == admission.borrowers
+    assert [pairing.find(name) for name in names] == pairing.borrowers
     with pytest.raises(UnknownPeer, match="fits more than one"):
-        admission.find("laptop")
+        pairing.find("laptop")
 
 
 def test_a_pairing_from_before_grants_has_none(tmp_path):
@@ -55,10 +55,10 @@ def test_a_pairing_from_before_grants_has_none(tmp_path):
 
 
 def test_when_nothing_can_be_stored_a_refusal_holds_and_a_grant_does_not(tmp_path):
-    admission = admission_of(tmp_path, "allowed", "other")
-    admission.permit_kernels(admission.find("allowed"), True)
+    pairing = admission_of(tmp_path, "allowed", "other")
+    pairing.permit_kernels(pairing.find("allowed"), True)
     (tmp_path / "pairings.json").write_text("damaged")
     for name, allowed in (("allowed", False), ("other", True)):
         with pytest.raises(StoreError):
-            admission.permit_kernels(admission.find(name), allowed)
-    assert [each.kernels for each in admission.borrowers] == [False, False]
+            pairing.permit_kernels(pairing.find(name), allowed)
+    assert [each.kernels for each in pairing.borrowers] == [False, False]

@@ -210,15 +210,15 @@ def test_arguments_that_differ_only_in_offset_sharing_or_a_hosts_number_are_not_
 
 
 def test_changing_lengths_and_settings_stay_right():
-    def attend(x):
+    def run_window(x):
         return functional.scaled_dot_product_attention(x, x, x).sum(-1) + torch.arange(x.shape[2], device=x.device)
 
-    compiled = torch.compile(attend, dynamic=True)
+    compiled = torch.compile(run_window, dynamic=True)
     for length in [3, 4, 5] * ROUNDS:
         x = torch.randn(2, 2, length, 8, device="cuda")
-        same(compiled(x), attend(x))
+        same(compiled(x), run_window(x))
         with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
-            same(compiled(x), attend(x))
+            same(compiled(x), run_window(x))
     assert calls(lambda: compiled(x)) == 1
 
 

@@ -114,8 +114,8 @@ def test_a_training_step_replayed_on_the_meta_device_misplaces_no_tensor(cuda, s
         return model, x
 
     step()  # after which no call waits, and so all are sent
-    link, commands, send = Generator.devices.link(), [], Lease._send
-    for owner in (link, link.services):
+    remote, commands, send = Generator.devices.remote(), [], Lease._send
+    for owner in (remote, remote.services):
         monkeypatch.setattr(owner, "_plans", {})
     monkeypatch.setattr(Lease, "_send", lambda lease, command: commands.append(encode(command)) or send(lease, command))
     _kept = step()

@@ -296,9 +296,9 @@ def test_a_number_that_does_not_fit_is_refused_at_its_line_and_harms_nothing(xp)
 
 def test_a_failure_poisons_what_it_flows_into_and_nothing_else(xp):
     sound = xp.arange(3) + 1
-    spoilt = xp.zeros(3, "int32")
-    spoilt += xp.random.normal(0, -1.0, 3).astype("int32")
-    for array in (spoilt, spoilt[1:] * 2):
+    unrepeatable = xp.zeros(3, "int32")
+    unrepeatable += xp.random.normal(0, -1.0, 3).astype("int32")
+    for array in (unrepeatable, unrepeatable[1:] * 2):
         with pytest.raises(ValueError, match=r"random\.normal") as caught:
             array.get()
         assert isinstance(caught.value, neargpu.Error)

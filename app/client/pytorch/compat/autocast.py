@@ -75,7 +75,7 @@ def _kernel(devices: Devices, name: str) -> Callable[..., Any]:
     def casting(*args: Any, **kwargs: Any) -> Any:
         dtype = _low_dtype("cuda") if low else _widest(args) if base in _WIDEST else torch.float32
         if name in RECURRENT:  # which on CUDA reach autocast through cuDNN's kernel, which casts afresh each time
-            dtype = recurrent.autocast_dtype(devices.link(args[0].get_device()), dtype)
+            dtype = recurrent.autocast_dtype(devices.remote(args[0].get_device()), dtype)
         elif base == "ldexp" and not args[1].is_floating_point():
             dtype = args[0].dtype
         with internals.outside_autocast():
@@ -95,7 +95,7 @@ def _kernel(devices: Devices, name: str) -> Callable[..., Any]:
             return overload(*args, **kwargs)
 
     def on_nvidia(tensor: Any) -> bool:
-        return (link := devices.working(tensor.get_device())) is not None and bool(link.properties.cuda)
+        return (remote := devices.working(tensor.get_device())) is not None and bool(remote.properties.cuda)
 
     def unsafe(*args: Any, **kwargs: Any) -> Any:
         raise blended(

@@ -43,27 +43,27 @@ def _nested(flat: dict[str, int]) -> dict[str, Any]:
 
 
 def install(devices: Devices) -> None:
-    def link(device: Any = None) -> Any:
-        return devices.link(internals.device_index(device))
+    def remote(device: Any = None) -> Any:
+        return devices.remote(internals.device_index(device))
 
     def exchange_index(index: int) -> int:
         previous, devices.current.index = devices.current.index, devices.checked(index)
         return previous
 
     def properties(device: Any = None) -> SimpleNamespace:
-        found = link(device)
+        found = remote(device)
         ours = {"name": found.lease.device.name, "is_integrated": 0}  # its memory is never this machine's
         return SimpleNamespace(**_UNLESS_REPORTED | found.properties.figures | ours)
 
     def room(device: Any = None) -> tuple[int, int]:
-        memory = link(device).services.ask(Service.MEMORY_ROOM, Memory)
+        memory = remote(device).services.ask(Service.MEMORY_ROOM, Memory)
         return memory.free, memory.total
 
     def statistics(index: int) -> dict[str, Any]:
-        return _nested(link(index).services.ask(Service.MEMORY_STATISTICS, dict[str, int]))
+        return _nested(remote(index).services.ask(Service.MEMORY_STATISTICS, dict[str, int]))
 
     def summary(device: Any = None, abbreviated: bool = False) -> str:
-        figures = link(device).services.ask(Service.MEMORY_STATISTICS, dict[str, int])
+        figures = remote(device).services.ask(Service.MEMORY_STATISTICS, dict[str, int])
         return "\n".join(f"{name}: {value:,}" for name, value in figures.items() if ".all." in name)
 
     def empty_cache() -> None:
@@ -73,8 +73,8 @@ def install(devices: Devices) -> None:
 
     def if_open(action: Callable[[Any], None]) -> Callable[..., None]:
         def act(index: int | None = None) -> None:
-            if devices.checked(index) in devices.links:
-                action(devices.link(index))
+            if devices.checked(index) in devices.remotes:
+                action(devices.remote(index))
 
         return act
 
@@ -82,13 +82,13 @@ def install(devices: Devices) -> None:
         start=_nothing,
         nothing=_nothing,
         run_when_started=lambda function, **_: function(),
-        started=lambda: bool(devices.links),
+        started=lambda: bool(devices.remotes),
         forked=lambda: devices.forked,
         current_index=lambda: devices.current.index,
         set_index=lambda index: exchange_index(index) and None,
         exchange_index=exchange_index,
-        synchronize=if_open(lambda link: link.synchronize()),
-        reset_peak=if_open(lambda link: link.tell(Service.MEMORY_RESET_PEAK)),
+        synchronize=if_open(lambda remote: remote.synchronize()),
+        reset_peak=if_open(lambda remote: remote.tell(Service.MEMORY_RESET_PEAK)),
         statistics=statistics,
         room=room,
         empty_cache=empty_cache,
@@ -104,9 +104,9 @@ def install(devices: Devices) -> None:
     public: dict[str, Any] = {
         "is_available": lambda: True,
         "device_count": lambda: devices.count,
-        "init": lambda: link() and None,
+        "init": lambda: remote() and None,
         "get_device_properties": properties,
-        "is_bf16_supported": lambda including_emulation=True: link().properties.bfloat16,
+        "is_bf16_supported": lambda including_emulation=True: remote().properties.bfloat16,
         "is_current_stream_capturing": lambda: False,
         "can_device_access_peer": lambda device, peer_device: False,
         "get_allocator_backend": lambda: "native",

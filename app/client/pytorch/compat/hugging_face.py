@@ -41,7 +41,7 @@ def _within_reach(devices: Devices, measure: Function) -> Function:
         failures = {}
         for index in range(devices.count if max_memory is None else 0):
             try:
-                devices.link(index).synchronize()
+                devices.remote(index).synchronize()
             except ABOUT_THE_LENDER as error:
                 failures[index] = error
         if len(failures) == devices.count:

@@ -18,7 +18,7 @@ def install(devices: Devices) -> None:
 
     @functools.wraps(original)
     def save(obj: object, f: Any, *args: Any, **kwargs: Any) -> None:
-        if not (devices.links and isinstance(f, str | os.PathLike)):
+        if not (devices.remotes and isinstance(f, str | os.PathLike)):
             return original(obj, f, *args, **kwargs)
         with replacing(Path(f)) as draft:
             return original(obj, draft, *args, **kwargs)

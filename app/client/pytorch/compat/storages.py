@@ -42,17 +42,17 @@ class Storages:
     def _empty(self, shape: Any, strides: Any, *, dtype: Any = None, device: Any = None, **options: Any) -> Any:
         if len(shape) != len(strides) or min([*shape, *strides], default=0) < 0:
             raise blended(OperationFailed, "RuntimeError", f"No tensor has shape {shape} and strides {strides}.")
-        link, dtype = self._devices.link(device and device.index), dtype or torch.get_default_dtype()
+        remote, dtype = self._devices.remote(device and device.index), dtype or torch.get_default_dtype()
         if is_dense(shape, strides):
-            return link.run(_NEW, (), {}, (), (layout_of(dtype, shape, strides),))[0]
-        (flat,) = link.run(_NEW, (), {}, (), (layout_of(dtype, (span(shape, strides),)),))
+            return remote.run(_NEW, (), {}, (), (layout_of(dtype, shape, strides),))[0]
+        (flat,) = remote.run(_NEW, (), {}, (), (layout_of(dtype, (span(shape, strides),)),))
         return set_storage(flat, flat.untyped_storage(), 0, shape, strides)
 
     def _grown(self, storage: Any, nbytes: int) -> Any:
         if not storage.nbytes():
             return torch.empty(nbytes, dtype=torch.uint8, device=storage.device).untyped_storage()
-        link, grown = self._devices.link(storage.device.index), layout_of(torch.uint8, (nbytes,))
-        return link.run(_GROW, (_as_bytes(storage), nbytes), {}, (), (grown,))[0].untyped_storage()
+        remote, grown = self._devices.remote(storage.device.index), layout_of(torch.uint8, (nbytes,))
+        return remote.run(_GROW, (_as_bytes(storage), nbytes), {}, (), (grown,))[0].untyped_storage()
 
     def _resize(self, tensor: Any, shape: list[int], *, memory_format: Any = None) -> Any:
         offset, count = tensor.storage_offset(), math.prod(shape)
@@ -105,4 +105,4 @@ class Storages:
         fresh = torch.empty(nbytes, dtype=torch.uint8, device=storage.device)
         kept = min(nbytes, storage.nbytes())
         fresh[:kept] = _as_bytes(storage)[:kept]
-        self._devices.link(storage.device.index).memory.rehome(storage, fresh.untyped_storage())
+        self._devices.remote(storage.device.index).memory.rehome(storage, fresh.untyped_storage())

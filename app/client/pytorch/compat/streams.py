@@ -12,7 +12,7 @@ from ...lease.lease import Held
 from .. import internals
 from ..dispatch.devices import Devices
 from ..dispatch.refusals import PLAIN_PATH
-from ..dispatch.remote_device import Link
+from ..dispatch.remote_device import RemoteDevice
 from ..dispatch.stand_in import stand_in
 
 NO_RAW_STREAM = (
@@ -65,7 +65,7 @@ class Stream(torch.Stream):
         return event
 
     def synchronize(self) -> None:
-        self.devices.link(self.device_index).synchronize()
+        self.devices.remote(self.device_index).synchronize()
 
     def query(self) -> bool:
         self.synchronize()
@@ -94,33 +94,33 @@ class Event(torch.Event):
         self, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False, **_: Any
     ) -> None:
         self._timing = enable_timing
-        self.link: Link | None = None
+        self.remote: RemoteDevice | None = None
         self.held: Held | None = None
 
     @property
     def device(self) -> Any:
-        return self.link and self.link.device
+        return self.remote and self.remote.device
 
     def record(self, stream: Any = None) -> None:
-        self.link = Stream.devices.link(stream and stream.device_index)
-        self.held = self.link.services.hold(Service.EVENT_RECORD) if self._timing else None
+        self.remote = Stream.devices.remote(stream and stream.device_index)
+        self.held = self.remote.services.hold(Service.EVENT_RECORD) if self._timing else None
 
     def wait(self, stream: Any = None) -> None:
         """As for Stream.wait_event."""
 
     def synchronize(self) -> None:
-        if self.link is not None:
-            self.link.synchronize()
+        if self.remote is not None:
+            self.remote.synchronize()
 
     def query(self) -> bool:
         self.synchronize()
         return True
 
     def elapsed_time(self, end: "Event") -> float:
-        if self.link is None or self.link is not end.link or self.held is None or end.held is None:
+        if self.remote is None or self.remote is not end.remote or self.held is None or end.held is None:
             message = "Both events must be made with enable_timing=True and recorded on one device. Do that first."
             raise blended(BadInput, "RuntimeError", message)
-        return self.link.services.ask(Service.EVENT_MILLISECONDS, float, self.held, end.held)
+        return self.remote.services.ask(Service.EVENT_MILLISECONDS, float, self.held, end.held)
 
 
 def _default_stream(device: Any = None) -> Stream:

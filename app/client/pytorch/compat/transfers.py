@@ -127,21 +127,21 @@ class Transfers:
             return fetched[1]
         raw = tensor if _is_raw(tensor) else tensor.clone()
         host = torch.empty_strided(raw.shape, raw.stride(), dtype=raw.dtype, device="cpu")
-        self._devices.link(raw.get_device()).copies.download(raw, host)
+        self._devices.remote(raw.get_device()).copies.download(raw, host)
         return host
 
     def _upload(self, tensor: Any, index: int | None, weights: bool) -> Any:
         host = (
-            self._devices.link(tensor.get_device()).copies.on_host(tensor, self._download)
+            self._devices.remote(tensor.get_device()).copies.on_host(tensor, self._download)
             if tensor.is_cuda
             else tensor.cpu()
         )
-        link, moving = self._devices.link(index), self._moving
+        remote, moving = self._devices.remote(index), self._moving
         if moving.module is not None and not moving.shown:
             tensors, moving.shown = [*moving.module.parameters(), *moving.module.buffers()], True
             sized = (each for each in tensors if each.layout is torch.strided and not torch.nn.parameter.is_lazy(each))
-            moving.bars.enter_context(link.lease.progress.expecting(sum(each.nbytes for each in sized)))
-        return link.copies.upload(
+            moving.bars.enter_context(remote.lease.progress.expecting(sum(each.nbytes for each in sized)))
+        return remote.copies.upload(
             host if _is_raw(host) else host.clone(), weights or moving.weights or moving.module is not None
         )
 
@@ -154,10 +154,10 @@ class Transfers:
             source = source.data
         dtype, device = dtype or source.dtype, device or source.device
         if device.type == "cuda":
-            device = self._devices.link(device.index).device
+            device = self._devices.remote(device.index).device
         if device == source.device:
-            link = self._devices.link(device.index)
-            return link.run(_CONVERT, (source,), {"dtype": dtype, "memory_format": memory_format})[0]
+            remote = self._devices.remote(device.index)
+            return remote.run(_CONVERT, (source,), {"dtype": dtype, "memory_format": memory_format})[0]
         weights = isinstance(source, torch.nn.Parameter)
         # Whichever dtype is narrower crosses the link.
         if dtype.itemsize < source.dtype.itemsize:
@@ -176,10 +176,10 @@ class Transfers:
         if not target.is_cuda:
             same = (target.dtype, target.shape, target.stride()) == (source.dtype, source.shape, source.stride())
             if target.is_cpu and same and _is_raw(target) and _is_raw(source):
-                self._devices.link(source.get_device()).copies.download(source, target)
+                self._devices.remote(source.get_device()).copies.download(source, target)
                 return target
             return target.copy_(self._download(source))
         if source.device != target.device:
             source = self._upload(source, target.get_device(), isinstance(target, torch.nn.Parameter))
-        self._devices.link(target.get_device()).run(_COPY, (target, source), {})
+        self._devices.remote(target.get_device()).run(_COPY, (target, source), {})
         return target

@@ -18,7 +18,7 @@ from .. import internals
 from ..dispatch.arguments import tensors_in
 from ..dispatch.devices import Devices
 from ..dispatch.layout import LOWEST_POINTER, OFFSET_BITS, OFFSET_MASK, like
-from ..dispatch.remote_device import Link
+from ..dispatch.remote_device import RemoteDevice
 from .graphs import Replay, Seen, as_view, handle_of, handles_of
 from .passes import Plan, differentiably
 from .recording import recorded
@@ -135,18 +135,18 @@ class _Compiled:
             return self._run(*args)
         tensors, signature = parts
         plan = next((each for each in self._plans.copy() if each.signature == signature and each.fits(*tensors)), None)
-        if plan is not None and plan.link is not None and plan.link.lease.over:  # a pool may have opened another
+        if plan is not None and plan.remote is not None and plan.remote.lease.over:  # a pool may have opened another
             self._plans.clear()
             plan = None
         if plan is None:
-            return self._try_out(Plan(signature, internals.guard_on(tensors), self._devices.link(self._index)), args)
-        if (link := plan.link) is None:
+            return self._try_out(Plan(signature, internals.guard_on(tensors), self._devices.remote(self._index)), args)
+        if (remote := plan.remote) is None:
             return self._run(*args)
         if plan.gradients:
-            return differentiably(self._run, plan, link, args)
+            return differentiably(self._run, plan, remote, args)
         if plan.forward is None:
-            return self._record(plan, link, args)
-        returned = plan.forward(link, args, as_view)[0]
+            return self._record(plan, remote, args)
+        returned = plan.forward(remote, args, as_view)[0]
         plan.move_versions(args)
         return returned
 
@@ -170,14 +170,14 @@ class _Compiled:
             and all(storages.count(handle_of(output) or 0) <= 1 for output in outputs.values())
             and not (torch.is_grad_enabled() and any(args[at].requires_grad for at in plan.changed))
         )
-        plan.link, plan.leaves = plan.link if repeatable else None, leaves or []
+        plan.remote, plan.leaves = plan.remote if repeatable else None, leaves or []
         if repeatable:
             plan.watch(args, outputs.values())
         self._plans.appendleft(plan)
         return returned
 
-    def _record(self, plan: Plan, link: Link, args: Sequence[Any]) -> Any:
-        with recorded(link) as recording:
+    def _record(self, plan: Plan, remote: RemoteDevice, args: Sequence[Any]) -> Any:
+        with recorded(remote) as recording:
             returned = self._run(*args)
         with plan.or_eagerly():
             plan.forward = Replay(recording, handles_of(args), [*map(Seen.of, returned)])

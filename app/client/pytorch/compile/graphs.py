@@ -13,7 +13,7 @@ from ....protocol.ops.graphs import RUN
 from ....protocol.ops.tensors import ENGINE
 from ..dispatch.layout import DTYPES_BY_NAME, LOWEST_POINTER, OFFSET_BITS, Layout, handles, layout_of
 from ..dispatch.plans import TOKEN, Plan
-from ..dispatch.remote_device import Link
+from ..dispatch.remote_device import RemoteDevice
 from .recording import Recording, Unrepeatable
 
 
@@ -90,15 +90,15 @@ class Replay:
                 self._returned.append((each, False, positions.get(getattr(each, "handle", None), 0), False))
 
     def __call__(
-        self, link: Link, args: Sequence[Any], rebuild: "Rebuild", token: Any = None, last_time: bool = False
+        self, remote: RemoteDevice, args: Sequence[Any], rebuild: "Rebuild", token: Any = None, last_time: bool = False
     ) -> tuple[Any, Any]:
         """Return what the recording returned, and the token of what it saved."""
         inputs = [handles[args[at].data_ptr() >> OFFSET_BITS] for at in self._inputs]
         if token is not None:
             inputs.append(handles[token.data_ptr() >> OFFSET_BITS])
-        results = link.run_graph(self._plan, inputs, [last_time])
+        results = remote.run_graph(self._plan, inputs, [last_time])
         returned = [
-            results[at] if whole else rebuild(link, seen, results if is_result else args, at)
+            results[at] if whole else rebuild(remote, seen, results if is_result else args, at)
             for seen, is_result, at, whole in self._returned
         ]
         return returned, results[-1] if self._saves else None
@@ -108,21 +108,21 @@ def _layout(spec: Any) -> Layout:
     return layout_of(DTYPES_BY_NAME[spec.dtype], spec.shape, spec.strides)
 
 
-Rebuild = Callable[[Link, Any, Sequence[Any], int], Any]
+Rebuild = Callable[[RemoteDevice, Any, Sequence[Any], int], Any]
 """Makes a returned value that is not just the whole of a result: from what was seen, and the tensor that it lies in."""
 
 
-def as_view(link: Link, seen: Any, tensors: Sequence[Any], at: int) -> Any:
+def as_view(remote: RemoteDevice, seen: Any, tensors: Sequence[Any], at: int) -> Any:
     """For a graph without gradients. Autograd then knows what a later change in place touches."""
     base = tensors[at] if isinstance(seen, Seen) and seen.handle is not None else None
     if base is None or base.dtype != seen.dtype or base.is_conj() or base.is_neg():
-        return as_tensor(link, seen, tensors, at)
+        return as_tensor(remote, seen, tensors, at)
     return (base.detach() if base.requires_grad else base).as_strided(seen.shape, seen.strides, seen.offset)
 
 
-def as_tensor(link: Link, seen: Any, tensors: Sequence[Any], at: int) -> Any:
+def as_tensor(remote: RemoteDevice, seen: Any, tensors: Sequence[Any], at: int) -> Any:
     if not isinstance(seen, Seen):
         return seen
     if seen.handle is None:
-        return torch.empty_strided(seen.shape, seen.strides, dtype=seen.dtype, device=link.device)
-    return link.memory.beside(tensors[at], seen.dtype, seen.offset, seen.shape, seen.strides)
+        return torch.empty_strided(seen.shape, seen.strides, dtype=seen.dtype, device=remote.device)
+    return remote.memory.beside(tensors[at], seen.dtype, seen.offset, seen.shape, seen.strides)

@@ -11,7 +11,7 @@ import torch
 from ....protocol.ops.torch_operations import refusal
 from .. import internals
 from ..dispatch.layout import Layout, Place, like, places_of
-from ..dispatch.remote_device import Link
+from ..dispatch.remote_device import RemoteDevice
 from .graphs import Replay, Seen, as_tensor, handles_of
 from .recording import Recording, Unrepeatable, recorded
 
@@ -27,7 +27,7 @@ class Plan:
 
     signature: object
     fits: Callable[..., bool]
-    link: Link | None  # None if it must run eagerly
+    remote: RemoteDevice | None  # None if it must run eagerly
     leaves: list[int] = field(default_factory=list)  # the arguments that get gradients
     changed: list[int] = field(default_factory=list)  # those whose version it moves on
     gradients: dict[int, Layout] = field(default_factory=dict)  # for the results that have them, by position
@@ -40,7 +40,7 @@ class Plan:
         try:
             yield
         except Unrepeatable:
-            self.link = None
+            self.remote = None
 
     def move_versions(self, args: Sequence[Any]) -> None:
         if self.changed:
@@ -48,7 +48,7 @@ class Plan:
 
     def check_places(self, tensors: Sequence[Any], before: list[Place]) -> None:
         if places_of(tensors) != before:
-            self.link = None
+            self.remote = None
             raise refusal(
                 "A tensor's .data was replaced between a compiled graph's forward and backward passes. Run the step "
                 "again, which is then eager, or leave torch.compile off this part of the model."
@@ -63,53 +63,53 @@ class Plan:
             now = [weight() for weight in weights]
             moved = any(each is not None and places_of([each]) != [old] for each, old in zip(now, places, strict=True))
             if moved or torch.is_grad_enabled():
-                self.link = None
+                self.remote = None
 
         for output in outputs:
             output.register_hook(notice)
 
 
-def _new(layout: Layout, link: Link) -> Any:
+def _new(layout: Layout, remote: RemoteDevice) -> Any:
     """It holds zeros."""
-    return torch.empty_strided(layout.shape, layout.strides, dtype=layout.dtype, device=link.device)
+    return torch.empty_strided(layout.shape, layout.strides, dtype=layout.dtype, device=remote.device)
 
 
-def _laid_out(gradient: Any, layout: Layout, link: Link) -> Any:
+def _laid_out(gradient: Any, layout: Layout, remote: RemoteDevice) -> Any:
     if gradient is None:
-        return _new(layout, link)
+        return _new(layout, remote)
     same = gradient.stride() == layout.strides and gradient.dtype == layout.dtype and not gradient.storage_offset()
-    return gradient if same and not (gradient.is_conj() or gradient.is_neg()) else _new(layout, link).copy_(gradient)
+    return gradient if same and not (gradient.is_conj() or gradient.is_neg()) else _new(layout, remote).copy_(gradient)
 
 
 class _Eager:
     """A forward pass that ran eagerly, on tensors of its own, and waits for its backward pass to be recorded too."""
 
-    def __init__(self, run: Callable[..., Any], link: Link, plan: Plan, args: Sequence[Any]) -> None:
+    def __init__(self, run: Callable[..., Any], remote: RemoteDevice, plan: Plan, args: Sequence[Any]) -> None:
         own = {id(args[at]): args[at].detach().requires_grad_() for at in plan.leaves}
         unclaimed = own.copy()
         self._leaves = [unclaimed.pop(id(args[at]), None) for at in plan.leaves]  # one tensor may stand in two places
-        with torch.enable_grad(), recorded(link) as self._recording:
+        with torch.enable_grad(), recorded(remote) as self._recording:
             returned = run(*(own.get(id(arg), arg) for arg in args))
         self.returned = [value.detach() if isinstance(value, Tensor) else value for value in returned]
         self._outputs = {at: returned[at] for at in plan.gradients}
         self._given, self._arguments = handles_of([*args, *returned]), len(args)
         self._seen: list[Any] = []
-        self._link, self._plan = link, plan
+        self._link, self._plan = remote, plan
         with plan.or_eagerly():
             self._seen = [*map(Seen.of, returned)]
-            if self._recording.spoilt:
+            if self._recording.unrepeatable:
                 raise Unrepeatable
 
     def backward(self, gradients: dict[int, Any], again: bool) -> list[Any]:
         plan, every = self._plan, tuple(self._outputs)
-        if plan.link is None or plan.backward:
+        if plan.remote is None or plan.backward:
             return self._derive(gradients, again)
         passes = {}
         if tuple(gradients) != every:
             try:
                 passes[every] = self._record(dict.fromkeys(every), True)[1:]
             except RuntimeError:  # a result that is not used need not have a derivative
-                plan.link = None
+                plan.remote = None
         found, recording, handles, seen = self._record(gradients, again)
         passes[tuple(gradients)] = recording, handles, seen
         with plan.or_eagerly():
@@ -122,9 +122,9 @@ class _Eager:
         return [None if leaf is None else next(found) for leaf in self._leaves]
 
     def _record(self, gradients: dict[int, Any], again: bool) -> tuple[list[Any], Recording, list[Any], list[Any]]:
-        link = self._link  # each gradient gets a storage of its own, as any may have later
-        apart = {at: _laid_out(each, like(self._outputs[at]), link).clone() for at, each in gradients.items()}
-        with recorded(link) as recording:
+        remote = self._link  # each gradient gets a storage of its own, as any may have later
+        apart = {at: _laid_out(each, like(self._outputs[at]), remote).clone() for at, each in gradients.items()}
+        with recorded(remote) as recording:
             found = self._derive(apart, again)
         seen = []
         with self._plan.or_eagerly():
@@ -134,7 +134,7 @@ class _Eager:
     def _finish(self, passes: dict[Used, tuple[Recording, list[Any], list[Any]]]) -> None:
         plan, forward, given = self._plan, self._recording, self._given
         recordings = [recording for recording, _, _ in passes.values()]
-        if plan.link is None or any(each.written & {*forward.made, *given} for each in recordings):
+        if plan.remote is None or any(each.written & {*forward.made, *given} for each in recordings):
             raise Unrepeatable
         read = forward.taped.union(*(each.read for each in recordings))
         saved = [handle for handle in forward.made if handle in read and handle not in given]
@@ -149,16 +149,16 @@ class _Eager:
 
 class _Compiled(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, run: Callable[..., Any], plan: Plan, link: Link, *args: Any) -> Any:
-        ctx.plan, ctx.link, ctx.count, ctx.eager = plan, link, len(args), None
+    def forward(ctx: Any, run: Callable[..., Any], plan: Plan, remote: RemoteDevice, *args: Any) -> Any:
+        ctx.plan, ctx.remote, ctx.count, ctx.eager = plan, remote, len(args), None
         ctx.set_materialize_grads(False)
         if not plan.backward or plan.forward is None:
-            ctx.eager = _Eager(run, link, plan, args)
+            ctx.eager = _Eager(run, remote, plan, args)
             returned, ctx.eager.returned = ctx.eager.returned, []
             ctx.weights = [arg for arg in args if isinstance(arg, Tensor) and arg.is_leaf]
             ctx.places = places_of(ctx.weights)
         else:
-            returned, token = plan.forward(link, args, as_tensor)
+            returned, token = plan.forward(remote, args, as_tensor)
             plan.move_versions(args)
             kept = [*map([*args, *returned].__getitem__, plan.kept)]
             ctx.save_for_backward(token, *kept)
@@ -169,16 +169,16 @@ class _Compiled(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *given: Any) -> Any:
-        plan, link, again = ctx.plan, ctx.link, internals.keeps_its_graph()
+        plan, remote, again = ctx.plan, ctx.remote, internals.keeps_its_graph()
         if torch.is_grad_enabled():
-            plan.link = None
+            plan.remote = None
             raise refusal("A compiled graph has no second derivative. Leave torch.compile off this part of the model.")
         gradients = {at: given[at] for at in plan.gradients if given[at] is not None}
         by_argument, used = [None] * ctx.count, tuple(gradients)
         if not used:
             return None, None, None, *by_argument
         if plan.backward and used not in plan.backward:
-            plan.link = None  # this once, unused results get gradients of zero, as they always do under Inductor
+            plan.remote = None  # this once, unused results get gradients of zero, as they always do under Inductor
             used = tuple(plan.gradients)
         if ctx.eager is not None:
             plan.check_places(ctx.weights, ctx.places)
@@ -186,8 +186,8 @@ class _Compiled(torch.autograd.Function):
         else:
             replay, (token, *kept) = plan.backward[used], ctx.saved_tensors
             plan.check_places(kept, ctx.places)
-            inputs = [_laid_out(given[at], plan.gradients[at], link) for at in used]
-            found = replay(link, [*inputs, *kept], as_tensor, token, not again)[0]
+            inputs = [_laid_out(given[at], plan.gradients[at], remote) for at in used]
+            found = replay(remote, [*inputs, *kept], as_tensor, token, not again)[0]
             for at in replay.sharing:  # autograd would take each for a `.grad` of its own, and add to it
                 found[at] = found[at].clone()
         for at, gradient in zip(plan.leaves, found, strict=True):
@@ -195,10 +195,10 @@ class _Compiled(torch.autograd.Function):
         return None, None, None, *by_argument
 
 
-def differentiably(run: Callable[..., Any], plan: Plan, link: Link, args: Sequence[Any]) -> Any:
+def differentiably(run: Callable[..., Any], plan: Plan, remote: RemoteDevice, args: Sequence[Any]) -> Any:
     """An argument that gets no gradient is detached, or autograd would go on into whatever made it."""
     leaves = set(plan.leaves)
     wanted = (
         arg if at in leaves or not getattr(arg, "requires_grad", False) else arg.detach() for at, arg in enumerate(args)
     )
-    return _Compiled.apply(run, plan, link, *wanted)
+    return _Compiled.apply(run, plan, remote, *wanted)

@@ -14,7 +14,7 @@ from ....protocol.ops.tensors import ENGINE, Service
 from ...lease.templates import Template
 from ..dispatch.operators import READ_THEIR_OUTPUT
 from ..dispatch.plans import Plan
-from ..dispatch.remote_device import Link
+from ..dispatch.remote_device import RemoteDevice
 
 
 class Unrepeatable(Exception):
@@ -32,7 +32,7 @@ class _Noted(NamedTuple):
 class Recording:
     """Storages go by their handles, which are never used twice."""
 
-    spoilt: bool = False
+    unrepeatable: bool = False
     made: dict[int, Spec] = field(default_factory=dict)
     read: set[int] = field(default_factory=set)
     written: set[int] = field(default_factory=set)
@@ -45,9 +45,9 @@ class Recording:
             # Nothing that is recorded reads more of the host than single numbers.
             self._calls.append(_Noted(Constant(sent.spec, sent.data), [], [], self._make(sent.handle, [sent.spec])))
         elif not (isinstance(sent, Call) and isinstance(plan, Plan)):
-            self.spoilt = True
+            self.unrepeatable = True
         elif plan.define.operation not in (Service.MEMORY_ROOM, Service.MEMORY_WATCH):
-            self.spoilt |= not plan.repeatable
+            self.unrepeatable |= not plan.repeatable
             self._note(plan.define, sent, plan.needs, plan.backward is not None)
 
     def _note(self, define: Define, call: Call, needs: int, taped: bool) -> None:
@@ -66,7 +66,7 @@ class Recording:
 
     def graph(self, inputs: list[int], restored: list[int], results: Iterable[int], saved: Iterable[int]) -> Graph:
         registers = {handle: register for register, handle in enumerate([*inputs, *restored, *self.made])}
-        if self.spoilt or not registers.keys() >= self.read:
+        if self.unrepeatable or not registers.keys() >= self.read:
             raise Unrepeatable
         numbered: dict[bytes, int] = {}
         graph = Graph(len(inputs), len(restored), [], [], *([registers[h] for h in part] for part in (results, saved)))
@@ -78,16 +78,16 @@ class Recording:
 
 
 @contextlib.contextmanager
-def recorded(link: Link) -> Iterator[Recording]:
+def recorded(remote: RemoteDevice) -> Iterator[Recording]:
     """Note the calls that this thread forwards. Other threads wait meanwhile."""
-    lease = link.lease
+    lease = remote.lease
     with lease.exclusive:
         outer, recording, caching = lease.observer, Recording(), torch.is_autocast_cache_enabled()
         if outer is not None:
             outer(Synchronize(), None)  # it misses what follows, so it cannot be repeated
         try:
             lease.observer = recording.observe
-            link.forget_settings()  # so that it carries its own
+            remote.forget_settings()  # so that it carries its own
             torch.set_autocast_cache_enabled(False)  # a cast from an earlier call would not be in it
             yield recording
         finally:

@@ -13,15 +13,17 @@ from ...lease.lease import FORKED
 from ...registry import Registry
 from .. import internals
 from .arguments import mixed_devices, tensors_in
-from .remote_device import Link
+from .remote_device import RemoteDevice
 
 
 class Devices:
     def __init__(self, registry: Registry) -> None:
-        self.links: dict[int, Link] = {}
-        self.only: Link | None = None  # set if there is one device, and it is open. Calls then need not look for it
+        self.remotes: dict[int, RemoteDevice] = {}
+        self.only: RemoteDevice | None = (
+            None  # set if there is one device, and it is open. Calls then need not look for it
+        )
         self.current = registry.current
-        self.on_open: list[Callable[[Link], object]] = []
+        self.on_open: list[Callable[[RemoteDevice], object]] = []
         self.check_first_use: Callable[[Any], None] | None = None  # until it has passed on a device
         self.on_added = registry.on_added
         self._registry = registry
@@ -39,16 +41,16 @@ class Devices:
 
     def _drop(self, index: int) -> None:
         self.only = None
-        self.links.pop(index, None)
+        self.remotes.pop(index, None)
 
     def within_reach(self, index: int) -> bool:
         """Whether a call that is meant for every device, such as seeding, goes to this one."""
         return index == self.current.index or not self.current.confined
 
-    def working(self, index: int) -> Link | None:
+    def working(self, index: int) -> RemoteDevice | None:
         """Return the device's link if it is open and its lender is still there."""
-        link = self.links.get(index)
-        return None if link is None or link.lease.over else link
+        remote = self.remotes.get(index)
+        return None if remote is None or remote.lease.over else remote
 
     @property
     def forked(self) -> bool:
@@ -66,39 +68,39 @@ class Devices:
             )
         return index
 
-    def link(self, index: int | None = None) -> Link:
+    def remote(self, index: int | None = None) -> RemoteDevice:
         index = self.checked(index)
         if self.forked:
             raise blended(Error, "RuntimeError", FORKED)
-        return self.links.get(index) or self._open(index)
+        return self.remotes.get(index) or self._open(index)
 
-    def _open(self, index: int) -> Link:
+    def _open(self, index: int) -> RemoteDevice:
         with self._registry.slots[index].lock:
-            if index in self.links:
-                return self.links[index]
+            if index in self.remotes:
+                return self.remotes[index]
             try:
                 lease = self._registry.lease(index, TORCH)
             except VersionMismatch as error:
                 raise VersionMismatch(f"This program has PyTorch {torch.__version__}. {error}") from None
             lease.require(MEASURES)
-            link = Link(index, lease)
-            if link.properties.cuda:
-                torch.version.cuda = link.properties.cuda  # by which libraries know an NVIDIA GPU
+            remote = RemoteDevice(index, lease)
+            if remote.properties.cuda:
+                torch.version.cuda = remote.properties.cuda  # by which libraries know an NVIDIA GPU
             for prepare in self.on_open:
-                prepare(link)
+                prepare(remote)
             internals.mark_started()
-            self.links[index] = link
+            self.remotes[index] = remote
             if self.check_first_use is not None:
                 try:
-                    self.check_first_use(link.device)
+                    self.check_first_use(remote.device)
                 except BaseException:
-                    del self.links[index]
+                    del self.remotes[index]
                     raise
                 self.check_first_use = None
-            self.only = link if self.count == 1 else None
-            return link
+            self.only = remote if self.count == 1 else None
+            return remote
 
-    def link_for(self, operation: str, args: Any, kwargs: dict[str, Any]) -> Link:
+    def remote_for(self, operation: str, args: Any, kwargs: dict[str, Any]) -> RemoteDevice:
         found = None
         for tensor in tensors_in([*args, *kwargs.values()]):
             if not tensor.is_cpu:
@@ -107,11 +109,11 @@ class Devices:
                 found = tensor.device
         index = None if found is None else found.index
         if self._quiet or index in (None, self.current.index) or not self.current.confined:
-            return self.link(index)
+            return self.remote(index)
         self._quiet = True
         warnings.warn(
             f"A pool's task on cuda:{self.current.index} computes on cuda:{index}, which belongs to other tasks. "
             'Write "cuda" with no number, and make what tasks share with pool.per_device.',
             stacklevel=1,
         )
-        return self.link(index)
+        return self.remote(index)

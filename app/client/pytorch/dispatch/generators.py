@@ -13,7 +13,7 @@ from ....protocol.ops.tensors import Service
 from ...lease.lease import Held
 from .. import internals
 from .devices import Devices
-from .remote_device import Link
+from .remote_device import RemoteDevice
 from .stand_in import stand_in
 
 _ours: weakref.WeakValueDictionary[int, "Generator"] = weakref.WeakValueDictionary()
@@ -42,26 +42,26 @@ class Generator(internals.HostGenerator):
     def device(self) -> Any:
         return self._device
 
-    def on_lender(self, link: Link) -> Held | None:
+    def on_lender(self, remote: RemoteDevice) -> Held | None:
         """None stands for the device's default generator."""
-        if link.device.index != self._index:
+        if remote.device.index != self._index:
             if self._device.index is not None or self._held is not None:
-                raise _misplaced(self._device, link)
-            self._index = link.device.index
+                raise _misplaced(self._device, remote)
+            self._index = remote.device.index
         if self._held is None and not self._default:
-            self._held = link.services.hold(Service.GENERATOR_NEW)
+            self._held = remote.services.hold(Service.GENERATOR_NEW)
         if self._unsent_seed is not None:
-            link.tell(Service.GENERATOR_SEED, self._held, self._unsent_seed)
+            remote.tell(Service.GENERATOR_SEED, self._held, self._unsent_seed)
             self._unsent_seed = None
         return self._held
 
     def _ask(self, service: str, answer: type) -> Any:
-        link = self.devices.link(self._index)
-        return link.services.ask(service, answer, self.on_lender(link))
+        remote = self.devices.remote(self._index)
+        return remote.services.ask(service, answer, self.on_lender(remote))
 
     def _tell(self, service: str, value: Any) -> Self:
-        link = self.devices.link(self._index)
-        link.tell(service, self.on_lender(link), value)
+        remote = self.devices.remote(self._index)
+        remote.tell(service, self.on_lender(remote), value)
         return self
 
     def manual_seed(self, seed: int) -> Self:
@@ -69,8 +69,8 @@ class Generator(internals.HostGenerator):
             return self
         super().manual_seed(seed)  # checks it
         self._unsent_seed = super().initial_seed()
-        if link := self.devices.working(self._index):
-            self.on_lender(link)
+        if remote := self.devices.working(self._index):
+            self.on_lender(remote)
         return self
 
     def seed(self) -> int:
@@ -103,20 +103,20 @@ class Generator(internals.HostGenerator):
         self.set_state(state)
 
 
-def _misplaced(device: Any, link: Link) -> Exception:
+def _misplaced(device: Any, remote: RemoteDevice) -> Exception:
     return blended(
         OperationFailed,
         "RuntimeError",
         f"Expected a 'cuda' device type for generator but found '{device}'. "
-        f"Make it with torch.Generator('{link.device}').",
+        f"Make it with torch.Generator('{remote.device}').",
     )
 
 
-def held_generator(link: Link, received: Any) -> Held | None:
+def held_generator(remote: RemoteDevice, received: Any) -> Held | None:
     generator = _ours.get(internals.generator_id(received))
     if generator is None:
-        raise _misplaced(received.device, link)
-    return generator.on_lender(link)
+        raise _misplaced(received.device, remote)
+    return generator.on_lender(remote)
 
 
 class _Defaults(Sequence[Generator]):
@@ -140,7 +140,7 @@ class _Defaults(Sequence[Generator]):
 def install(devices: Devices) -> None:
     Generator.devices = devices
     defaults = _Defaults()
-    devices.on_open.append(lambda link: defaults[link.device.index].on_lender(link))
+    devices.on_open.append(lambda remote: defaults[remote.device.index].on_lender(remote))
     internals.replace("cuda.default_generators", defaults)
     internals.break_graphs_at(Generator)
     stand_in("Generator", Generator, "cpu")

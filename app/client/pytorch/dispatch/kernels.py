@@ -14,7 +14,7 @@ from .doubts import check_resizable
 from .generators import held_generator
 from .operators import Operator
 from .refusals import PLAIN_PATH
-from .remote_device import Link, Misfit
+from .remote_device import Misfit, RemoteDevice
 
 Kernel = Callable[..., Any]
 
@@ -43,60 +43,60 @@ def forwarding(devices: Devices, operator: Operator) -> Kernel:
     name = operator.name
 
     def one(*args: Any, **kwargs: Any) -> Any:
-        link = devices.only or devices.link_for(name, args, kwargs)
-        return link.run(operator, args, kwargs)[0]
+        remote = devices.only or devices.remote_for(name, args, kwargs)
+        return remote.run(operator, args, kwargs)[0]
 
     def in_place(*args: Any, **kwargs: Any) -> Any:
-        link = devices.only or devices.link_for(name, args, kwargs)
-        link.run(operator, args, kwargs)
+        remote = devices.only or devices.remote_for(name, args, kwargs)
+        remote.run(operator, args, kwargs)
         return args[0]
 
     def general(*args: Any, **kwargs: Any) -> Any:
         if "device" in operator.names:
             device = kwargs.pop("device", None)
-            link = devices.link(device and device.index)
+            remote = devices.remote(device and device.index)
             kwargs.pop("pin_memory", None)
         else:
-            link = devices.only or devices.link_for(name, args, kwargs)
+            remote = devices.only or devices.remote_for(name, args, kwargs)
         if drawn:
-            args = tuple(_drawing(link, value) for value in args)
-            kwargs = {keyword: _drawing(link, value) for keyword, value in kwargs.items()}
+            args = tuple(_drawing(remote, value) for value in args)
+            kwargs = {keyword: _drawing(remote, value) for keyword, value in kwargs.items()}
         if indexed:
-            args = (args[0], [_index_on(link, args[0], index) for index in args[1]], *args[2:])
-        results = run(link, operator, args, kwargs)
+            args = (args[0], [_index_on(remote, args[0], index) for index in args[1]], *args[2:])
+        results = run(remote, operator, args, kwargs)
         if operator.in_place or returned == ["List[Tensor]"] or not isinstance(results, list):
             return (args[0] if returned else None) if operator.in_place else results
         return results[0] if len(returned) == 1 else tuple(results)
 
     returned = [str(result.type) for result in operator.returns]
     drawn, indexed = "generator" in operator.names, operator.base.removesuffix("_") in _INDEXING
-    run = _with_outs if operator.outs else _in_pieces if operator.takes_lists else Link.run
-    if returned != ["Tensor"] or run is not Link.run or drawn or indexed or "device" in operator.names:
+    run = _with_outs if operator.outs else _in_pieces if operator.takes_lists else RemoteDevice.run
+    if returned != ["Tensor"] or run is not RemoteDevice.run or drawn or indexed or "device" in operator.names:
         return general
     return in_place if operator.in_place else one
 
 
-def _drawing(link: Link, value: Any) -> Any:
-    return held_generator(link, value) if isinstance(value, internals.HostGenerator) else value
+def _drawing(remote: RemoteDevice, value: Any) -> Any:
+    return held_generator(remote, value) if isinstance(value, internals.HostGenerator) else value
 
 
-def _index_on(link: Link, indexed: Any, index: Any) -> Any:
+def _index_on(remote: RemoteDevice, indexed: Any, index: Any) -> Any:
     """CUDA takes indices from the CPU."""
-    return index.to(link.device) if index is not None and index.is_cpu and not indexed.is_cpu else index
+    return index.to(remote.device) if index is not None and index.is_cpu and not indexed.is_cpu else index
 
 
-def _with_outs(link: Link, operator: Operator, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+def _with_outs(remote: RemoteDevice, operator: Operator, args: Any, kwargs: dict[str, Any]) -> list[Any]:
     """Write into out= tensors if they fit. Otherwise compute new tensors, and move those in."""
     outs = [kwargs[name] for name in operator.outs]
     if all(out.numel() for out in outs):
         try:
-            link.run(operator, args, kwargs)
+            remote.run(operator, args, kwargs)
         except Misfit:
             pass
         else:
             return outs
     blanks = {name: out.new_empty(0) for name, out in zip(operator.outs, outs, strict=True)}
-    for out, result in zip(outs, link.run(operator, args, kwargs | blanks), strict=True):
+    for out, result in zip(outs, remote.run(operator, args, kwargs | blanks), strict=True):
         if out.shape != result.shape:
             check_resizable(operator, out, args)
         if not out.untyped_storage().nbytes() and not (out.is_conj() or out.is_neg()):
@@ -106,17 +106,17 @@ def _with_outs(link: Link, operator: Operator, args: Any, kwargs: dict[str, Any]
     return outs
 
 
-def _in_pieces(link: Link, operator: Operator, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+def _in_pieces(remote: RemoteDevice, operator: Operator, args: Any, kwargs: dict[str, Any]) -> list[Any]:
     count, results = len(args[0]) if isinstance(args[0], list) else len(args[1]), []
     if count <= _TENSORS_AT_ONCE:
-        results = link.run(operator, args, kwargs)
+        results = remote.run(operator, args, kwargs)
     else:
         for start in range(0, count, _TENSORS_AT_ONCE):
             piece = [
                 arg[start : start + _TENSORS_AT_ONCE] if isinstance(arg, list) or name == "scalars" else arg
                 for name, arg in zip(operator.names, args, strict=False)
             ]
-            results += link.run(operator, piece, kwargs)
+            results += remote.run(operator, piece, kwargs)
     if operator.name.startswith("_foreach") and operator.in_place:
         internals.bump_versions(args[0])  # PyTorch leaves that to these kernels
         if not torch.is_inference_mode_enabled() and any(map(torch.Tensor.is_inference, args[0])):

@@ -18,7 +18,7 @@ from .devices import Devices
 from .kernels import Kernel, forwarding
 from .layout import Place, like, places_of
 from .operators import READ_THEIR_OUTPUT, RECURRENT, Operator
-from .remote_device import Link
+from .remote_device import RemoteDevice
 
 _HALF = (torch.float16, torch.bfloat16, torch.complex32)
 
@@ -77,9 +77,11 @@ class _Taped(torch.autograd.Function):
     """`run` returns the results and then the token. `call` is None for a backward pass that is taped in its turn."""
 
     @staticmethod
-    def forward(ctx: Any, link: Link, run: Callable[[], list[Any]], call: _Repeatable | None, *tensors: Any) -> Any:
+    def forward(
+        ctx: Any, remote: RemoteDevice, run: Callable[[], list[Any]], call: _Repeatable | None, *tensors: Any
+    ) -> Any:
         *results, token = run()
-        ctx.link, ctx.call, ctx.backward_pass = link, call, token.backward_pass
+        ctx.remote, ctx.call, ctx.backward_pass = remote, call, token.backward_pass
         ctx.token = None if internals.saved_tensors_keep_their_storage() else token
         ctx.places = places_of(tensors) if call and internals.is_plain_context() else None
         ctx.set_materialize_grads(False)
@@ -91,9 +93,9 @@ class _Taped(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> Any:
         token, *tensors = ctx.saved_tensors
-        link, wanted = ctx.link, ctx.needs_input_grad[3:]
+        remote, wanted = ctx.remote, ctx.needs_input_grad[3:]
         if ctx.places is not None:
-            ctx.places = _follow_data(link, token, ctx.places, tensors[: len(wanted)])
+            ctx.places = _follow_data(remote, token, ctx.places, tensors[: len(wanted)])
         leaves = [tensor for tensor, want in zip(tensors, wanted, strict=False) if want]
         given = [gradient for gradient in gradients if gradient is not None]
         args, layouts = (token if ctx.token is None else ctx.token, gradients), tuple(map(like, leaves))
@@ -101,20 +103,20 @@ class _Taped(torch.autograd.Function):
             found = _backward_in_parts(ctx.call, tensors[: len(wanted)], gradients)
         elif torch.is_grad_enabled():
             taped = True, *(gradient.requires_grad for gradient in given)
-            run = functools.partial(link.run, ctx.backward_pass, args, {}, taped, layouts)
-            found = _Taped.apply(link, run, None, *leaves, *(each for each in given if each.requires_grad))
+            run = functools.partial(remote.run, ctx.backward_pass, args, {}, taped, layouts)
+            found = _Taped.apply(remote, run, None, *leaves, *(each for each in given if each.requires_grad))
         else:
-            found = link.run(ctx.backward_pass, args, {}, (False,), layouts)
+            found = remote.run(ctx.backward_pass, args, {}, (False,), layouts)
         in_order = iter(found)
         return None, None, None, *(next(in_order) if want else None for want in wanted)
 
 
-def _follow_data(link: Link, token: Any, before: list[Place], tensors: list[Any]) -> list[Place]:
+def _follow_data(remote: RemoteDevice, token: Any, before: list[Place], tensors: list[Any]) -> list[Place]:
     """PyTorch differentiates with what a saved tensor holds now, even if its `.data` has been replaced."""
     if (now := places_of(tensors)) != before:
         for position, tensor in enumerate(tensors):
             if now[position] != before[position]:
-                link.tell(Service.TAPE_SET_DATA, token, position, tensor)
+                remote.tell(Service.TAPE_SET_DATA, token, position, tensor)
     return now
 
 
@@ -184,9 +186,9 @@ def _with_autograd(devices: Devices, operator: Operator) -> Kernel:
         call = _Repeatable(operator, args, kwargs, wanted)
         if not internals.saved_tensors_keep_their_storage():
             return _checkpointed(call, tensors)
-        link = devices.only or devices.link_for(operator.name, args, kwargs)
-        run = functools.partial(link.run, operator, args, kwargs, wanted)
-        results = _Taped.apply(link, run, call, *tensors)
+        remote = devices.only or devices.remote_for(operator.name, args, kwargs)
+        run = functools.partial(remote.run, operator, args, kwargs, wanted)
+        results = _Taped.apply(remote, run, call, *tensors)
         return results[0] if len(results) == 1 else results
 
     return kernel

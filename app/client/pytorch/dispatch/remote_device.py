@@ -41,7 +41,7 @@ class Misfit(Exception):
     """A call's results cannot be written straight into its out= tensors."""
 
 
-class Link:
+class RemoteDevice:
     def __init__(self, index: int, lease: Lease) -> None:
         self.device = torch.device("cuda", index)
         self.lease = lease
