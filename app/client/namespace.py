@@ -34,10 +34,6 @@ _ONLY_METHODS = ("getitem", "setitem", "view", "flatten")
 
 
 class Namespace(ModuleType):
-    def __init__(self, name: str, members: dict[str, Any]) -> None:
-        super().__init__(name)
-        vars(self).update(members)
-
     def __getattr__(self, member: str) -> Any:
         raise unknown_operation(f"{self.__name__}.{member}", "NearGPU", ON_THE_HOST)
 
@@ -62,14 +58,14 @@ def add_members(namespace: Namespace, members: dict[str, Any]) -> Namespace:
     for path, member in members.items():
         owner, (*groups, name) = namespace, path.split(".")
         for group in groups:
-            owner = vars(owner).get(group) or vars(owner).setdefault(group, Namespace(f"{owner.__name__}.{group}", {}))
+            owner = vars(owner).get(group) or vars(owner).setdefault(group, Namespace(f"{owner.__name__}.{group}"))
         vars(owner)[name] = member
     return namespace
 
 
 def build_namespace(place: Place, name: str, scipy: str) -> Namespace:
     """Its `_scipy` is the namespace that CuPy calls `cupyx.scipy`, under the name `scipy`."""
-    xp = Namespace(name, {})
+    xp = Namespace(name)
     functions = {path: forwarded(place, operation) for path, operation in OPERATIONS.items()}
     plain = {
         path: function
@@ -96,7 +92,7 @@ def build_namespace(place: Place, name: str, scipy: str) -> Namespace:
         "ufunc": Ufunc,
         "__array_api_version__": API_VERSIONS[-1],
         "__array_namespace_info__": standard._info,
-        "_scipy": add_members(Namespace(scipy, {}), scipy_members(functions, members_of(Filtering(place, xp)))),
+        "_scipy": add_members(Namespace(scipy), scipy_members(functions, members_of(Filtering(place, xp)))),
     }
     return add_members(xp, members)
 

@@ -26,16 +26,12 @@ class Inventory:
         self._cpu = Cpu()
         self._engines = Engines({}, {})
         self._read_with = self._engines
-        self._devices: list[Device] = []
+        self.latest: list[Device] = []
         self._read_at = -_FRESH_S
         self._reading = asyncio.Lock()
 
     def set_engines(self, engines: Engines) -> None:
         self._engines = engines
-
-    @property
-    def latest(self) -> list[Device]:
-        return self._devices
 
     @property
     def current(self) -> bool:
@@ -47,9 +43,9 @@ class Inventory:
             if time.monotonic() - self._read_at > _FRESH_S or self._read_with is not self._engines:
                 self._read_with = self._engines
                 # NVML can take tens of milliseconds, which a relayed call must not wait for.
-                self._devices = await asyncio.to_thread(self._read, self._engines)
+                self.latest = await asyncio.to_thread(self._read, self._engines)
                 self._read_at = time.monotonic()
-        return self._devices
+        return self.latest
 
     async def engines_under(self, engines: Engines, uuid: str | None) -> list[str]:
         """Return the engines that a device would have with another interpreter."""

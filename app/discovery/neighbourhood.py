@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import logging
 import time
 from collections import defaultdict, deque
@@ -121,7 +122,9 @@ class Neighbourhood:
     def watch(self) -> None:
         """Someone is looking: probe briskly for a while."""
         if time.monotonic() > self._watched_until:
-            self._poke_all()
+            self.mdns.ask()
+            for route in self._routes.values():
+                route.poke()
         self._watched_until = time.monotonic() + _WATCHED_S
 
     async def settle(self, patience_s: float = 0.5) -> None:
@@ -267,11 +270,6 @@ class Neighbourhood:
             if not route.online:
                 route.poke()
 
-    def _poke_all(self) -> None:
-        self.mdns.ask()
-        for route in self._routes.values():
-            route.poke()
-
     def _reconcile(self) -> None:
         wanted = {*self.remembered, *self._visiting}
         for announcement in self._announcements().values():
@@ -290,10 +288,8 @@ class Neighbourhood:
                 del table[fingerprint]
 
     async def _check_announcements(self) -> None:
-        rounds = 0
-        while True:
+        for rounds in itertools.count(1):
             await asyncio.sleep(self.interval_s)
-            rounds += 1
             if rounds % _ASK_EVERY_ROUNDS == 0:
                 self.mdns.ask()
             suspects = [instance for instance in self._announcements() if self._unanswered(instance)]

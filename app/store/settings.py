@@ -60,11 +60,6 @@ def _loosely(text: str) -> Any:
     return json.loads(text.strip("\x1a\0").rstrip() or "{}", object_pairs_hook=_tidy)
 
 
-def _listed(names: str | list[Any]) -> list[Any]:
-    """One name, or several with commas, may stand for a list."""
-    return [name for name in names.split(",") if name.strip()] if isinstance(names, str) else names
-
-
 def _tidy(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     record: dict[str, Any] = {}
     for written, value in pairs:
@@ -72,8 +67,10 @@ def _tidy(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         if key in record:
             raise ValueError(f"`{key}` is given twice")
         record[key] = (value.replace("\0", "").strip() or None) if isinstance(value, str) else value
-    if isinstance(names := record.get("interfaces"), str | list):
-        record["interfaces"] = [name.strip() if isinstance(name, str) else name for name in _listed(names)]
+    if isinstance(names := record.get("interfaces"), str):  # one name, or several with commas, may stand for a list
+        record["interfaces"] = [name.strip() for name in names.split(",") if name.strip()]
+    elif isinstance(names, list):
+        record["interfaces"] = [name.strip() if isinstance(name, str) else name for name in names]
     if type(size := record.get("cache_size")) in (str, int, bool):  # a bare 16 is too small to be meant as bytes
         record["cache_size"] = parse_cache_size({True: "", False: "off"}[size] if type(size) is bool else str(size))
     return {key: value for key, value in record.items() if value is not None}

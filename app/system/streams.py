@@ -26,10 +26,9 @@ def prepare_streams() -> None:
 
 def report_failure(text: str) -> None:
     print(f"neargpu: {text}", file=sys.stderr, flush=True)
-    if sys.platform == "win32":
+    if sys.platform == "win32" and _unseen:
         error_icon = 0x10
-        if _unseen:
-            ctypes.windll.user32.MessageBoxW(None, text, "NearGPU", error_icon)
+        ctypes.windll.user32.MessageBoxW(None, text, "NearGPU", error_icon)
 
 
 def printable_json(encoded: bytes) -> str:

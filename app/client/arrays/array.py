@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 
 import numpy as np
 
-from ...errors import BadInput, OperationFailed, Unsupported, blended, unknown_operation
+from ...errors import BadInput, Error, OperationFailed, Unsupported, blended, unknown_operation
 from ...protocol.ops.operations import OPERATIONS, Operation
 from ..lease.lease import Lease
 from .interop import Interop
@@ -18,6 +18,11 @@ from .views import Flags, Flat, flags_of
 
 ON_THE_HOST = "Compute this step with NumPy, on a copy made with .get()."
 _OPERANDS = (bool, int, float, complex, np.generic, np.ndarray, list, tuple)
+
+
+def mistake(kind: type[Exception], message: str) -> Error:
+    """Make the error that NumPy or CuPy raises for a wrong call."""
+    return blended(OperationFailed, kind.__name__, message)
 
 
 class Owner(Protocol):
@@ -112,7 +117,7 @@ class Array(Interop):
 
     def __len__(self) -> int:
         if not self.shape:
-            raise blended(OperationFailed, "TypeError", "len() of unsized object")
+            raise mistake(TypeError, "len() of unsized object")
         return self.shape[0]
 
     if not TYPE_CHECKING:
@@ -142,9 +147,7 @@ class Array(Interop):
             flat = len(index) == 1 and not isinstance(index[0], tuple)
             return (self.ravel() if flat else self)[index[0] if len(index) == 1 else index].item()
         if self.size != 1:
-            raise blended(
-                OperationFailed, "ValueError", f"An array of shape {self.shape} is not one value. Use .any() or .all()."
-            )
+            raise mistake(ValueError, f"An array of shape {self.shape} is not one value. Use .any() or .all().")
         return self.get().item()
 
     def tolist(self) -> Any:
@@ -173,7 +176,7 @@ class Array(Interop):
 
     def __index__(self) -> int:
         if self.shape or self.dtype.kind not in "iu":
-            raise blended(OperationFailed, "TypeError", "only integer scalar arrays can be converted to an index")
+            raise mistake(TypeError, "only integer scalar arrays can be converted to an index")
         return operator.index(self.item())
 
     def __format__(self, specification: str) -> str:
@@ -240,7 +243,7 @@ class Array(Interop):
     @imag.setter
     def imag(self, value: Any) -> None:
         if self.dtype.kind != "c":
-            raise blended(OperationFailed, "TypeError", "array does not have imaginary part to set")
+            raise mistake(TypeError, "array does not have imaginary part to set")
         self._call("imag")[...] = value
 
     def reshape(self, *shape: Any, **options: Any) -> "Array":
@@ -261,9 +264,7 @@ class Array(Interop):
         self, dtype: Any, order: str = "K", casting: Any = None, subok: Any = None, copy: bool = True
     ) -> "Array":
         if casting is not None and not np.can_cast(self.dtype, dtype, casting):
-            raise blended(
-                OperationFailed, "TypeError", f"{self.dtype} cannot be cast to {dtype} by the rule {casting}."
-            )
+            raise mistake(TypeError, f"{self.dtype} cannot be cast to {dtype} by the rule {casting}.")
         if not copy and order == "K":
             return self._dispatcher.convert(self, np.dtype(dtype))
         if not copy and np.dtype(dtype) == self.dtype:
@@ -305,7 +306,7 @@ class Array(Interop):
     def __imatmul__(self, other: Any) -> "Array":
         product = self._call("matmul", other)
         if product.shape != self.shape:
-            raise blended(OperationFailed, "ValueError", f"@= cannot put shape {product.shape} into {self.shape}")
+            raise mistake(ValueError, f"@= cannot put shape {product.shape} into {self.shape}")
         self._call("copyto", product)
         return self
 

@@ -42,7 +42,8 @@ class Creation(Functions):
             raise BadInput("This needs a copy. Leave out copy=False.")
         if copy and array is a:
             return array.copy(order or "K")
-        if array.ndim and (order == "F" or (order == "C" and (isinstance(a, Array) or _in_columns(a)))):
+        in_columns = isinstance(a, np.ndarray) and a.flags.fnc  # such an array is uploaded as it lies
+        if array.ndim and (order == "F" or (order == "C" and (isinstance(a, Array) or in_columns))):
             array = array._call("asfortranarray" if order == "F" else "ascontiguousarray")
         return array
 
@@ -144,11 +145,6 @@ def _between(start: Any, stop: Any, dtype: Any) -> Any:
     """Return the dtype of the points between two ends. The ends are sent as Python's numbers, which lose theirs."""
     typed = dtype is None and any(isinstance(end, np.generic) for end in (start, stop))
     return np.result_type(*(getattr(end, "dtype", end) for end in (start, stop)), 1.0) if typed else dtype
-
-
-def _in_columns(a: Any) -> bool:
-    """Such an array is uploaded as it lies."""
-    return isinstance(a, np.ndarray) and a.flags.fnc
 
 
 class Grid:

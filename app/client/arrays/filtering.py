@@ -4,7 +4,7 @@ CuPy's state is the latest inputs and then the latest outputs, where SciPy's is 
 functions keep CuPy's on every lender, by asking it only to filter from rest.
 """
 
-from collections.abc import Callable
+import functools
 from typing import Any
 
 from ...errors import BadInput
@@ -13,14 +13,11 @@ from .creation import Functions
 
 
 class Filtering(Functions):
-    def _from_rest(self, name: str) -> Callable[..., Any]:
-        return lambda *args: self._call(f"scipy.signal.{name}", *args)
-
     def _vectors(self, *values: Any) -> list[Any]:
         return [self._xp.atleast_1d(self._place.array(each)) for each in values]
 
     def lfilter(self, b: Any, a: Any, x: Any, axis: int = -1, zi: Any = None) -> Any:
-        xp, from_rest, (b, a) = self._xp, self._from_rest("lfilter"), self._vectors(b, a)
+        xp, from_rest, (b, a) = self._xp, functools.partial(self._call, "scipy.signal.lfilter"), self._vectors(b, a)
         if zi is None:
             return from_rest(b, a, x, axis)
         inputs, outputs = len(b) - 1, len(a) - 1
@@ -42,7 +39,7 @@ class Filtering(Functions):
 
     def sosfilt(self, sos: Any, x: Any, axis: int = -1, zi: Any = None) -> Any:
         if zi is None:
-            return self._from_rest("sosfilt")(sos, x, axis)
+            return self._call("scipy.signal.sosfilt", sos, x, axis)
         if zi.shape != (wanted := (len(sos), *shapes.replaced(x.shape, axis, 4))):
             raise BadInput(f"zi has shape {zi.shape}, and as in CuPy this filter's state has {wanted}. See sosfilt_zi.")
         states = []

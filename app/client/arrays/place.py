@@ -49,8 +49,7 @@ class Place:
         return self.run(OPERATIONS[name], args, kwargs)
 
     def array(self, value: Any, dtype: Any = None) -> Array:
-        dispatcher = self.of([value])
-        return dispatcher.convert(value, dtype)
+        return self.of([value]).convert(value, dtype)
 
 
 def dispatcher_of(device: Any) -> Dispatcher:

@@ -317,9 +317,8 @@ def _along_an_axis(call: Signature) -> Prediction:
         return array_type(shapes.replaced(shape, axis or 0, *second.shape), a.dtype)
     if not isinstance(second, int) or second < 0:
         return None
-    return array_type(
-        shapes.replaced(shape, axis or 0, shape[shapes.axis_index(axis or 0, len(shape))] * second), a.dtype
-    )
+    length = shape[shapes.axis_index(axis or 0, len(shape))]
+    return array_type(shapes.replaced(shape, axis or 0, length * second), a.dtype)
 
 
 @_rule("take_along_axis")

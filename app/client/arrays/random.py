@@ -64,9 +64,6 @@ class _Source:
         drawn: Array = dispatcher.run(OPERATIONS[f"random.{name}"], (states[dispatcher], *args), kwargs)
         return drawn
 
-    def _on_device(self, value: Any) -> Array:
-        return self._place.array(value)
-
     def _integers(self, low: int, high: int | None, size: Any, dtype: Any, endpoint: bool) -> Array:
         bounds = (0, low) if high is None else (low, high)
         if any(isinstance(each, list | tuple) or getattr(each, "ndim", 0) for each in bounds):
@@ -92,17 +89,17 @@ class _Source:
         return drawn.clip(None, 1 - float(np.finfo(dtype).epsneg)).astype(dtype)
 
     def choice(self, a: Any, size: Any = None, replace: bool = True, p: Any = None) -> Array:
-        population = None if isinstance(a, int | np.integer) else self._on_device(a)
+        population = None if isinstance(a, int | np.integer) else self._place.array(a)
         shape = _shape(size)
         count = operator.index(a) if population is None else len(population)
-        weights = None if p is None else self._on_device(p)
+        weights = None if p is None else self._place.array(p)
         picks = self._draw("choice", count, (math.prod(shape),), replace, weights).reshape(shape)
         return picks if population is None else population[picks]
 
     def permutation(self, x: Any) -> Array:
         if isinstance(x, int | np.integer):
             return self._draw("permutation", x)
-        array = self._on_device(x)
+        array = self._place.array(x)
         return array[self._draw("permutation", len(array))]
 
     def shuffle(self, x: Array) -> None:

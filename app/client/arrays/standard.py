@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from ...errors import BadInput, OperationFailed, blended
+from ...errors import BadInput
 from ...protocol.limits import MAX_DIMENSIONS
 from . import shapes
-from .array import Array
+from .array import Array, mistake
 from .creation import Functions
 
 UniqueAll = namedtuple("UniqueAll", "values indices inverse_indices counts")
@@ -19,10 +19,6 @@ UniqueCounts = namedtuple("UniqueCounts", "values counts")
 UniqueInverse = namedtuple("UniqueInverse", "values inverse_indices")
 
 _STANDARD_DTYPES = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float32 float64 complex64 complex128"
-
-
-def _invalid(message: str) -> Exception:
-    return blended(OperationFailed, "ValueError", message)
 
 
 class Standard(Functions):
@@ -62,7 +58,7 @@ class Standard(Functions):
 
     def where(self, condition: Any, x: Any = None, y: Any = None) -> Any:
         if (x is None) != (y is None):
-            raise _invalid("where takes both x and y, or neither.")
+            raise mistake(ValueError, "where takes both x and y, or neither.")
         return self._call("nonzero", condition) if x is None else self._call("where", condition, x, y)
 
     def take_along_axis(self, arr: Any, indices: Any, axis: int | None = -1) -> Any:
@@ -74,7 +70,7 @@ class Standard(Functions):
         shape = newshape if shape is None else shape
         reshaped = self._call("reshape", self._call("copy", a, order) if copy else a, shape, order)
         if copy is False and reshaped.size and not self._call("may_share_memory", a, reshaped):
-            raise _invalid("This reshape needs a copy. Leave out copy=False.")
+            raise mistake(ValueError, "This reshape needs a copy. Leave out copy=False.")
         return reshaped
 
     def expand_dims(self, a: Any, axis: Any = 0) -> Any:
@@ -84,11 +80,9 @@ class Standard(Functions):
         return tuple(self._call("moveaxis", x, axis, 0))
 
     def count_nonzero(self, a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
-        return (
-            self._call("not_equal", a, False).sum(axis, keepdims=True)
-            if keepdims
-            else self._call("count_nonzero", a, axis)
-        )
+        if keepdims:
+            return self._call("not_equal", a, False).sum(axis, keepdims=True)
+        return self._call("count_nonzero", a, axis)
 
     def _spread(
         self,
@@ -127,7 +121,7 @@ class Standard(Functions):
         self, name: str, initial: int, x: Array, *, axis: Any = None, dtype: Any = None, include_initial: bool = False
     ) -> Any:
         if axis is None and x.ndim > 1:
-            raise _invalid("An array of several dimensions needs an axis. Give one.")
+            raise mistake(ValueError, "An array of several dimensions needs an axis. Give one.")
         totals = self._call(name, x, axis, dtype)
         if not include_initial:
             return totals
@@ -140,7 +134,7 @@ class Standard(Functions):
     def vecdot(self, x1: Array, x2: Array, /, *, axis: int = -1) -> Any:
         a, b = (self._call("moveaxis", x, axis, -1) for x in (x1, x2))
         if a.shape[-1] != b.shape[-1]:
-            raise _invalid(f"vecdot: shapes {x1.shape} and {x2.shape} differ along axis {axis}")
+            raise mistake(ValueError, f"vecdot: shapes {x1.shape} and {x2.shape} differ along axis {axis}")
         products = (a.conj() if a.dtype.kind == "c" else a) * b
         return products.any(-1) if products.dtype == bool else products.sum(-1, products.dtype)
 
@@ -182,12 +176,14 @@ class Linalg(Functions):
 
     def outer(self, x1: Array, x2: Array, /) -> Any:
         if (x1.ndim, x2.ndim) != (1, 1):
-            raise _invalid(f"linalg.outer takes two vectors, not shapes {x1.shape} and {x2.shape}.")
+            raise mistake(ValueError, f"linalg.outer takes two vectors, not shapes {x1.shape} and {x2.shape}.")
         return self._call("outer", x1, x2)
 
     def cross(self, x1: Array, x2: Array, /, *, axis: int = -1) -> Any:
         if (x1.shape[axis], x2.shape[axis]) != (3, 3):
-            raise _invalid(f"linalg.cross takes vectors of three elements, not shapes {x1.shape} and {x2.shape}.")
+            raise mistake(
+                ValueError, f"linalg.cross takes vectors of three elements, not shapes {x1.shape} and {x2.shape}."
+            )
         return self._call("cross", x1, x2, axis=axis)
 
     def diagonal(self, x: Any, /, *, offset: int = 0) -> Any:
@@ -223,7 +219,6 @@ class Linalg(Functions):
     def vector_norm(self, x: Array, /, *, axis: Any = None, keepdims: bool = False, ord: Any = 2) -> Any:
         axes = shapes.axes_of(axis, x.ndim)
         rest = [each for each in range(x.ndim) if each not in axes]
-        rows = x.transpose([*rest, *axes]).reshape(
-            [*(x.shape[at] for at in rest), math.prod(x.shape[at] for at in axes)]
-        )
+        length = math.prod(x.shape[at] for at in axes)
+        rows = x.transpose([*rest, *axes]).reshape([*(x.shape[at] for at in rest), length])
         return self._call("linalg.norm", rows, ord, -1).reshape(shapes.reduced(x.shape, axes, keepdims))

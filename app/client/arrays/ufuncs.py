@@ -33,7 +33,7 @@ class Forwarded:
     def __signature__(self) -> Signature:
         """A default is the lender's library's own, and shows as an ellipsis."""
         operation, parameters = self._operation, []
-        for name in [*operation.marks, *["device"] * takes_a_device(operation)]:
+        for name in [*operation.marks, "device"] if takes_a_device(operation) else operation.marks:
             kind: Any = Parameter.KEYWORD_ONLY
             if name in operation.ordered:
                 kind = Parameter.VAR_POSITIONAL if operation.marks[name] == "*" else Parameter.POSITIONAL_OR_KEYWORD

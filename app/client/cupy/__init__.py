@@ -8,12 +8,12 @@ import numpy as np
 from ...errors import SetupError, Unsupported
 from ..arrays.array import ON_THE_HOST
 from ..arrays.place import Place
-from ..namespace import Namespace, add_members, build_namespace, members_of
+from ..namespace import Namespace, add_members, build_namespace
 from ..registry import Registry
 from .cuda import cuda_members
 from .devices import Devices
 from .extensions import cupyx_members
-from .host import Files, helpers, testing_members
+from .host import host_members
 from .memory import Pools
 
 VERSION = "14.0.0"  # of the interface that it follows
@@ -54,7 +54,7 @@ def _modules(registry: Registry) -> dict[str, ModuleType]:
     devices = Devices(registry)
     place = Place(devices.current_dispatcher, roams=True, confined=lambda: devices.current.confined)
     cupy = devices.xp = build_namespace(place, "cupy", "cupyx.scipy")
-    pools, cupyx = Pools(devices), Namespace("cupyx", {"scipy": cupy._scipy})
+    pools = Pools(devices)
     add_members(
         cupy,
         {
@@ -65,13 +65,11 @@ def _modules(registry: Registry) -> dict[str, ModuleType]:
             "cuda.compiler.CompileException": cupy.CompileException,
             "show_config": devices.show,
             **{alias: getattr(cupy, name) for alias, name in _ALIASES.items()},
-            **helpers(cupy),
-            **members_of(Files(cupy)),
-            **{f"testing.{name}": each for name, each in testing_members().items()},
+            **host_members(cupy),
             **{f"cuda.{name}": each for name, each in cuda_members(devices, pools).items()},
         },
     )
-    add_members(cupyx, cupyx_members(cupy))
+    cupyx = add_members(Namespace("cupyx"), cupyx_members(cupy))
     return _listed(cupy, "cupy") | _listed(cupyx, "cupyx")
 
 

@@ -90,21 +90,17 @@ def _like(make: Callable[..., Any]) -> Callable[..., Any]:
     return like
 
 
-def _fft_backend(fft: Any) -> dict[str, Any]:
-    """Makes `scipy.fft.set_backend(cupyx.scipy.fft)` work. Host arrays fall through to SciPy's own."""
-
-    def dispatch(method: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        ours = args and isinstance(args[0], Array) and hasattr(fft, method.__name__)
-        return getattr(fft, method.__name__)(*args, **kwargs) if ours else NotImplemented
-
-    return {"scipy.fft.__ua_domain__": "numpy.scipy.fft", "scipy.fft.__ua_function__": dispatch}
-
-
 def cupyx_members(cupy: Any) -> dict[str, Any]:
     def array_module(*args: Any) -> Any:
         return cupy._scipy if cupy.get_array_module(*args) is cupy else import_module("scipy")
 
+    def fft_backend(method: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Serve `scipy.fft.set_backend(cupyx.scipy.fft)`. Host arrays fall through to SciPy's own."""
+        ours = args and isinstance(args[0], Array) and hasattr(cupy._scipy.fft, method.__name__)
+        return getattr(cupy._scipy.fft, method.__name__)(*args, **kwargs) if ours else NotImplemented
+
     return {
+        "scipy": cupy._scipy,  # before the members that go into it
         "profiler.benchmark": functools.partial(_benchmark, cupy),
         "profiler.time_range": functools.partial(_time_range, cupy),
         "profiler.profile": contextlib.nullcontext,
@@ -119,5 +115,6 @@ def cupyx_members(cupy: Any) -> dict[str, Any]:
         "scipy.get_array_module": array_module,
         # The lender keeps its own plans.
         "scipy.fft.get_fft_plan": lambda a, shape=None, axes=None, value_type="C2C": contextlib.nullcontext(),
-        **_fft_backend(cupy._scipy.fft),
+        "scipy.fft.__ua_domain__": "numpy.scipy.fft",
+        "scipy.fft.__ua_function__": fft_backend,
     }

@@ -10,6 +10,8 @@ from ..arrays.array import Array
 
 Function = Callable[..., Any]
 
+_READERS = "frombuffer fromfile fromiter fromstring genfromtxt loadtxt"
+_WRITERS = "save savetxt savez savez_compressed"
 _ASSERTIONS = """assert_allclose assert_array_almost_equal assert_array_almost_equal_nulp assert_array_equal
     assert_array_less assert_array_max_ulp"""
 
@@ -50,31 +52,26 @@ class _Archive(Mapping[str, Any]):
         self.close()
 
 
-class Files:
-    def __init__(self, cupy: Any) -> None:
-        self._cupy = cupy
-        for name in ("frombuffer", "fromfile", "fromiter", "fromstring", "genfromtxt", "loadtxt"):
-            setattr(self, name, functools.partial(self._uploaded, getattr(np, name)))
-        for name in ("save", "savetxt", "savez", "savez_compressed"):
-            setattr(self, name, _on_host_copies(getattr(np, name)))
-
-    def _uploaded(self, read: Function, *args: Any, **options: Any) -> Any:
-        return self._cupy.asarray(read(*args, **options))
-
-    def load(self, file: Any, mmap_mode: Any = None, allow_pickle: bool | None = None) -> Any:
-        loaded = np.load(file, mmap_mode, bool(allow_pickle))
-        if isinstance(loaded, np.lib.npyio.NpzFile):
-            return _Archive(self._cupy, loaded)
-        return self._cupy.asarray(loaded) if isinstance(loaded, np.ndarray) else loaded
-
-
 def _fuse(function: Function | None = None, *, kernel_name: str | None = None) -> Any:
     """Its operations travel together, as any do. Only the WebGPU engine makes one kernel of them."""
     return function or _fuse
 
 
-def helpers(cupy: Any) -> dict[str, Any]:
+def _check(name: str, *args: Any, **kwargs: Any) -> Any:
+    return _on_host_copies(getattr(np.testing, name))(*args, **kwargs)  # which is slow to import
+
+
+def host_members(cupy: Any) -> dict[str, Any]:
     memos: list[Any] = []
+
+    def uploaded(read: Function, *args: Any, **options: Any) -> Any:
+        return cupy.asarray(read(*args, **options))
+
+    def load(file: Any, mmap_mode: Any = None, allow_pickle: bool | None = None) -> Any:
+        loaded = np.load(file, mmap_mode, bool(allow_pickle))
+        if isinstance(loaded, np.lib.npyio.NpzFile):
+            return _Archive(cupy, loaded)
+        return cupy.asarray(loaded) if isinstance(loaded, np.ndarray) else loaded
 
     def clear_memo() -> None:
         for memo in memos:
@@ -99,11 +96,8 @@ def helpers(cupy: Any) -> dict[str, Any]:
         "clear_memo": clear_memo,
         "AxisError": np.exceptions.AxisError,
         "get_array_module": lambda *args: cupy if any(isinstance(arg, Array) for arg in args) else np,
+        "load": load,
+        **{name: functools.partial(uploaded, getattr(np, name)) for name in _READERS.split()},
+        **{name: _on_host_copies(getattr(np, name)) for name in _WRITERS.split()},
+        **{f"testing.{name}": functools.partial(_check, name) for name in _ASSERTIONS.split()},
     }
-
-
-def testing_members() -> dict[str, Any]:
-    def check(name: str, *args: Any, **kwargs: Any) -> Any:
-        return _on_host_copies(getattr(np.testing, name))(*args, **kwargs)  # which is slow to import
-
-    return {name: functools.partial(check, name) for name in _ASSERTIONS.split()}

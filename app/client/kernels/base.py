@@ -6,13 +6,8 @@ from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, cast
 import numpy as np
 
 from ...errors import Error, OperationFailed, Unsupported, blended, familiar_type
-from ..arrays.array import Array
+from ..arrays.array import Array, mistake
 from ..arrays.dispatch import Dispatcher
-
-
-def mistake(kind: type[Exception], message: str) -> Error:
-    """Make the error that CuPy raises for a wrong call."""
-    return blended(OperationFailed, kind.__name__, message)
 
 
 def text(what: str, value: object) -> str:

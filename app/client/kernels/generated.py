@@ -9,10 +9,10 @@ import numpy as np
 
 from ...errors import OperationFailed, blended, familiar_type
 from ...protocol.ops import kernels as wire
-from ..arrays.array import Array
+from ..arrays.array import Array, mistake
 from ..arrays.shapes import reduced
 from ..arrays.signature import ArrayType, Shape, array_type
-from .base import Compiled, mistake, not_an_argument, numbers_of, text, texts, whole
+from .base import Compiled, not_an_argument, numbers_of, text, texts, whole
 from .parameters import Dtype, decide_dtypes, identifier, parse_parameters
 from .remote import Launch, remote_of
 

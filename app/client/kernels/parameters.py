@@ -8,7 +8,8 @@ import numpy as np
 
 from ...protocol.ops.arrays import wire_dtype
 from ...protocol.ops.kernels import IDENTIFIER, Parameter
-from .base import mistake, text
+from ..arrays.array import mistake
+from .base import text
 
 Dtype = np.dtype[Any]
 

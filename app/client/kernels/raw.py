@@ -13,8 +13,8 @@ from ...errors import Unsupported
 from ...protocol.limits import MAX_KERNEL_ARGUMENT_BYTES
 from ...protocol.ops import kernels as wire
 from ...protocol.ops.arrays import DTYPES
-from ..arrays.array import Array
-from .base import Compiled, mistake, not_an_argument, numbers_of, text, texts, whole
+from ..arrays.array import Array, mistake
+from .base import Compiled, not_an_argument, numbers_of, text, texts, whole
 from .remote import Launch, remote_of
 
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}  # `dtype.name` takes microseconds
@@ -82,8 +82,7 @@ class _Raw(Compiled):
 
     def compile(self, log_stream: TextIO | None = None) -> None:
         """Compile now, on the current device. The compiler's warnings go to `log_stream`."""
-        remote = remote_of(self._dispatcher([]))
-        log = remote.compile(self._source, log_stream is not None)
+        log = remote_of(self._dispatcher([])).compile(self._source, log_stream is not None)
         if log_stream is not None and log:
             log_stream.write(f"{log}\n")
 
@@ -123,8 +122,7 @@ class RawKernel(_Raw):
         remote.launch(dispatcher, source, launch, arrays, numbers)
 
     def _load(self, changes: dict[str, int] | None = None) -> dict[str, int]:
-        remote = remote_of(self._dispatcher([]))
-        return remote.function(self._source, self.name, changes)
+        return remote_of(self._dispatcher([])).function(self._source, self.name, changes)
 
     @property
     def attributes(self) -> dict[str, int]:

@@ -28,9 +28,9 @@ class Launch(NamedTuple):
     """All that stays the same between launches."""
 
     operation: str
-    args: tuple[Any, ...]
-    results: tuple[ArrayType, ...]
-    written: tuple[int, ...]
+    args: tuple[Any, ...] = ()
+    results: tuple[ArrayType, ...] = ()
+    written: tuple[int, ...] = ()
     variant: Hashable = None  # what the launch may compile for. The first launch of each waits
 
 
@@ -83,10 +83,10 @@ class Remote:
         if size > MAX_KERNEL_BYTES:
             raise Unsupported(f"A kernel's source may take {format_size(MAX_KERNEL_BYTES)}. Split it.")
         self._numbers.setdefault(source, _next_number())
-        self.lease.submit(self._template(source, Launch(wire.ADD, (source,), (), ()), wire.ADD), [], [])
+        self.lease.submit(self._template(source, Launch(wire.ADD, (source,)), wire.ADD), [], [])
 
     def _ask(self, source: wire.Source, answer: Any, operation: str, *args: Any) -> Any:
-        template = self._template(source, Launch(operation, args, (), ()), (operation, repr(args)))
+        template = self._template(source, Launch(operation, args), (operation, repr(args)))
         return self.lease.answer(self._wait(source, template, [], [])[1], answer)
 
     def _wait(self, source: wire.Source, *call: Any) -> tuple[Any, Reply]:
@@ -95,12 +95,9 @@ class Remote:
                 outcome = self.lease.request(*call)
             except CompileException as error:
                 # An error crosses the link as one line. The rest is worth a second wait.
-                log = self.lease.request(self._template(source, Launch(wire.LOG, (), (), ()), wire.LOG), [], [])[
-                    1
-                ].value
-                raise CompileException(
-                    f"{error}\n\n{_printable(log if isinstance(log, str) else '')}".rstrip()
-                ) from None
+                _, reply = self.lease.request(self._template(source, Launch(wire.LOG), wire.LOG), [], [])
+                log = _printable(reply.value) if isinstance(reply.value, str) else ""
+                raise CompileException(f"{error}\n\n{log}".rstrip()) from None
         self._added.add(source)
         return outcome
 

@@ -11,14 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from ...errors import Error, OperationFailed, Unsupported, blended
+from ...errors import Error, Unsupported, blended
 from ...protocol.devices import WEBGPU
 from ...protocol.lease import Fetch, Spec
 from ...protocol.ops.arguments import DTYPE, SCALAR
 from ...protocol.ops.arrays import bytes_of
 from ...protocol.ops.webgpu import DTYPES, INT32, TOTALS, check_operation, check_shape, kind_of, lacking
 from ...protocol.version import WHOLE_TOTALS
-from ..arrays.array import Array
+from ..arrays.array import Array, mistake
 from ..arrays.dispatch import Dispatcher
 from ..arrays.signature import ArrayType, Signature, array_type
 from ..lease.lease import Lease
@@ -56,9 +56,9 @@ def _narrowed(result: ArrayType) -> ArrayType:
 def _operands(call: Signature) -> list[Any]:
     """Return the dtypes and numbers that a call computes with. Indices and conditions are not among them."""
     if call.name in _SELECTING:
-        values = [call.positional[0], *call.positional[2:] * (call.name == "setitem")]
+        values = [call.positional[0], *call.positional[2:]] if call.name == "setitem" else call.positional[:1]
         return [getattr(each, "dtype", each) for each in values]
-    arrays = [array.dtype for array in call.arrays[call.name == "where" :]]
+    arrays = [array.dtype for array in (call.arrays[1:] if call.name == "where" else call.arrays)]
     return [*arrays, *(each for each in call.positional if isinstance(each, int | float | np.generic))]
 
 
@@ -150,7 +150,7 @@ class WebGpuDispatcher(Dispatcher):
             for end in (int(host.min()), int(host.max())):
                 if end not in INT32:
                     message = f"asarray: {end} does not fit int32, the WebGPU engine's only integer. Use float32."
-                    raise blended(OperationFailed, "OverflowError", message)
+                    raise mistake(OverflowError, message)
 
     def upload(self, host: np.ndarray[Any, Any]) -> Array:
         if host.dtype.name == "float64":

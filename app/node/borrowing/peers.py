@@ -15,7 +15,7 @@ _SEARCH_S = 2.5  # for a name that has only just been announced
 
 
 def describe(neighbour: Neighbour, remembered: list[Address]) -> Peer:
-    route, problem = neighbour.route, trouble(neighbour)
+    route = neighbour.route
     shown = route or next(iter(neighbour.routes), None)
     latency = route.latency_ms() if route else None
     return Peer(
@@ -28,7 +28,7 @@ def describe(neighbour: Neighbour, remembered: list[Address]) -> Peer:
         rtt_p99_ms=latency[1] if latency else None,
         interface=route.interface if route else None,
         devices=route.offer.devices if route else [],
-        problem=str(problem) if problem else _twin_warning(neighbour),
+        problem=_twin_warning(neighbour) if route else str(unreachable(neighbour)),
         remembered=[str(address) for address in neighbour.addresses if address in remembered],
     )
 
@@ -46,12 +46,8 @@ def crowded(name: str) -> Busy:
     return Busy(f"{name} has too many connections, or too many from this address. Try again later.")
 
 
-def trouble(neighbour: Neighbour) -> Error | None:
-    """Return why a neighbour cannot be used now."""
-    return None if neighbour.route else unreachable(neighbour)
-
-
 def unreachable(neighbour: Neighbour) -> Error:
+    """Return why a neighbour that has no route cannot be used."""
     name, routes = neighbour.name, neighbour.routes
     for route in routes:
         if route.mismatch and route.fault == "not neargpu":
@@ -103,19 +99,14 @@ def _only(text: str, found: list[Neighbour], neighbourhood: Neighbourhood) -> Ne
     if not found:
         raise _unknown(text, neighbourhood)
     online = [neighbour for neighbour in found if neighbour.route]
-    if len(online) == 1 and online[0].lender is None:
+    if len(online) == 1 and online[0].lender is None and text != online[0].id:
         for other in neighbourhood.neighbours():
-            if (
-                other.lender
-                and not other.route
-                and folded(other.name) == folded(online[0].name)
-                and text != online[0].id
-            ):
+            if other.lender and not other.route and folded(other.name) == folded(online[0].name):
                 raise identity_changed(other.lender, online[0].addresses[0])
     if len(found) > 1:
         raise ambiguous(text, (f"{each.name} ({each.id}) at {each.routes[0].address}" for each in found if each.routes))
-    if problem := trouble(found[0]):
-        raise problem
+    if not found[0].route:
+        raise unreachable(found[0])
     return found[0]
 
 

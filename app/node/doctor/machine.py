@@ -12,7 +12,7 @@ from ...protocol.devices import WEBGPU, Device
 from ...protocol.ops.webgpu import REQUIREMENT
 from ...system import pip_command
 from ...system.firewall import MDNS_PORT, own_firewall_command
-from ..borrowing.peers import trouble
+from ..borrowing.peers import unreachable
 
 
 async def examine_machine(
@@ -46,8 +46,8 @@ def _neighbours(neighbourhood: Neighbourhood) -> Iterator[Finding]:
         yield Finding("no-discovery", "problem", f"Discovery cannot start ({fault}). Add neighbours by address.")
     neighbours = neighbourhood.neighbours()
     for neighbour in neighbours:
-        if problem := trouble(neighbour):
-            yield Finding("neighbour", "hint", str(problem))
+        if not neighbour.route:
+            yield Finding("neighbour", "hint", str(unreachable(neighbour)))
     if online := [neighbour.name for neighbour in neighbours if neighbour.route]:
         more = f" and {len(online) - 5} more" if len(online) > 5 else ""
         yield Finding("neighbours", "ok", f"Sharing nearby: {', '.join(online[:5])}{more}.")
