@@ -54,7 +54,7 @@ def _on_types(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def add_members(namespace: Namespace, members: dict[str, Any]) -> Namespace:
-    """The dots in their names lead to namespaces within."""
+    """Add members to a namespace. The dots in their names lead to namespaces within."""
     for path, member in members.items():
         owner, (*groups, name) = namespace, path.split(".")
         for group in groups:
@@ -64,7 +64,7 @@ def add_members(namespace: Namespace, members: dict[str, Any]) -> Namespace:
 
 
 def build_namespace(place: Place, name: str, scipy: str) -> Namespace:
-    """Its `_scipy` is the namespace that CuPy calls `cupyx.scipy`, under the name `scipy`."""
+    """Build the array namespace `name`. Its `_scipy` is what CuPy calls `cupyx.scipy`, under the name `scipy`."""
     xp = Namespace(name)
     functions = {path: forwarded(place, operation) for path, operation in OPERATIONS.items()}
     plain = {

@@ -13,7 +13,7 @@ _TWINS = "WebGPU cannot tell it from an identical GPU in this machine, so neithe
 
 
 def _model(name: str) -> str:
-    """Drivers add trade marks and the chip's code name, in brackets."""
+    """Return a name to compare, without the trade marks and code name that drivers add in brackets."""
     return "".join(re.sub(r"\(.*?\)", "", name).lower().split())
 
 

@@ -22,7 +22,7 @@ _NO_INSTANCE = "It is in MIG mode and has no instances. Make one with nvidia-smi
 
 
 class _Nvml:
-    """Any call may be missing from pynvml or the driver, or fault, as all do on Windows while the driver restarts."""
+    """Calls NVML. Any call may be missing, or fault, as all do on Windows while the driver restarts."""
 
     def __init__(self) -> None:
         self.sound = False  # it has started, and nothing has faulted since
@@ -34,7 +34,7 @@ class _Nvml:
         self.sound = True
 
     def ask(self, name: str, *args: Any, if_none_found: Any = None) -> Any:
-        """Return None for what it cannot say."""
+        """Call an NVML function, and return None for what it cannot say."""
         try:
             value = getattr(pynvml, f"nvml{name}")(*args)
         except pynvml.NVMLError as error:
@@ -49,7 +49,7 @@ class _Nvml:
 
 
 def _mig_instances(nvml: _Nvml, gpu: Any) -> dict[int, Any] | None:
-    """Return None unless the GPU is in MIG mode, in which only its instances compute."""
+    """Return a GPU's instances by slot, or None unless it is in MIG mode, in which only they compute."""
     if (nvml.ask("DeviceGetMigMode", gpu) or [0])[0] != pynvml.NVML_DEVICE_MIG_ENABLE:
         return None
     slots = range(nvml.ask("DeviceGetMaxMigDeviceCount", gpu) or 0)
@@ -74,7 +74,7 @@ def _described(nvml: _Nvml, device_id: str, uuid: str, handle: Any, gpu: Any, pr
 
 
 def _foreign(pid: int, ours: set[int]) -> bool:
-    """One that cannot be seen has ended, or is our own worker as the host of a container numbers it."""
+    """Whether a process is another program's. An unseen one has ended, or is ours by its id outside a container."""
     with contextlib.suppress(psutil.NoSuchProcess):
         with contextlib.suppress(psutil.AccessDenied):
             return pid not in ours and pid > 0 and not is_mps(psutil.Process(pid))
@@ -119,7 +119,7 @@ class NvidiaGpus:
         return devices
 
     def memory_by_process(self, uuid: str) -> dict[int, int]:
-        """Windows and WSL do not say, and in a container the process ids are the host's."""
+        """Return each process's bytes. Windows and WSL do not say, and in a container the ids are the host's."""
         return {each.pid: each.usedGpuMemory for each in self._processes(uuid) if each.usedGpuMemory}
 
     def load_beside(self, uuid: str, ours: set[int]) -> float | None:

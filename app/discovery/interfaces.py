@@ -72,7 +72,7 @@ class Network:
         return self._latest[1]
 
     def recent_addresses(self) -> list[str]:
-        """For what is asked every second. mDNS keeps the answer fresh, and listing takes a millisecond."""
+        """Return the latest listing if it is recent. mDNS keeps it fresh, and listing takes a millisecond."""
         at, hosts = self._latest
         return hosts if hosts and time.monotonic() - at < _RECENT_S else self.addresses()
 

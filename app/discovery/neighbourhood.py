@@ -34,7 +34,7 @@ _Round = tuple[float, float, float, dict[str, tuple[float | None, int | None]]]
 
 
 def _are_twins(one: Route, other: Route) -> bool:
-    """A node that has started again has a new mark too, but its old connections have ended."""
+    """Whether two live routes reach different nodes with one certificate. A restart ends a node's old routes."""
     same = one.online and other.online and one.fingerprint == other.fingerprint
     return same and one.offer.mark != other.offer.mark
 
@@ -77,7 +77,7 @@ class Neighbour:
 
     @property
     def paired(self) -> bool:
-        """We hold a pairing, and the lender has not said that it no longer knows it."""
+        """Whether we hold a pairing, and the lender has not said that it no longer knows it."""
         route = self.route
         if self.lender is None:
             return False
@@ -120,7 +120,7 @@ class Neighbourhood:
         self._reconcile()
 
     def watch(self) -> None:
-        """Someone is looking: probe briskly for a while."""
+        """Probe briskly for a while, because someone is looking."""
         if time.monotonic() > self._watched_until:
             self.mdns.ask()
             for route in self._routes.values():
@@ -248,7 +248,7 @@ class Neighbourhood:
         return online
 
     def _store_addresses(self, lender: Lender, working: list[Address], wrong: list[Address]) -> None:
-        """Programs read these, and need no node. Each address has just shown the pinned certificate."""
+        """Store the addresses that have just shown the pinned certificate, so that programs need no node."""
         addresses = [each for each in dict.fromkeys([*working, *lender.addresses]) if each not in wrong][:MAX_ADDRESSES]
         if addresses[:1] == lender.addresses[:1] and set(addresses) == set(lender.addresses):
             return

@@ -101,7 +101,7 @@ def _survey(python: str) -> tuple[tuple[int, ...], str, str | None, str | None]:
 
 
 def _supply_msgspec(python: str, suffix: str, home: Path) -> Path:
-    """msgspec is compiled, so each Python version needs a build of its own. Ours is copied; another is fetched once."""
+    """Return a folder with msgspec as compiled for that Python. Our build is copied; another is fetched once."""
     version = importlib.metadata.version("msgspec")
     folder = home / "libraries" / f"msgspec-{version}{suffix.rpartition('.')[0]}"
     if folder.is_dir():

@@ -29,7 +29,7 @@ def record_loan(folder: Path, loan: Loan) -> None:
 
 
 def read_loans(folder: Path) -> list[Loan]:
-    """Return them as they last stood, the newest first."""
+    """Return the loans as they last stood, the newest first."""
     loans: dict[str, Loan] = {}
     for path in (folder / OLDER, folder / FILE):
         for line in (read_if_present(path) or b"").splitlines():

@@ -8,7 +8,7 @@ from .identity import FILE as IDENTITY
 
 
 class Origin(StoredFile):
-    """Moving a file on its disk keeps its inode, and copying it does not."""
+    """Records the identity file's inode, which a move on its disk keeps and a copy does not."""
 
     FILE: ClassVar[str] = "origin.json"
     IF_DELETED: ClassVar[str] = "and this home then counts as the original"

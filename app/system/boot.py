@@ -78,12 +78,15 @@ def start_unit() -> bool:
 
 
 def lingers() -> bool:
-    """Without lingering, a user's units run only while that user is logged in."""
+    """Whether this user's units run while that user is not logged in."""
     return _ask("loginctl", "show-user", getpass.getuser(), "--property=Linger") == "Linger=yes"
 
 
 def start_at_boot(wanted: bool) -> None:
-    """The link is made here, since `systemctl --user` finds no manager under su or sudo. No running node is touched."""
+    """Write and enable the unit, or remove it. No running node is touched.
+
+    The link is made here, since `systemctl --user` finds no manager under su or sudo.
+    """
     if wanted and (sys.platform != "linux" or _ask("systemctl", "--version") is None):
         raise SetupError("Starting at boot needs systemd. Use --login, or have this system's init run `neargpu serve`.")
     unit, link = _paths()

@@ -82,7 +82,7 @@ def write_desktop_files(share: Path, command: list[str]) -> list[Path]:
 
 
 def write_bundle(bundle: Path, command: list[str], version: str) -> list[Path]:
-    """Python runs as the script's child, so that macOS asks for the local network in this bundle's name."""
+    """Write the macOS bundle. Python is its script's child, so macOS asks for the local network in its name."""
     information = {
         "CFBundleName": "NearGPU",
         "CFBundleIdentifier": BUNDLE_ID,
@@ -113,7 +113,7 @@ if sys.platform == "win32":
     import subprocess
 
     def _write_shortcut(path: Path, command: list[str], icon: Path) -> None:
-        """Through IShellLinkW, since the scripting host loses letters that are not in the system's code page."""
+        """Write a shortcut with IShellLinkW. The scripting host loses letters outside the system's code page."""
 
         def guid(number: int) -> bytes:
             return uuid.UUID(f"{number:08x}-0000-0000-c000-000000000046").bytes_le
@@ -146,7 +146,7 @@ if sys.platform == "win32":
 else:
 
     def add_launcher(version: str) -> list[Path]:
-        """Add it for this user, and return what has to be deleted to take it away."""
+        """Add the launcher for this user, and return what has to be deleted to take it away."""
         if sys.platform == "darwin":
             return write_bundle(bundle_path(), neargpu_command(), version)
         return write_desktop_files(xdg_folder("XDG_DATA_HOME", ".local/share"), neargpu_command())

@@ -28,7 +28,7 @@ def _loads(library: str) -> bool:
 
 
 def lacking_for_qt() -> str | None:
-    """Say which are missing, and how to get them. Qt itself often blames the wrong one."""
+    """Say which libraries are missing, and how to get them. Qt itself often blames the wrong one."""
     missing = [library for library in QT_LIBRARIES if sys.platform == "linux" and not _loads(library)]
     if not missing:
         return None

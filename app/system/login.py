@@ -14,7 +14,7 @@ _SWITCHED_OFF = re.compile(rb"^(Hidden\s*=\s*true|X-GNOME-Autostart-enabled\s*=\
 
 
 def kept_variables() -> dict[str, str]:
-    """Return those that make a later start the same node, on the same network."""
+    """Return the variables that make a later start the same node, on the same network."""
     kept = {name: value for name in ("NEARGPU_HOME", "NEARGPU_INTERFACE") if (value := os.environ.get(name))}
     if "NEARGPU_HOME" in kept:
         kept["NEARGPU_HOME"] = os.path.abspath(os.path.expanduser(kept["NEARGPU_HOME"]))  # noqa: PTH100, PTH111
@@ -31,7 +31,7 @@ def autostart_entry() -> bytes:
 
 
 def launch_agent() -> bytes:
-    """It goes through the bundle where there is one, since that is what may use the local network."""
+    """Return the launch agent. It goes through the bundle if there is one, since that may use the local network."""
     command = neargpu_command("--tray")
     if bundle_path().is_dir():
         variables = [word for each in _assignments() for word in ("--env", each)]

@@ -55,7 +55,7 @@ class Array(Interop):
     _type: ArrayType
 
     def __new__(cls, shape: Any, dtype: Any = float, *, order: str = "C") -> "Array":
-        """CuPy's programs may make an array so. Only its stand-in has a current device to make it on."""
+        """Make an empty array, as CuPy's programs may. Only its stand-in has a current device to make it on."""
         cupy = sys.modules.get("cupy")
         if cupy is None or getattr(cupy, "ndarray", None) is not cls:
             raise blended(Unsupported, "TypeError", "An array needs a device. Make it with gpu.xp.empty().")
@@ -78,7 +78,7 @@ class Array(Interop):
 
     @property
     def strides(self) -> tuple[int, ...]:
-        """Only the lender knows them, so the first look waits."""
+        """Return the strides. Only the lender knows them, so the first look waits."""
         if not getattr(self, "_strides", ()) and self.shape:
             self._strides = self._dispatcher.strides_of(self)
         return self._strides if self.shape else ()

@@ -11,7 +11,7 @@ from .place import Place
 
 
 class Functions:
-    """Each public method of a subclass is a function of the namespace."""
+    """A group of the namespace's functions: each public method of a subclass is one."""
 
     def __init__(self, place: Place, xp: Any) -> None:
         self._place, self._call, self._xp = place, place.call, xp
@@ -28,7 +28,7 @@ class Creation(Functions):
         device: Any = None,
         blocking: bool = False,
     ) -> Any:
-        """An upload is always done with the host's array when it returns, so `blocking` changes nothing."""
+        """Put data on a device. An upload never needs the host's array afterwards, so `blocking` changes nothing."""
         dispatcher, source = self._place.on(device), a
         if (
             isinstance(a, Array)

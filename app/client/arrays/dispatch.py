@@ -126,7 +126,7 @@ class Dispatcher(Owner):
         return self.make([self.described(name, inputs, spec) for spec in reply.results], gather, first)
 
     def predict(self, signature: Signature) -> Any:
-        """An engine with fewer operations or dtypes refuses and narrows here."""
+        """Return the types of a call's results. An engine with fewer operations or dtypes refuses and narrows here."""
         return predict(signature)
 
     def _define(self, operation: Operation, key: Key, known_as: Hashable, began: float) -> _Template:

@@ -77,7 +77,7 @@ def _refused(call: Signature, numbers: list[Any] | None = None) -> bool:
 
 
 def _needs_a_trial(call: Signature) -> bool:
-    """NumPy tries a call in miniature. That can fail for its size alone, so the lender has the last word."""
+    """Whether the lender must try the first such call, since NumPy's trial in miniature can fail for size alone."""
     target, *others = call.positional or [None]
     if call.name in _FILLING:
         sets_the_dtype = (COMPLEX, LONG) if call.name == "full" and call.option("dtype") is None else ()
@@ -101,7 +101,7 @@ def _needs_a_trial(call: Signature) -> bool:
 
 
 def _odd_numbers(call: Signature) -> Callable[[list[Any]], bool] | None:
-    """A number is odd if one of the call's integer dtypes cannot hold it."""
+    """Return a test for numbers that one of the call's integer dtypes cannot hold, if it may be given such."""
     elementwise = call.operation.family == "elementwise"
     if not (elementwise or call.operation.family == "in_place" or call.name in _FILLING):
         return None

@@ -16,7 +16,7 @@ class NotHere(Unsupported, BufferError):
 
 
 def _dispatched(xp: Any, path: str) -> Any:
-    """NumPy expects a TypeError from an array type that lacks a function."""
+    """Look a function up by its path. NumPy expects a TypeError from an array type that lacks one."""
     try:
         for name in path.split("."):
             xp = getattr(xp, name)
@@ -42,7 +42,7 @@ class Interop:
         raise blended(Unsupported, "TypeError", "This array is on the lender. Copy it here explicitly with .get().")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """As in CuPy, its values can go to another process. What goes to a lender never takes this way."""
+        """Let its values go to another process, as in CuPy. What goes to a lender never takes this way."""
         if not self._dispatcher.stands_in:
             self.__array__()
         return _restored, (self.get(),)

@@ -14,7 +14,7 @@ def takes_a_device(operation: Operation) -> bool:
 
 
 class Place:
-    """`gpu.xp` stays on its lease. CuPy's stand-in `roams`: to its arguments' device, or else the current one."""
+    """Chooses a call's device. CuPy's stand-in `roams` to its arguments' or the current one; `gpu.xp` stays put."""
 
     def __init__(
         self, current: Callable[[], Dispatcher], roams: bool = False, confined: Callable[[], bool] = lambda: False

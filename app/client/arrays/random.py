@@ -73,7 +73,7 @@ class _Source:
         return self._draw("randint", low, high + endpoint, () if size is None else size, dtype)
 
     def _as(self, drawn: Array, dtype: Any) -> Array:
-        """An engine that has no float64 draws float32, which must not pass for it."""
+        """Convert a draw to its dtype. An engine that has no float64 draws float32, which must not pass for it."""
         if dtype is None and drawn.dtype.kind != "f":
             return drawn
         return drawn.astype(drawn._dispatcher.default(float) if dtype is None else dtype, copy=False)
@@ -111,7 +111,7 @@ class _Source:
         return drawn / drawn.sum(-1, keepdims=True)
 
     def multinomial(self, n: int, pvals: Any, size: Any = None) -> Any:
-        """Each count is binomial, given those before it."""
+        """Draw each count as a binomial, given those before it."""
         chances, left, counts = self._xp.asnumpy(pvals).astype(float), self._xp.full(_shape(size), n), []
         if chances[:-1].sum() > 1 + 1e-6:
             raise BadInput("The probabilities add up to more than 1. Divide them by their sum.")
@@ -130,7 +130,7 @@ class _Source:
         method: str | None = None,
         dtype: Any = float,
     ) -> Any:
-        """By eigenvalues, whichever method is named, since those also serve a singular covariance."""
+        """Draw by eigenvalues, whichever method is named, since those also serve a singular covariance."""
         mean, cov = self._place.array(mean), self._place.array(cov, float)
         variances, axes = self._xp.linalg.eigh(cov)
         if check_valid != "ignore" and not self._xp.allclose((axes * variances.clip(0)) @ axes.T, cov, tol, tol):
@@ -195,7 +195,7 @@ class Generator(_Source):
 
 
 class BitGenerator:
-    """It only carries a seed. The device draws with its own default algorithm, whichever is named."""
+    """Carries only a seed. The device draws with its own default algorithm, whichever is named."""
 
     def __init__(self, seed: Any = None, **options: Any) -> None:
         self._seed = seed

@@ -25,7 +25,7 @@ def _without_hints(function: Function) -> Function:
 
 
 def _with_output(function: Function, position: int) -> Function:
-    """`output` may be an array to fill, in place of a dtype."""
+    """Let a function's `output` be an array to fill, in place of a dtype."""
 
     def call(*args: Any, **kwargs: Any) -> Any:
         by_position = position < len(args)
@@ -86,7 +86,7 @@ def _transform(function: Function, x: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _next_fast_len(target: int, real: bool = False) -> int:
-    """cuFFT is quickest on lengths with no prime factor above 7."""
+    """Return the next length with no prime factor above 7, on which cuFFT is quickest."""
 
     def smooth(length: int) -> bool:
         for prime in (2, 3, 5, 7):

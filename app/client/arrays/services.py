@@ -10,7 +10,7 @@ T = TypeVar("T")
 
 
 class Services:
-    """Among the operands, all but numbers are arrays or `Held`."""
+    """Calls an engine's services. Among the operands, all but numbers are arrays or `Held`."""
 
     def __init__(self, lease: Lease, engine: str) -> None:
         self._lease, self._engine = lease, engine

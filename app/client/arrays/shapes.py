@@ -96,7 +96,7 @@ def indexed(shape: Shape, index: tuple[Any, ...]) -> Shape | None:
 
 
 def einsum_shape(subscripts: str, shapes: Sequence[Shape]) -> Shape:
-    """NumPy must have accepted the subscripts already."""
+    """Return the shape of an einsum's result. NumPy must have accepted the subscripts already."""
     terms, arrow, output = subscripts.replace(" ", "").partition("->")
     lengths: dict[str, int] = {}
     batch: Shape = ()

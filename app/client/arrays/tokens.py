@@ -129,7 +129,7 @@ class Tokenizer:
         return self._constant(value)
 
     def _takes_host_data(self, name: str) -> bool:
-        """CuPy makes these exceptions: values for an index array, and the small arguments that describe regions."""
+        """Whether CuPy takes a host array here: as values for an index array, or to describe regions."""
         if self._operation.name == "setitem":
             return name == "value" and len(self.arrays) > 1
         return name in ("structure", "index") and self._operation.name.startswith("scipy.ndimage")

@@ -31,7 +31,7 @@ class Forwarded:
 
     @property
     def __signature__(self) -> Signature:
-        """A default is the lender's library's own, and shows as an ellipsis."""
+        """List the parameters. A default is the lender's library's own, and shows as an ellipsis."""
         operation, parameters = self._operation, []
         for name in [*operation.marks, "device"] if takes_a_device(operation) else operation.marks:
             kind: Any = Parameter.KEYWORD_ONLY

@@ -9,12 +9,12 @@ from .streams import get_elapsed_time, stream_classes
 
 
 def _for_a_profiler(*args: Any, **options: Any) -> None:
-    """Marks for NVIDIA's profilers, which cannot watch a lender."""
+    """Ignore a mark for NVIDIA's profilers, which cannot watch a lender."""
 
 
 def _runtime(devices: Devices) -> dict[str, Any]:
     def properties(device: int) -> Facts:
-        """For a device that has no CUDA, the capability is 0.0."""
+        """Return a device's properties. For one that has no CUDA, the capability is 0.0."""
         facts, described = devices.facts(device, "properties"), devices.dispatcher(device).lease.device
         facts.update({"major": 0, "minor": 0} | facts, name=described.name.encode())
         if total := devices.memory(device).total or described.memory_total:

@@ -22,7 +22,7 @@ class NotReported(Unsupported, KeyError):
 
 
 class Facts(dict[str, Any]):
-    """It says why a key is missing."""
+    """A device's figures, in a dict that says why a key is missing."""
 
     def __init__(self, facts: dict[str, Any], owner: str) -> None:
         super().__init__(facts)
@@ -83,7 +83,7 @@ class Devices:
         return self.dispatcher(index).services.ask(services.MEMORY, services.Memory)
 
     def facts(self, index: int, kind: str) -> Facts:
-        """`kind` is a field of `services.Properties`."""
+        """Return the figures in the field of `services.Properties` that `kind` names."""
         dispatcher = self.dispatcher(index)
         if index not in self._properties:
             self._properties[index] = dispatcher.services.ask(services.PROPERTIES, services.Properties)
@@ -135,7 +135,7 @@ class Device:
 
     @property
     def compute_capability(self) -> str:
-        """It is "00" for a device that has no CUDA."""
+        """Return the major and minor numbers as one string: "00" for a device that has no CUDA."""
         facts = self._devices.facts(self.id, "properties")
         return f"{facts.get('major', 0)}{facts.get('minor', 0)}"
 

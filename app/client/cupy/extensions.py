@@ -75,7 +75,7 @@ def _benchmark(
 
 @contextlib.contextmanager
 def _time_range(cupy: Any, message: Any = None, *colours: Any, sync: bool = False, **colour: Any) -> Iterator[None]:
-    """NVIDIA's profilers cannot watch a lender, so all that is left of a range is its waiting."""
+    """Wait at the end of a range if asked, and mark nothing: NVIDIA's profilers cannot watch a lender."""
     try:
         yield
     finally:

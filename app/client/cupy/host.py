@@ -53,7 +53,7 @@ class _Archive(Mapping[str, Any]):
 
 
 def _fuse(function: Function | None = None, *, kernel_name: str | None = None) -> Any:
-    """Its operations travel together, as any do. Only the WebGPU engine makes one kernel of them."""
+    """Return the function as it is. Its operations travel together anyway, and only WebGPU fuses them."""
     return function or _fuse
 
 

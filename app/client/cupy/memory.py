@@ -10,7 +10,7 @@ from .devices import Devices, lacking
 
 
 def _no_pointers(*args: Any) -> NoReturn:
-    """It can be named as an allocator, but not called."""
+    """Refuse to allocate. A program can name this as its allocator, but not call it."""
     raise lacking("A pointer to device memory")
 
 
@@ -20,7 +20,7 @@ class MemoryPool:
     malloc = staticmethod(_no_pointers)
 
     def __init__(self, allocator: Any = None) -> None:
-        """Whichever allocator is named, the lender uses its own."""
+        """Ignore the allocator, since the lender uses its own."""
 
     def _memory(self) -> services.Memory:
         index = self._devices.current.index
@@ -55,13 +55,13 @@ class MemoryPool:
 
 
 class PinnedMemoryPool:
-    """Pinned memory would not speed up a socket, so it is ordinary memory that answers to the name."""
+    """Hands out ordinary memory, since pinned memory would not speed up a socket."""
 
     def __init__(self, allocator: Any = None) -> None:
         self.malloc = bytearray
 
     def free_all_blocks(self) -> None:
-        """It keeps none."""
+        """Do nothing, since this pool keeps no blocks."""
 
     def n_free_blocks(self) -> int:
         return 0

@@ -19,7 +19,7 @@ _chosen = _Chosen()
 
 
 class Event:
-    """It is recorded on the lender, so it times the device and not the link."""
+    """Marks a moment on the lender, so that it times the device and not the link."""
 
     _devices: Devices
 
@@ -98,7 +98,7 @@ class Stream:
         return event
 
     def wait_event(self, event: Event) -> None:
-        """Work is in order on one device, and a copy between two waits for its source."""
+        """Do nothing: work is in order on one device, and a copy between two waits for its source."""
 
     def launch_host_func(self, callback: Callable[[Any], object], arg: Any) -> None:
         self.synchronize()

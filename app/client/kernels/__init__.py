@@ -9,7 +9,7 @@ from .raw import RawKernel, RawModule
 
 
 def kernel_classes(current: Callable[[], Dispatcher]) -> dict[str, type]:
-    """A kernel runs on the lease of its arrays. `current` is asked only when it has none."""
+    """Make the classes. A kernel runs on the lease of its arrays, and asks `current` only when it has none."""
     classes: dict[str, type] = {"CompileException": CompileException}
     for base in (RawKernel, RawModule, ElementwiseKernel, ReductionKernel):
         members = {"_current": staticmethod(current), "_kernel_class": classes.get("RawKernel")}

@@ -48,7 +48,7 @@ def not_an_argument(value: object) -> Error:
 
 
 class Compiled:
-    """Making one touches no device. It compiles on each lease where it is used."""
+    """Source that compiles on each lease where it is used. Making one touches no device."""
 
     _current: ClassVar[Callable[[], Dispatcher]]
 

@@ -38,7 +38,7 @@ def _loop_shape(source: wire.Generated, given: Given) -> Shape | None:
 
 
 def _plan(source: wire.Generated, given: Given, shape: Shape, operation: str, *options: Any) -> Plan:
-    """`shape` is that of the outputs."""
+    """Check the outputs against `shape`, decide the dtypes, and describe the launch."""
     parameters, inputs = source.in_params + source.out_params, len(source.in_params)
     for parameter, each in zip(source.out_params, given[inputs:], strict=False):
         if each is None:

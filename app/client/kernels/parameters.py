@@ -41,7 +41,7 @@ def _parse(declaration: str, is_const: bool) -> Parameter:
 
 
 def decide_dtypes(parameters: Sequence[Parameter], given: Sequence[Dtype | None]) -> list[Dtype]:
-    """Only arrays decide, and must agree exactly. `given` has None for a scalar, or an output that is to be made."""
+    """Return each parameter's dtype. Arrays decide, and must agree; None is a scalar or an output to be made."""
     letters: dict[str, Dtype] = {}
     for parameter, dtype in zip(parameters, given, strict=True):
         if dtype is not None:

@@ -103,7 +103,7 @@ class RawKernel(_Raw):
         self.name = self.__name__ = text("name", name)
 
     def __call__(self, grid: Any, block: Any, args: Iterable[Any], *, shared_mem: int = 0, stream: Any = None) -> None:
-        """A lease runs its calls in order, which every `stream` allows."""
+        """Launch the kernel. A lease runs its calls in order, which every `stream` allows."""
         numbers = [*_dimensions("grid", grid), *_dimensions("block", block), whole("shared_mem", shared_mem)]
         if isinstance(args, Array) or not isinstance(args, Iterable):
             raise mistake(TypeError, f"The arguments of {self.name} must be a tuple. For one, write (a,).")
@@ -126,7 +126,7 @@ class RawKernel(_Raw):
 
     @property
     def attributes(self) -> dict[str, int]:
-        """Of the kernel as compiled for the current device."""
+        """Return the attributes of the kernel as compiled for the current device."""
         return dict(self._load())
 
 
@@ -165,7 +165,7 @@ class RawModule(_Raw):
         self.name_expressions = self._source.name_expressions or None
 
     def get_function(self, name: str) -> RawKernel:
-        """As in CuPy, this compiles the module for the current device."""
+        """Return one of its kernels. As in CuPy, this compiles the module for the current device."""
         kernel = self._kernel_class(self._source.code, name)
         kernel._source = self._source
         kernel._load()

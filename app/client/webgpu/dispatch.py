@@ -48,7 +48,7 @@ def _no_int64(what: str) -> Error:
 
 
 def _narrowed(result: ArrayType) -> ArrayType:
-    """NumPy also picks small dtypes, such as float16 for the square root of a bool."""
+    """Return the type that WebGPU holds. NumPy also picks small dtypes, such as float16 for the root of a bool."""
     kind = result.dtype.kind
     return array_type(result.shape, DTYPES[kind if kind in DTYPES else kind_of(result.dtype.name)])
 

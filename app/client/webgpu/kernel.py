@@ -42,7 +42,7 @@ def _words(binding: Binding, value: Any) -> list[int]:
 
 
 class Kernel:
-    """Call it with a count of workgroups, and then a value for each binding, in the order of their numbers."""
+    """A compiled kernel. Call it with a count of workgroups, then each binding's value, in their numbers' order."""
 
     def __init__(self, dispatcher: Dispatcher, source: str, entry: str) -> None:
         if not (isinstance(source, str) and isinstance(entry, str)):

@@ -28,7 +28,7 @@ class _Loader:
 
 
 class _Finder:
-    """It stays in place after a search, since libraries look for a module long before they import it."""
+    """Calls back after an import. It outlasts a search, since libraries look for a module long before using it."""
 
     def __init__(self, name: str, callback: Callable[[], object]) -> None:
         self._name, self._callback = name, callback
@@ -50,7 +50,7 @@ class _Finder:
 
 
 def _when_finished(spec: importlib.machinery.ModuleSpec, callback: Callable[[], object]) -> None:
-    """The import system's only sign that a module has run to its end is a flag that it clears on the spec."""
+    """Call back when a module has run to its end. The only sign of that is a flag being cleared on its spec."""
     kind = type(spec)
 
     def notice(self: Any, name: str, value: Any) -> None:
@@ -71,7 +71,7 @@ def after_import(name: str, callback: Callable[[], object]) -> None:
 
 
 def after_whole_import(name: str, callback: Callable[[], object]) -> None:
-    """For a module that may be half imported now, as the one that first imports PyTorch is."""
+    """Call back once a module is whole. It may be half imported now, as the one that first imports PyTorch is."""
     spec = getattr(sys.modules.get(name), "__spec__", None)
     if spec is not None and getattr(spec, "_initializing", False):
         _when_finished(spec, callback)
@@ -99,7 +99,7 @@ class _StandIn:
         return self._make(spec.name)
 
     def exec_module(self, module: ModuleType) -> None:
-        """It is whole when it is made."""
+        """Do nothing, since the module is whole when it is made."""
 
 
 def stand_in(packages: tuple[str, ...], make: Callable[[str], ModuleType]) -> None:

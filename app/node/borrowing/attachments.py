@@ -121,7 +121,7 @@ class Attachments:
         return [shown for _, _, shown in self._attachments()]
 
     def _split(self, target: str) -> tuple[str, str | None]:
-        """A slash may also be part of a peer's name."""
+        """Split a target into a peer and a device, unless the slash is part of a peer's name."""
         return (target, None) if matching(self._neighbourhood.neighbours(), target) else split_target(target)
 
     def _attachments(self) -> list[tuple[Attachment, Neighbour, Attached]]:

@@ -32,7 +32,7 @@ class KeptByLenders:
         return await asyncio.gather(*map(one, await self._lenders()))
 
     async def clear(self, peer: str) -> Kept:
-        """Return what it held."""
+        """Have a lender empty its cache of this machine's uploads, and return what it held."""
         lenders = await self._lenders()
         if not (found := matching(lenders, peer)):
             names = ", ".join(each.name for each in lenders) or "nobody"

@@ -45,7 +45,7 @@ class _Pool:
 
 
 def _device(posts: list[_Post], done_by_all: int, now: float, names: Mapping[str, str]) -> PoolDevice:
-    """A device has a lease for each time that its lender came back, and may have several at once."""
+    """Sum up a device's leases. It has one for each time that its lender came back, and may have several at once."""
     states = [post.state(now) for post in posts]
     figures, done = posts[-1].figures, sum(post.share.done for post in posts)
     peer = names.get(figures.peer_id, figures.peer_id)

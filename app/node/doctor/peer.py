@@ -170,7 +170,7 @@ async def _resolve(host: str) -> list[str]:
 
 
 async def _announcement_from(neighbourhood: Neighbourhood, hosts: list[str]) -> Announcement | None:
-    """A crashed lender's announcement lingers, so it counts only if it is repeated."""
+    """Return an announcement from these hosts that is repeated when asked for, since a crashed lender's lingers."""
     mdns = neighbourhood.mdns
     heard = [each for each in mdns.heard.values() if any(address.host in hosts for address in each.addresses)]
     alive = await asyncio.gather(*(mdns.still_announces(each.instance) for each in heard))
