@@ -15,15 +15,18 @@ from .probe import numpy_problem, torch_advice, torch_build, torch_problem
 
 
 def _arrays(permit: Permit, device: Device, handles: Handles) -> Engine:
-    from .engines.arrays.backends import BACKENDS
-    from .engines.arrays.engine import ArrayEngine
+    if device.kind == "cuda":
+        from .engines.arrays.cuda import CupyEngine
 
-    if device.kind not in BACKENDS:
+        return CupyEngine(handles.budget, permit)
+    if device.kind != "cpu":
         raise SetupError(
             f"{device.name} on {permit.lender} runs only PyTorch programs. Use `neargpu run` with one of those, "
             "or ask its owner to add the WebGPU engine with `neargpu install`."
         )
-    return ArrayEngine(BACKENDS[device.kind](handles.budget), permit)
+    from .engines.arrays.engine import NumpyEngine
+
+    return NumpyEngine(permit)
 
 
 def _torch(permit: Permit, device: Device, handles: Handles) -> Engine:
@@ -60,15 +63,12 @@ _failed_to_load: dict[str, Exception] = {}
 
 def load_libraries(kind: str, engines: list[str]) -> None:
     """What fails here is reported when its engine starts. A second try, on half a library, would hide the cause."""
-    modules = {
-        ARRAYS: [".engines.arrays.engine", *["cupy", "cupyx"] * (kind == "cuda")],
-        TORCH: [".engines.pytorch.engine"],
-    }
-    modules[WEBGPU] = [".engines.webgpu.engine"]
+    arrays = ".engines.arrays.cuda" if kind == "cuda" else ".engines.arrays.engine"
+    modules = {ARRAYS: arrays, TORCH: ".engines.pytorch.engine", WEBGPU: ".engines.webgpu.engine"}
     for name in [WEBGPU] if kind in (WEBGPU, SOFTWARE) else engines:
         try:
-            for module in modules[name] if name != TORCH or not torch_problem() else ():
-                import_module(module, __package__)
+            if name != TORCH or not torch_problem():
+                import_module(modules[name], __package__)
         except Exception as error:
             _failed_to_load[name] = error
 

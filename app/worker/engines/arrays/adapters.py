@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from .backends import Backend
+from .backend import Backend
 
 Function = Callable[..., Any]
 Adapter = Callable[..., Any]  # takes the backend and the function, then the call's own arguments

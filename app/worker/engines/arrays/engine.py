@@ -14,11 +14,11 @@ from ....protocol.ops.arguments import filler
 from ....protocol.ops.arrays import blocks, bytes_of, size_of, wire_dtype
 from ....protocol.ops.operations import OPERATIONS, owner_of, resolve
 from ....protocol.ops.scipy_operations import PREFIX
-from ....protocol.ops.services import Properties
+from ....system import available_memory
 from ...engine import Engine, Prepared, Run
 from ...permit import Permit
 from .adapters import ADAPTERS, apart_from
-from .backends import Backend
+from .backend import Backend
 from .kernels import Kernels
 from .scientific import scipy_function
 
@@ -167,23 +167,20 @@ class ArrayEngine(Engine):
         ones = self._xp.ones((64, 64), np.float32)  # CuPy compiles the other kernels, and cuBLAS multiplies
         return float((ones @ ones + ones).sum()) == 65 * 64 * 64
 
-    def record(self) -> Any:
-        return self._backend.record()
-
-    def milliseconds(self, start: Any, end: Any) -> float:
-        return self._backend.milliseconds(start, end)
-
-    def room(self) -> tuple[int | None, int | None]:
-        return self._backend.room()
-
-    def properties(self) -> Properties:
-        return self._backend.properties()
-
     def strides(self, array: Any) -> tuple[int, ...]:
         return tuple(map(int, array.strides))
 
+
+class NumpyEngine(ArrayEngine):
+    def __init__(self, permit: Permit) -> None:
+        super().__init__(Backend(), permit)
+        np.seterr(all="ignore")  # as on a GPU
+
+    def room(self) -> tuple[int | None, int | None]:
+        return available_memory(), None
+
     def mark(self, busy: bool) -> None:
-        self._backend.mark(busy)
+        pass  # NumPy computes during the call
 
     def synchronize(self) -> float | None:
-        return self._backend.synchronize()
+        return None

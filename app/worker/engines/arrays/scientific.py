@@ -9,7 +9,7 @@ from ....protocol.limits import MAX_NESTING
 from ....protocol.ops.arguments import DTYPE, LONG, SCALAR
 from ....protocol.ops.scipy_operations import PEAK_PROPERTIES, PREFIX, WORDS
 from ....system import pip_command
-from .backends import Backend, NumpyBackend
+from .backend import Backend
 
 
 def _texts(item: Any, depth: int = 0) -> Iterator[str]:
@@ -85,7 +85,7 @@ def scipy_function(backend: Backend, define: Define, lender: str) -> Callable[..
     try:
         function: Callable[..., Any] = getattr(backend.scipy(module), member)
     except (ImportError, AttributeError) as error:
-        on_cpu = isinstance(backend, NumpyBackend)
+        on_cpu = type(backend) is Backend
         advice = f"run: {pip_command('-U', 'scipy')}" if on_cpu else "update CuPy and its CUDA libraries."
         raise Unsupported(f"{lender} does not have it ({str(error)[:200]}). Its owner should {advice}") from None
     xp, check, arrange = backend.xp, _ARGUMENTS.get(name), _RESULTS.get(name)

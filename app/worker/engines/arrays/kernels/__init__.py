@@ -17,7 +17,7 @@ from .....protocol.ops.arrays import size_of, wire_dtype
 from .....sizes import format_size
 from ....engine import Answer, Prepared, Run
 from ....permit import Permit
-from ..backends import Backend, CupyBackend
+from ..backend import Backend
 from .arguments import binder
 from .build import Plan, plan
 
@@ -34,7 +34,7 @@ class _Kernel:
 
 class Kernels:
     def __init__(self, backend: Backend, permit: Permit) -> None:
-        self._xp: Any = backend.xp if isinstance(backend, CupyBackend) else None
+        self._xp: Any = None if type(backend) is Backend else backend.xp
         self._permit = permit
         self._kernels: dict[int, _Kernel] = {}
         self._compiled: set[Hashable] = set()  # CuPy never unloads what it has compiled
