@@ -21,19 +21,19 @@ def _blocks(matrix: Matrix) -> Iterator[Matrix]:
     return (matrix[start : start + step].astype(np.float64) for start in range(0, len(matrix), step))
 
 
+def _times(matrix: Matrix, vectors: Matrix, squares: Matrix) -> list[Matrix]:
+    """Return `matrix @ vectors` and `matrix**2 @ squares`, in one pass."""
+    parts = ((each @ vectors, np.square(each, each) @ squares) for each in _blocks(matrix))
+    return [np.concatenate(each) for each in zip(*parts, strict=True)]
+
+
 def _residues(a: Matrix, b: Matrix, c: Matrix, vectors: Matrix) -> tuple[Matrix, Matrix]:
     """Return the typical size of each row of (C - A B) v, and the length of row that its rounding is relative to."""
     # Each column counts alike, or a large one would hide any error in the rest.
     lengths = np.sqrt(sum(np.einsum("ij,ij->j", each, each) for each in _blocks(b)))
     weights = np.where((lengths > 0) & np.isfinite(lengths), 1 / lengths, 1.0)
     vectors = vectors * weights[:, None]
-    through_b, b_squares = map(
-        np.concatenate, zip(*((each @ vectors, np.square(each, each) @ weights**2) for each in _blocks(b)), strict=True)
-    )
-    true, uncancelled = map(
-        np.concatenate,
-        zip(*((each @ through_b, np.square(each, each) @ b_squares) for each in _blocks(a)), strict=True),
-    )
+    true, uncancelled = _times(a, *_times(b, vectors, weights**2))
     found = np.concatenate([each @ vectors for each in _blocks(c)])
     return np.sqrt(np.square(found - true).mean(1)), np.sqrt(np.maximum(np.square(true).mean(1), uncancelled))
 

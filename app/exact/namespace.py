@@ -35,10 +35,6 @@ def refusal(what: str) -> Error:
     )
 
 
-def _mistake(familiar: str | None, message: str) -> Error:
-    return blended(OperationFailed, familiar, message)
-
-
 def shape_of(name: str, shapes: list[Shape], argument: Any = None) -> Shape:
     """Return the shape of an operation's result, or raise what NumPy would."""
     first = shapes[0]
@@ -55,7 +51,7 @@ def shape_of(name: str, shapes: list[Shape], argument: Any = None) -> Shape:
             raise ValueError(f"shapes {first} and {shapes[1]} are not aligned")
         return (*np.broadcast_shapes(first[:-2], shapes[1][:-2]), first[-2], shapes[1][-1])
     except (ValueError, TypeError, IndexError) as error:
-        raise _mistake(familiar_type(error), f"{name}: {error}") from None
+        raise blended(OperationFailed, familiar_type(error), f"{name}: {error}") from None
 
 
 def arranged(name: str, array: Any, argument: Any) -> Any:
@@ -118,7 +114,7 @@ class ExactArray:
 
     def __len__(self) -> int:
         if not self.shape:
-            raise _mistake("TypeError", "len() of unsized object")
+            raise blended(OperationFailed, "TypeError", "len() of unsized object")
         return self.shape[0]
 
     def __iter__(self) -> Iterator["ExactArray"]:
@@ -234,7 +230,9 @@ class Exact:
     def matmul(self, x1: Any, x2: Any) -> ExactArray:
         a, b = self.asarray(x1), self.asarray(x2)
         if not (a.ndim and b.ndim):
-            raise _mistake("ValueError", "matmul: an operand has no dimensions. Multiply by a number with *.")
+            raise blended(
+                OperationFailed, "ValueError", "matmul: an operand has no dimensions. Multiply by a number with *."
+            )
         product = self._apply("matmul", a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b)
         if min(a.ndim, b.ndim) > 1:
             return product
@@ -259,10 +257,10 @@ class Exact:
     def _reduce(self, name: str, x: ExactArray, axis: Any, keepdims: bool) -> ExactArray:
         given = range(x.ndim) if axis is None else [*map(operator.index, axis if isinstance(axis, tuple) else (axis,))]
         if not all(-x.ndim <= each < x.ndim for each in given):
-            raise _mistake("AxisError", f"{name}: an array of shape {x.shape} has no axis {axis}.")
+            raise blended(OperationFailed, "AxisError", f"{name}: an array of shape {x.shape} has no axis {axis}.")
         axes, shape = [each % x.ndim for each in given], x.shape
         if len({*axes}) < len(axes):
-            raise _mistake("ValueError", f"{name}: axis {axis} names one axis twice.")
+            raise blended(OperationFailed, "ValueError", f"{name}: axis {axis} names one axis twice.")
         kept = [each for each in range(x.ndim) if each not in axes]
         if [*kept, *axes] != [*range(x.ndim)]:
             x = x.transpose(*kept, *axes)

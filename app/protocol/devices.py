@@ -72,11 +72,7 @@ D = TypeVar("D", bound=Device)
 
 def best_device(devices: Iterable[D]) -> D | None:
     """Prefer a GPU that its maker's libraries drive, then any GPU, then the CPU to software; then more memory."""
-
-    def rank(device: Device) -> tuple[bool, bool, int]:
-        return device.is_gpu, device.kind != WEBGPU, device.memory_total or 0
-
-    return max(devices, key=rank, default=None)
+    return max(devices, key=lambda each: (each.is_gpu, each.kind != WEBGPU, each.memory_total or 0), default=None)
 
 
 def find_device(devices: Iterable[D], wanted: str | None) -> D | None:

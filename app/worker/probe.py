@@ -14,9 +14,8 @@ from typing import Any
 import msgspec
 
 from ..protocol.devices import ARRAYS, TORCH, WEBGPU
-from ..protocol.ops.tensors import REQUIREMENT, SUPPORTED, failed_self_check, is_too_old, is_untested
+from ..protocol.ops.tensors import SUPPORTED, failed_self_check, is_too_old, is_untested
 from ..protocol.worker_ipc import Engines
-from ..system import pip_command
 from .engines.webgpu.adapters import list_adapters, wgpu_problem
 
 
@@ -53,10 +52,6 @@ def numpy_problem() -> str | None:
     """NumPy 1 picks dtypes by value, and so would not give the results that a borrower predicts."""
     version = (_build_of("numpy") or {}).get("version", "")
     return f"NumPy {version} is installed, and arrays need NumPy 2" if version.startswith("1.") else None
-
-
-def torch_advice() -> str:
-    return pip_command(REQUIREMENT)
 
 
 def _cupy_problem() -> str | None:

@@ -5,13 +5,14 @@ from importlib import import_module
 
 from ..errors import Error, SetupError, Unsupported, VersionMismatch
 from ..protocol.devices import ARRAYS, TORCH, WEBGPU, Device
+from ..protocol.ops.tensors import REQUIREMENT
 from ..protocol.worker_ipc import SOFTWARE
 from ..system import pip_command
 from .engine import Engine
-from .engines.webgpu.adapters import wgpu_problem
+from .engines.webgpu.adapters import open_adapter, wgpu_problem
 from .handles import Handles
 from .permit import Permit
-from .probe import numpy_problem, torch_advice, torch_build, torch_problem
+from .probe import numpy_problem, torch_build, torch_problem
 
 
 def _arrays(permit: Permit, device: Device, handles: Handles) -> Engine:
@@ -37,7 +38,7 @@ def _torch(permit: Permit, device: Device, handles: Handles) -> Engine:
         )
     if problem := torch_problem():
         kind = VersionMismatch if torch_build() else SetupError
-        raise kind(f"On {permit.lender}, {problem}. Its owner should run: {torch_advice()}")
+        raise kind(f"On {permit.lender}, {problem}. Its owner should run: {pip_command(REQUIREMENT)}")
     from .engines.pytorch.engine import TorchEngine
 
     return TorchEngine(device, handles, permit.lender)
@@ -53,8 +54,9 @@ def _webgpu(permit: Permit, device: Device, handles: Handles) -> Engine:
             advice = "No Vulkan, Metal or DirectX 12 driver is known to be this GPU's. Its owner should install one"
         raise Unsupported(f"{device.name} on {permit.lender} has no WebGPU engine. {advice}.")
     from .engines.webgpu.engine import WebGpuEngine
+    from .engines.webgpu.queue import Queue
 
-    return WebGpuEngine.on(device.adapter, handles.budget, permit)
+    return WebGpuEngine(Queue(open_adapter(device.adapter)), handles.budget, permit)
 
 
 _STARTERS = {ARRAYS: _arrays, TORCH: _torch, WEBGPU: _webgpu}

@@ -6,6 +6,7 @@ Several workers may share the folder, and any may be killed at any moment. A dis
 import contextlib
 import hashlib
 import os
+import re
 import secrets
 import shutil
 import sys
@@ -18,6 +19,7 @@ from ..protocol.limits import CHUNK_BYTES, DISK_RESERVE_BYTES, MAX_CACHED
 from ..protocol.uploads import HINT_BYTES
 
 _PART = ".part"
+_HINT = re.compile("[0-9a-f]{2}" * HINT_BYTES)  # with which an entry's name starts
 _ABANDONED_S = 600
 _LOOK_AGAIN_S = 1.0  # at what other workers have put there
 
@@ -72,8 +74,8 @@ class UploadCache:
         if not self._limit:
             return None
         self._look()
-        hints = {entry.name[: 2 * HINT_BYTES] for entry in self._entries[-MAX_CACHED:] if _PART not in entry.name}
-        return b"".join(bytes.fromhex(hint) for hint in hints if len(hint) == 2 * HINT_BYTES and _is_hex(hint))
+        found = (_HINT.match(entry.name) for entry in self._entries[-MAX_CACHED:] if _PART not in entry.name)
+        return b"".join({bytes.fromhex(hint[0]) for hint in found if hint})
 
     def recall(self, name: bytes, size: int, write: Callable[[int, memoryview], None]) -> bool:
         """Pass an entry's bytes to `write`, and return whether they were whole and right."""
@@ -130,7 +132,3 @@ class UploadCache:
                     else:
                         entries.append(_Entry(facts.st_mtime, facts.st_size, file.name))
         self._entries, self._size, self._looked = sorted(entries), sum(each.size for each in entries), time.monotonic()
-
-
-def _is_hex(text: str) -> bool:
-    return not text.strip("0123456789abcdef")

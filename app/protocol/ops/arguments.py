@@ -6,7 +6,7 @@ a tag. The placeholders ARRAY and NUMBER are filled, in order, from each call's 
 
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Final
 
 import numpy as np
@@ -35,8 +35,8 @@ class Operands:
 
     arrays: list[Any]
     numbers: list[Any]
-    arrays_used: int = field(default=0, init=False)
-    numbers_used: int = field(default=0, init=False)
+    arrays_used: int = 0
+    numbers_used: int = 0
 
     def decode(self, item: Any, depth: int = 0) -> Any:
         if isinstance(item, _PLAIN):

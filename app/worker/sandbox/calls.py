@@ -75,11 +75,8 @@ def _for_kernel_caches() -> Iterator[Rule]:
 
 
 def restrict_calls(seccomp: ModuleType, confinement: Confinement, needs: Access) -> None:
-    rules: list[Rule] = [
-        *((call, {}) for call in _ANY_ARGUMENTS),
-        *_conditional(),
-        *(_for_drivers() if needs.gpu else ()),
-    ]
+    rules: list[Rule] = [*((call, {}) for call in _ANY_ARGUMENTS), *_conditional()]
+    rules += _for_drivers() if needs.gpu else ()
     rules += _for_kernel_caches() if needs.gpu or needs.vulkan else ()
     # Told that these do not exist, the C library falls back on calls whose flags a filter can see.
     refusals = dict.fromkeys(("clone3", "openat2"), errno.ENOSYS)

@@ -82,8 +82,8 @@ def isclose(
 
 
 def allclose(fusion: Fusion, a: View, b: Operand, **options: Operand) -> View:
-    return reduce(fusion, "multiply", isclose(fusion, a, b, **options))
+    return reduce("multiply", fusion, isclose(fusion, a, b, **options))
 
 
 def array_equal(fusion: Fusion, a: View, b: View, equal_nan: bool = False) -> View:
-    return reduce(fusion, "multiply", _same(fusion, a, b, equal_nan)) if a.shape == b.shape else fusion.copy(False)
+    return reduce("multiply", fusion, _same(fusion, a, b, equal_nan)) if a.shape == b.shape else fusion.copy(False)

@@ -17,7 +17,6 @@ from ...budget import Budget
 from ...engine import Engine, Prepared, Run
 from ...permit import Permit
 from . import creation, products, reductions
-from .adapters import open_adapter
 from .fusion import Fusion
 from .kernels import Kernels
 from .operations import FUNCTIONS
@@ -80,10 +79,6 @@ class WebGpuEngine(Engine):
         self.queue = queue
         self.fusion = Fusion(queue, Pool(queue, budget))
         self._kernels = Kernels(self.fusion, permit)
-
-    @classmethod
-    def on(cls, adapter: str | None, budget: Budget, permit: Permit) -> "WebGpuEngine":
-        return cls(Queue(open_adapter(adapter)), budget, permit)
 
     def prepare(self, define: Define) -> Prepared:
         if define.operation in (COMPILE, LAUNCH):
@@ -161,7 +156,7 @@ class WebGpuEngine(Engine):
     def computes(self) -> bool:
         fusion = self.fusion
         ones = creation.filled(1, fusion, (64, 64))
-        total = reductions.reduce(fusion, "add", fusion.apply("add", products.matmul(fusion, ones, ones), ones))
+        total = reductions.reduce("add", fusion, fusion.apply("add", products.matmul(fusion, ones, ones), ones))
         return bool(fusion.download(total) == np.float32(65 * 64 * 64))
 
     def mark(self, busy: bool) -> None:

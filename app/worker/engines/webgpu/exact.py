@@ -25,8 +25,9 @@ def _each_element(name: str, fusion: Fusion, *operands: View) -> View:
     result = fusion.allocate("f", shape)
     shader = ExactShader(shape, result, ARITHMETIC)
     values = ", ".join(f"{shader.words(each)}[{shader.address(each)}]" for each in operands)
-    where = shader.locate("task", slice(None), "a")
-    shader.run_tasks(fusion.queue, result.size, _WORK[name], where, f"b0[task] = exact_{name}({values});")
+    shader.run_tasks(
+        fusion.queue, result.size, _WORK[name], shader.locate("task"), f"b0[task] = exact_{name}({values});"
+    )
     return result
 
 
@@ -51,11 +52,7 @@ def _with_an_axis(x: View) -> View:
 def _max(fusion: Fusion, x: View) -> View:
     if not _with_an_axis(x).shape[-1]:
         raise ValueError("an empty axis has no maximum")
-    return _ranked(fusion, reduce(fusion, "maximum", _ranks(fusion, x), -1))
-
-
-def _sum(fusion: Fusion, x: View) -> View:
-    return exact_totals.total(fusion, _with_an_axis(x))
+    return _ranked(fusion, reduce("maximum", fusion, _ranks(fusion, x), -1))
 
 
 def _matmul(fusion: Fusion, a: View, b: View) -> View:
@@ -74,7 +71,7 @@ _BY_NAME: dict[str, Callable[..., View]] = {
     **{name: partial(_each_element, name) for name in _WORK},
     "maximum": _maximum,
     "max": _max,
-    "sum": _sum,
+    "sum": lambda fusion, x: exact_totals.total(fusion, _with_an_axis(x)),
     "matmul": _matmul,
 }
 FUNCTIONS = {PREFIX + name: partial(_on_floats, function) for name, function in _BY_NAME.items()}

@@ -50,6 +50,11 @@ def _starts(view: View, axes: int = 1) -> View:
     return view.laid_out(view.shape[:-axes], view.strides[:-axes])
 
 
+def _element(shader: ExactShader, lines: View) -> str:
+    """Return code that reads element `at` of a task's line."""
+    return f"{shader.words(lines)}[{shader.address(_starts(lines))} + at * {shader.parameter(lines.strides[-1])}]"
+
+
 class _Wide:
     """Sums the products of one or two factors along their last axis. Their other axes broadcast to the result's.
 
@@ -80,12 +85,9 @@ class _Wide:
     def _add(self, outputs: range, parts: int) -> View:
         target = self._target(outputs, parts)
         shader = ExactShader(self._result.shape, target, _LIBRARY)
-        values = [
-            f"{shader.words(each)}[{shader.address(_starts(each))} + at * {shader.parameter(each.strides[-1])}]"
-            for each in self._factors
-        ]
+        values = [_element(shader, each) for each in self._factors]
         lines = [
-            shader.locate("output", slice(None), "a"),
+            shader.locate("output"),
             f"for (var at = part; at < {shader.parameter(self._depth)}; at += parts) {{",
             f"add_product({', '.join([*values, 'ONE'][:2])});",
             "}",
@@ -131,12 +133,12 @@ def _units(fusion: Fusion, lines: View) -> View:
     """Find the unit in which each line is whole numbers, or that it is too wide for the narrow accumulator."""
     units, depth = fusion.allocate("i", lines.shape[:-1]), lines.shape[-1]
     shader = ExactShader(units.shape, units, _LIBRARY)
-    value = f"{shader.words(lines)}[{shader.address(_starts(lines))} + at * {shader.parameter(lines.strides[-1])}]"
+    value = _element(shader, lines)
     shader.run_tasks(
         fusion.queue,
         units.size,
         depth,
-        shader.locate("task", slice(None), "a"),
+        shader.locate("task"),
         "var span = NO_SPAN;",
         f"for (var at = 0u; at < {shader.parameter(depth)}; at++) {{ span = spanning(span, {value}); }}",
         "b0[task] = u32(unit_of(span));",
@@ -173,7 +175,7 @@ def _fill_narrow(fusion: Fusion, result: View, rows: View, columns: View) -> Non
         math.prod(batch) * down * across,
         len(cells) * (depth // 4 + _LIMBS),
         *opening,
-        shader.locate("batch", slice(None), "a"),
+        shader.locate("batch"),
         *preparing,
         *(f"var {cell} = Narrow();" for cell in cells),
         "for (var start = 0u; start < depth; start += 16u) {",

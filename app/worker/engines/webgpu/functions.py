@@ -14,7 +14,6 @@ from .views import Number
 _KINDS = {bool: "b", int: "i", float: "f"} | {
     dtype.type: dtype.kind.replace("u", "i") for dtype in WIRE_DTYPES.values() if dtype.kind != "c"
 }
-_INTEGERS_ALIKE = {"ib": "{0}"}
 
 
 def _comparison(symbol: str) -> dict[str, str]:
@@ -45,9 +44,7 @@ _CODE: dict[str, str | dict[str, str]] = {
     "minimum": {"f": "least({0}, {1})", "i": "min({0}, {1})", "b": "{0} & {1}"},
     "fmax": {"f": "greatest(number_or({0}, {1}), number_or({1}, {0}))", "i": "max({0}, {1})", "b": "{0} | {1}"},
     "fmin": {"f": "least(number_or({0}, {1}), number_or({1}, {0}))", "i": "min({0}, {1})", "b": "{0} & {1}"},
-    "floor": {"f": "floor({0})", **_INTEGERS_ALIKE},
-    "ceil": {"f": "ceil({0})", **_INTEGERS_ALIKE},
-    "trunc": {"f": "trunc({0})", **_INTEGERS_ALIKE},
+    **{name: {"f": name + "({0})", "ib": "{0}"} for name in ("floor", "ceil", "trunc")},
     "rint": "round({0})",
     "sqrt": "root({0})",
     "hypot": "hypotenuse({0}, {1})",

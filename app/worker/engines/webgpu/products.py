@@ -28,7 +28,7 @@ def _matrices(fusion: Fusion, a: View, b: View) -> View:
     a, b = fusion.cast(a, kind), fusion.cast(b, kind)
     if min(rows, columns) <= _THIN and terms <= MAX_ELEMENTS:
         left, right = a.with_axis(a.ndim), b.with_axis(b.ndim - 2)
-        return reduce(fusion, "add", fusion.apply("multiply", left, right), -2)
+        return reduce("add", fusion, fusion.apply("multiply", left, right), -2)
     counting = kind.replace("b", "i")
     a, b = (fusion.computed(fusion.cast(each, counting)).spread(batch + each.shape[-2:]) for each in (a, b))
     result = fusion.allocate(counting, shape)

@@ -4,6 +4,7 @@ Every shader has the same kind of interface: group 0 holds its buffers and its u
 whole submission travel in one buffer, so a bind group depends only on its buffers and can be used again.
 """
 
+import functools
 import struct
 from collections.abc import Sequence
 from time import perf_counter
@@ -67,7 +68,7 @@ class Queue:
         usage = _USAGE.UNIFORM | _USAGE.COPY_DST
         self._uniforms = device.create_buffer(size=_ALL_UNIFORM_BYTES + 16 * _UNIFORM_BYTES, usage=usage)
         self._staging = device.create_buffer(size=STAGING_BYTES, usage=_USAGE.MAP_READ | _USAGE.COPY_DST)
-        self._pipelines: dict[str, Pipeline] = {}  # the least recently used first
+        self.pipeline = functools.lru_cache(MAX_PIPELINES)(self._compile_own)
         self._groups: dict[tuple[Any, ...], Any] = {}
         self._recorded: list[tuple[Any, Any, list[int], Grid]] = []
         self._words = bytearray()
@@ -97,13 +98,8 @@ class Queue:
         whole = device.create_pipeline_layout(bind_group_layouts=[layout])
         return Pipeline(device.create_compute_pipeline(layout=whole, compute=stage), layout, bindings)
 
-    def pipeline(self, source: str, bindings: str, library: str = "") -> Pipeline:
-        """Compile a shader of the engine's own, once. Its entry is `main`."""
-        found = self._pipelines.pop(source, None) or self.compile(library + source, "main", bindings)
-        self._pipelines[source] = found
-        if len(self._pipelines) > MAX_PIPELINES:
-            del self._pipelines[next(iter(self._pipelines))]
-        return found
+    def _compile_own(self, source: str, bindings: str, library: str) -> Pipeline:
+        return self.compile(library + source, "main", bindings)
 
     def dispatch(
         self, pipeline: Pipeline, buffers: list[Buffer], uniforms: list[list[int]], grid: Grid, turns: int = 1

@@ -35,7 +35,7 @@ def _reduced_shape(a: View, axis: Any, keepdims: bool) -> Shape:
     return tuple(1 if at in axes else n for at, n in enumerate(a.shape) if keepdims or at not in axes)
 
 
-def reduce(fusion: Fusion, ufunc: str, a: View, axis: Any = None, keepdims: bool = False) -> View:
+def reduce(ufunc: str, fusion: Fusion, a: View, axis: Any = None, keepdims: bool = False) -> View:
     axes, shape, kind = sorted(_axes(a, axis)), _reduced_shape(a, axis, keepdims), a.kind
     neutral, code = number(_NEUTRAL[ufunc]["fib".index(kind)], kind), loop_of(ufunc, 2 * kind, None).code
     outputs, length = math.prod(shape), _count(a, axis)
@@ -59,7 +59,7 @@ def reduce(fusion: Fusion, ufunc: str, a: View, axis: Any = None, keepdims: bool
 
 
 def total(ufunc: str, fusion: Fusion, a: View, axis: Any = None, dtype: str = "", keepdims: bool = False) -> View:
-    return reduce(fusion, ufunc, fusion.cast(a, dtype or a.kind.replace("b", "i")), axis, keepdims)
+    return reduce(ufunc, fusion, fusion.cast(a, dtype or a.kind.replace("b", "i")), axis, keepdims)
 
 
 def unwrapped(function: Callable[..., View], fusion: Fusion, a: View, **options: Any) -> View:
@@ -75,12 +75,8 @@ def unwrapped(function: Callable[..., View], fusion: Fusion, a: View, **options:
     return result
 
 
-def extreme(ufunc: str, fusion: Fusion, a: View, axis: Any = None, keepdims: bool = False) -> View:
-    return reduce(fusion, ufunc, a, axis, keepdims)
-
-
 def verdict(ufunc: str, fusion: Fusion, a: View, axis: Any = None, keepdims: bool = False) -> View:
-    return reduce(fusion, ufunc, fusion.cast(a, "b"), axis, keepdims)
+    return reduce(ufunc, fusion, fusion.cast(a, "b"), axis, keepdims)
 
 
 def count_nonzero(fusion: Fusion, a: View, axis: Any = None) -> View:
@@ -88,7 +84,7 @@ def count_nonzero(fusion: Fusion, a: View, axis: Any = None) -> View:
 
 
 def ptp(fusion: Fusion, a: View, axis: Any = None, keepdims: bool = False) -> View:
-    return fusion.apply("subtract", *(reduce(fusion, ufunc, a, axis, keepdims) for ufunc in ("maximum", "minimum")))
+    return fusion.apply("subtract", *(reduce(ufunc, fusion, a, axis, keepdims) for ufunc in ("maximum", "minimum")))
 
 
 def mean(fusion: Fusion, a: View, axis: Any = None, dtype: str = "", keepdims: bool = False) -> View:
@@ -97,7 +93,7 @@ def mean(fusion: Fusion, a: View, axis: Any = None, dtype: str = "", keepdims: b
 
 def var(fusion: Fusion, a: View, axis: Any = None, dtype: str = "", ddof: float = 0, keepdims: bool = False) -> View:
     squares = fusion.apply("square", fusion.apply("subtract", a, mean(fusion, a, axis, dtype, keepdims=True)))
-    return fusion.apply("divide", reduce(fusion, "add", squares, axis, keepdims), float(max(_count(a, axis) - ddof, 0)))
+    return fusion.apply("divide", reduce("add", fusion, squares, axis, keepdims), float(max(_count(a, axis) - ddof, 0)))
 
 
 def std(fusion: Fusion, a: View, **options: Any) -> View:
@@ -116,19 +112,19 @@ def nanmean(fusion: Fusion, a: View, axis: Any = None, dtype: str = "", keepdims
 def position(ufunc: str, fusion: Fusion, a: View, axis: int | None = None, keepdims: bool = False) -> View:
     """Find the extreme, and then the first element that has it. A NaN is the extreme wherever there is one."""
     axes = _axes(a, axis if axis is None else operator.index(axis))
-    best = reduce(fusion, ufunc, a, axes, keepdims=True)
+    best = reduce(ufunc, fusion, a, axes, keepdims=True)
     steps = packed(a.shape) if axis is None else tuple(int(at in axes) for at in range(a.ndim))
     found = fusion.apply("logical_or", fusion.apply("equal", a, best), fusion.apply("isnan", a))
-    return reduce(fusion, "minimum", fusion.where(found, ramp(a.shape, steps), INT32[-1]), axes, keepdims)
+    return reduce("minimum", fusion, fusion.where(found, ramp(a.shape, steps), INT32[-1]), axes, keepdims)
 
 
 def norm(fusion: Fusion, x: View, ord: Any = None, axis: Any = None, keepdims: bool = False) -> View:
     x, of_vectors = fusion.cast(x, "f"), len(_axes(x, axis)) == 1
     if ord is None or ord == (2 if of_vectors else "fro"):
-        return fusion.apply("sqrt", reduce(fusion, "add", fusion.apply("square", x), axis, keepdims))
+        return fusion.apply("sqrt", reduce("add", fusion, fusion.apply("square", x), axis, keepdims))
     if not of_vectors:
         raise lacking(f"linalg.norm of a matrix with ord={ord}")
-    return reduce(fusion, "add" if ord == 1 else "maximum", fusion.apply("absolute", x), axis, keepdims)
+    return reduce("add" if ord == 1 else "maximum", fusion, fusion.apply("absolute", x), axis, keepdims)
 
 
 def trace(fusion: Fusion, a: View, dtype: str = "", **options: Any) -> View:

@@ -104,7 +104,7 @@ class Shader:
             (tuple(strides[axis] for axis in order), offset): at for (strides, offset), at in self._addresses.items()
         }
 
-    def locate(self, index: str, axes: slice, name: str, start: str | None = None) -> str:
+    def locate(self, index: str, axes: slice = slice(None), name: str = "a", start: str | None = None) -> str:
         """Return code that finds each address from a flat index over some axes, past `start` or the array's own."""
         lengths, layouts = collapsed(self.shape[axes], tuple(strides[axes] for strides, _ in self._addresses))
         lines, places = [], []
@@ -146,15 +146,14 @@ def store(queue: Queue, into: Storage, places: View, source: View | Number) -> N
     shader = Shader(places.shape, into)
     value = shader.word(source)
     place = shader.address(places) if places.storage is None else shader.value(places)
-    where = shader.locate("thread", slice(None), "a")
-    _run_each(queue, shader, places.size, where, *shader.steps, f"b0[{place}] = {value};")
+    _run_each(queue, shader, places.size, shader.locate("thread"), *shader.steps, f"b0[{place}] = {value};")
 
 
 def pack(queue: Queue, into: Storage, source: View, start: int, count: int) -> None:
     """Copy a run of elements, counted in C order."""
     shader = Shader(source.shape, into)
     value = shader.word(source)
-    index, where = f"let index = thread + {shader.parameter(start)};", shader.locate("index", slice(None), "a")
+    index, where = f"let index = thread + {shader.parameter(start)};", shader.locate("index")
     _run_each(queue, shader, count, index, where, *shader.steps, f"b0[thread] = {value};")
 
 
@@ -214,7 +213,7 @@ def multiply(queue: Queue, into: Storage, a: View, b: View, adding: bool) -> Non
         "let band = team / across; let batch = band / down;",
         f"let top = (band - batch * down) * {TILE}u; let left = (team - band * across) * {TILE}u;",
         "let x = lane & 15u; let y = lane >> 4u;",
-        shader.locate("batch", slice(None), "a"),
+        shader.locate("batch"),
         *(f"var sum{row} = vec4<{scalar}>();" for row in range(4)),
         f"for (var base = 0u; base < depth; base += {DEPTH}u) {{",
     ]
