@@ -1,4 +1,4 @@
-"""Every operation of protocol/exact.py, on NumPy or CuPy. The lender and the borrower run this same code."""
+"""Every operation of protocol/ops/exact.py, on NumPy or CuPy. The lender and the borrower run this same code."""
 
 import math
 from collections.abc import Callable
@@ -23,7 +23,7 @@ def _each_element(xp: Any, name: str, *operands: Any) -> Any:
 
 
 def _sum_rows(xp: Any, rows: Any) -> Any:
-    """A long row is first made short, a piece at a time, so that its temporaries stay small."""
+    """Sum each row. A long one is first made short, a piece at a time, so that its temporaries stay small."""
     special, terms, step = xp.zeros(len(rows)), [], piece_size(xp)
     for start in range(0, rows.shape[1], step):
         wide = widen(xp, rows[:, start : start + step])

@@ -67,11 +67,11 @@ def settle(trace: Trace, provers: list[Prover]) -> Verdict:
         return runs[0].chain(step) != runs[1].chain(step)
 
     def unsettled(steps: Collection[int]) -> int | None:
-        """A lender's chain need not be true to itself, so every link that a check rests on is compared."""
+        """Find a disputed link among those that these steps rest on: a chain need not be true to itself."""
         return next((link for step in steps for link in (step - 1, step) if link >= 0 and differ(link)), None)
 
     def fetch(steps: Collection[int], among: Collection[int]) -> dict[int, Host] | None:
-        """A lender that fails is not accused of that, and does not escape by it while the other can answer."""
+        """Fetch from the first lender that can answer. One that fails is not accused of it, nor escapes by it."""
         failure = None
         for at in among:
             try:

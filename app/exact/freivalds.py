@@ -68,7 +68,7 @@ def whole_matrices(rows: int, inner: int, columns: int) -> tuple[Matrix, Matrix]
 
 
 def is_product_of_whole(a: Matrix, b: Matrix, c: Matrix) -> bool:
-    """For `whole_matrices`, float64 makes the check itself exact. A wrong product passes once in 2**64."""
+    """Check a product of `whole_matrices`, exactly in float64. A wrong one passes once in 2**64."""
     vectors = np.random.default_rng().integers(0, 256, (b.shape[1], _VECTORS)).astype(np.float64)
     with np.errstate(all="ignore"):
         pieces = (slice(start, start + 2**20) for start in range(0, b.shape[1], 2**20))

@@ -59,7 +59,7 @@ def arranged(name: str, array: Any, argument: Any) -> Any:
 
 
 class ExactArray:
-    """Its operators are the exact ones. It never changes, so `x += y` makes a new array."""
+    """An array whose operators are the exact ones. It never changes, so `x += y` makes a new array."""
 
     __slots__ = ("_exact", "_value")
     dtype = np.dtype(np.float32)
@@ -142,7 +142,7 @@ class ExactArray:
         return format(self.item(), specification) if specification else repr(self)
 
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
-        """So `host + x` is exact too."""
+        """Take over NumPy's ufuncs, so that `host + x` is exact too."""
         return self._from_numpy(
             ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}", inputs, options
         )
@@ -181,7 +181,7 @@ class Exact:
         self._computer = computer
 
     def asarray(self, data: Any, dtype: Any = np.float32) -> ExactArray:
-        """Python's numbers are rounded to float32. An array must be float32 already, so that nothing is lost unseen."""
+        """Make an exact array. Python's numbers are rounded, but an array must be float32, so no loss goes unseen."""
         if np.dtype(dtype) != np.float32:
             raise blended(Unsupported, "TypeError", f"Exact arithmetic is on float32, not {np.dtype(dtype)}.")
         if isinstance(data, ExactArray):

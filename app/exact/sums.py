@@ -40,7 +40,7 @@ def partial_sums(xp: Any, rows: Any) -> Any:
 
 
 def rounded_sums(xp: Any, terms: Any, axis: int) -> Any:
-    """The terms are finite, and have two dimensions."""
+    """Sum a matrix of finite terms along an axis, and round each total once to float32."""
     width = spare_bits(terms.shape[axis])
     unit, parts = digits(xp, terms, axis, width)
     limbs = [part.sum(axis) for part in parts]

@@ -52,7 +52,7 @@ class Device(msgspec.Struct, kw_only=True):
         return self.kind != "cpu" and not self.software
 
     def engine_for(self, wanted: str) -> str:
-        """Arrays go to WebGPU where they have no engine of their own."""
+        """Return the engine that serves in place of `wanted`: arrays go to WebGPU where they have none of their own."""
         return WEBGPU if wanted == ARRAYS and ARRAYS not in self.engines and WEBGPU in self.engines else wanted
 
     @property

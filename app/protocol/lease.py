@@ -135,7 +135,7 @@ class Abandon(msgspec.Struct, tag=7, array_like=True):
 
 
 class Hints(msgspec.Struct, tag=9, array_like=True):
-    """Answered with the hints of all that the upload cache holds, joined; or with None if there is no cache."""
+    """Ask for the hints of all that the upload cache holds. Answered with them joined, or None with no cache."""
 
 
 class Recall(msgspec.Struct, tag=10, array_like=True):

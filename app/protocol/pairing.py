@@ -150,7 +150,7 @@ class _Side:
 
 
 class BorrowerSide(_Side):
-    """`fingerprint` must come from the live connection."""
+    """The borrower's side of the exchange. `fingerprint` must come from the live connection."""
 
     def __init__(self, name: str, fingerprint: str, invitation: bytes | None = None) -> None:
         super().__init__(fingerprint, Commit if invitation is None else Grant)
@@ -160,7 +160,7 @@ class BorrowerSide(_Side):
         self._confirmed = False
 
     def confirm(self) -> Confirm:
-        """The borrower says that the owner has typed the code."""
+        """Pass on the borrower's word that the owner has typed the code."""
         if self._failed or self.code is None or self._confirmed:
             raise self._surprise("there was no code to confirm")
         self._confirmed, self._expected = True, Grant
@@ -185,7 +185,7 @@ class BorrowerSide(_Side):
 
 
 class LenderSide(_Side):
-    """`check_invitation` raises unless the secret belongs to an open invitation."""
+    """The lender's side. `check_invitation` raises unless the secret belongs to an open invitation."""
 
     def __init__(self, name: str, fingerprint: str, check_invitation: Callable[[bytes], object]) -> None:
         super().__init__(fingerprint, Hello)
@@ -196,7 +196,7 @@ class LenderSide(_Side):
         self._confirmed = False
 
     def type_code(self, code: str) -> Grant | None:
-        """The owner types the code. There is one try."""
+        """Check the code that the owner has typed. There is one try."""
         if self._failed or self.code is None or self._typed:
             raise self._surprise("no code was asked for")
         if not hmac.compare_digest(code.encode(), self.code.encode()):

@@ -13,7 +13,7 @@ Size = Annotated[int, msgspec.Meta(gt=0, le=2**60)]
 
 
 class Terms(msgspec.Struct, kw_only=True):
-    """Each limit is on all of a share's leases together."""
+    """The limits that an owner sets. Each is on all of a share's leases together."""
 
     memory_limit: Size | None = None
     host_memory_limit: Size | None = None  # of a GPU's workers. None is half of the machine's
@@ -25,7 +25,7 @@ class Terms(msgspec.Struct, kw_only=True):
         parts = {
             f"up to {format_size(self.memory_limit or 0)}": self.memory_limit,
             f"{format_size(self.host_memory_limit or 0)} of main memory": self.host_memory_limit,
-            f"{self.leases} program{'s' * (self.leases > 1)} at a time": True,
+            f"{self.leases} program{'s' if self.leases > 1 else ''} at a time": True,
             f"{self.compute_percent}% of the cores each": self.compute_percent,
             "paused while you use it": self.pause_for_owner,
         }

@@ -49,7 +49,7 @@ class Budget:
         self.refresh()
 
     def make_room(self, size: int) -> None:
-        """Call when `size` more bytes would pass what is granted."""
+        """Claim `size` more bytes, which would pass what is granted, or raise OutOfMemory."""
         if self.used + size > self._own_limit:
             raise OutOfMemory(
                 f"It needs {format_size(size)}. This program holds {format_size(self.used)}, and has limited itself to "
@@ -69,7 +69,7 @@ class Budget:
         self.refresh()
 
     def settle(self) -> None:
-        """Call between batches."""
+        """Bring the claim and the caps up to date, between batches."""
         if self._capped:
             self.tidy_at = monotonic() + _IDLE_S
             if monotonic() - self._asked_at > _FRESH_S:
@@ -78,7 +78,7 @@ class Budget:
             self.refresh()
 
     def heed(self) -> None:
-        """Call when the broker asks after us, as it does when the owner has changed the limit."""
+        """Claim anew when the broker asks after us, as it does when the owner has changed the limit."""
         if self.pools or self._unmetered:
             self._unmetered = False
             self.refresh()

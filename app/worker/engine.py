@@ -1,4 +1,4 @@
-"""What the worker asks of an engine. Handles, poison, the memory limit and timing are the session's business."""
+"""Defines what the worker asks of an engine. Handles, poison, the memory limit and timing are the session's."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator

@@ -38,7 +38,7 @@ def _send_chunks(connection: socket.socket, chunks: Iterator[memoryview]) -> Non
 
 
 def serve(connection: socket.socket, session: Session, permit: Permit) -> None:
-    """Return when the broker hangs up."""
+    """Answer frames until the broker hangs up."""
     # The run since the last reply, and the one before it, which a wait meets only if that reply's was interrupted.
     reader, backlog, earlier = FrameReader(), _Backlog(), _Backlog()
     budget = session.budget

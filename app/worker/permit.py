@@ -13,7 +13,7 @@ class Permit:
     kernels: bool = False
 
     def check_kernels(self) -> None:
-        """Call before any text of the borrower's reaches a compiler, and before each launch of what it made."""
+        """Raise unless kernels are allowed. Call before a borrower's text is compiled, and before each launch."""
         if not self.kernels:
             raise NotAllowed(
                 f"{self.lender} does not let this machine run kernels of its own. Ask its owner to allow them "

@@ -49,7 +49,7 @@ def torch_problem() -> str | None:
 
 @functools.cache
 def numpy_problem() -> str | None:
-    """NumPy 1 picks dtypes by value, and so would not give the results that a borrower predicts."""
+    """Say why NumPy will not do: version 1 picks dtypes by value, and so would not give what a borrower predicts."""
     version = (_build_of("numpy") or {}).get("version", "")
     return f"NumPy {version} is installed, and arrays need NumPy 2" if version.startswith("1.") else None
 
@@ -97,7 +97,7 @@ def _add_webgpu(engines: Engines) -> None:
 
 
 def probe(kinds: list[str], crashing: Collection[str] = ()) -> Engines:
-    """Engines that are `crashing` have taken an earlier probe down, and are not loaded."""
+    """Find the engines for these kinds of device. Those `crashing` took an earlier probe down, and are not loaded."""
     cupy_problem, has_nvidia = numpy_problem(), "cuda" in kinds
     engines = Engines({"cpu": [] if cupy_problem else [ARRAYS]}, {})
     if has_nvidia and cupy_problem is None:

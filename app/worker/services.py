@@ -1,4 +1,4 @@
-"""Serves what protocol/services.py lists, alike for every engine."""
+"""Serves what protocol/ops/services.py lists, alike for every engine."""
 
 import hashlib
 from collections.abc import Callable, Hashable
@@ -28,7 +28,7 @@ def _checked(digest: Any) -> _Digest:
 
 
 class Services:
-    """It stands where an engine would for the calls that it prepares."""
+    """Prepares the calls that are services, and stands where an engine would for them."""
 
     def __init__(self, engine: Engine, budget: Budget) -> None:
         self._engine = engine

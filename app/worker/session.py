@@ -95,7 +95,7 @@ class Session:
             self.keep_house(self.budget.settle)
 
     def keep_house(self, chore: Callable[[], None]) -> None:
-        """An allocator can be the first to meet an earlier kernel's fault."""
+        """Run a chore of the budget's and note its failure: an allocator can be first to meet a kernel's fault."""
         try:
             chore()
         except Exception as error:
@@ -228,7 +228,7 @@ class Session:
         self._templates[define.slot] = _Template(define.operation, results, define.written, ready)
 
     def _call(self, call: Call, unseen: bool = True) -> tuple[Engine | Services, Any] | Failure:
-        """Only a failure that is `unseen` poisons. One that the program is waiting for stops it at that line."""
+        """Run a call. Only an `unseen` failure poisons: one that the program waits for stops it at that line."""
         template = self._templates.get(call.slot)
         if template is None:
             raise ProtocolError(f"Template {call.slot} was never defined.")
@@ -332,7 +332,7 @@ class Session:
         return Failure(kind.__name__, f"{what[:160]} failed on {self._lender}: {cause}{advice}", familiar_type(error))
 
     def _check_device(self, what: str) -> None:
-        """CUDA reports most errors once. An illegal address or a failed assertion comes back from every later call."""
+        """Raise DeviceFault if an error comes back from every call, as CUDA's illegal address or assertion does."""
         for engine in self._engines.values():
             with contextlib.suppress(Exception):
                 engine.synchronize()

@@ -64,7 +64,7 @@ _failed_to_load: dict[str, Exception] = {}
 
 
 def load_libraries(kind: str, engines: list[str]) -> None:
-    """What fails here is reported when its engine starts. A second try, on half a library, would hide the cause."""
+    """Import the engines' libraries, and keep a failure for that engine's start: a retry would hide its cause."""
     arrays = ".engines.arrays.cuda" if kind == "cuda" else ".engines.arrays.engine"
     modules = {ARRAYS: arrays, TORCH: ".engines.pytorch.engine", WEBGPU: ".engines.webgpu.engine"}
     for name in [WEBGPU] if kind in (WEBGPU, SOFTWARE) else engines:

@@ -12,7 +12,7 @@ class _Refusal(NamedTuple):
 
 
 class Unreported:
-    """A thread hears of its first failure at its next wait. Poison stands for its later ones.
+    """Keeps each thread's first failure for its next wait. Poison stands for its later ones.
 
     A call that was refused before it wrote leaves no poison, and its target lacks a change that the program counts on.
     So each such refusal is raised, in its own thread and once in any other that waits before that one does.

@@ -81,7 +81,7 @@ def is_too_old(version: str) -> bool:
 
 
 def is_untested(version: str) -> bool:
-    """Such a version is used once it has passed a self-check."""
+    """Whether a version is newer than any tested. It is used once it has passed a self-check."""
     return _release(version) > NEWEST
 
 
@@ -123,7 +123,7 @@ class Memory(msgspec.Struct):
 
 
 class Usage(msgspec.Struct):
-    """In the reply to a call that follows `memory.watch`."""
+    """What a call took of memory, in the reply to one that follows `memory.watch`."""
 
     taken: Count | None  # all that the call allocated, its results included, where the device's allocator counts
     kept: Count  # by its results, and its tape

@@ -108,11 +108,11 @@ OPERATORS = frozenset(
 
 
 def allowed(operator: str) -> bool:
-    """Take a name such as `add_.Tensor` or `_foreach_mul`."""
+    """Whether the allowlist has an operator, named like `add_.Tensor` or `_foreach_mul`."""
     name = operator.partition(".")[0].removeprefix("_foreach_")
     return name in OPERATORS or name.removesuffix("_") in OPERATORS
 
 
 def refusal(message: str) -> Error:
-    """PyTorch raises NotImplementedError for what a device cannot do, and libraries catch that to fall back."""
+    """Make a refusal that is a NotImplementedError, as PyTorch's own are: libraries catch that to fall back."""
     return blended(Unsupported, "NotImplementedError", message)

@@ -65,7 +65,7 @@ def check_operation(name: str, options: Mapping[str, Any]) -> None:
         raise lacking(name[:80])
     for option, choices in _CHOICES.get(name, {}).items():
         if option in options and options[option] not in choices:
-            raise lacking(f"{name} with {'that ' * bool(choices)}{option}")
+            raise lacking(f"{name} with {'that ' if choices else ''}{option}")
 
 
 def kind_of(dtype: str) -> str:

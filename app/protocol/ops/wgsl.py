@@ -20,7 +20,7 @@ class Binding(NamedTuple):
 
 
 def without_comments(source: str) -> str:
-    """Put spaces in their place, so that everything else stays where it is. Block comments nest."""
+    """Replace comments with spaces, so that everything else stays where it is. Block comments nest."""
     pieces, depth, in_line, done = [], 0, False, 0
     for mark in _COMMENT_MARKS.finditer(source):
         was_inside = bool(depth) or in_line

@@ -35,7 +35,7 @@ def _library(name: str, folders: list[str]) -> ModuleType:
 
 
 def _cuda_headers() -> str:
-    """CuPy finds a system-wide toolkit by starting a program, which the sandbox refuses. The answer is remembered."""
+    """Find CUDA's headers now, so that CuPy remembers them: it looks by starting a program, which is refused later."""
     try:
         return import_module("cuda.pathfinder").find_nvidia_header_directory("cudart") or ""
     except Exception:  # there is no CuPy, or it will say what is wrong when it compiles

@@ -36,7 +36,7 @@ _PACKAGES = ("numpy", "msgspec", "torch", "cupy", "wgpu")
 
 
 def _code() -> Iterator[str]:
-    """Other folders on Python's path, such as a project installed for editing, are the owner's own."""
+    """Yield the folders of code that a worker needs. Others on Python's path, such as a project, are the owner's."""
     yield str(Path(__file__).parents[2])
     yield from (sysconfig.get_path(name) for name in ("stdlib", "platstdlib"))
     yield from (*site.getsitepackages(), site.getusersitepackages())
@@ -72,7 +72,7 @@ def restrict_files(landlock: ModuleType, confinement: Confinement, needs: Access
     if needs.vulkan:
         chosen = (entry for name in _VULKAN_VARIABLES for entry in os.environ.get(name, "").split(":"))
         grants[read] += [*_matching(_VULKAN), *chosen]
-        grants[access.READ_DIR] = ["/dev/dri"] * needs.gpu  # Mesa lists it. The screens' nodes there stay shut
+        grants[access.READ_DIR] = ["/dev/dri"] if needs.gpu else []  # Mesa lists it. Its screens' nodes stay shut
     if needs.gpu:
         toolkits = [os.environ.get(name, "") for name in ("CUDA_PATH", "CUDA_HOME", "ROCM_PATH")]
         grants[read] += [*_matching(_DRIVERS), *toolkits, needs.headers]

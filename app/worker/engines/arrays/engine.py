@@ -26,7 +26,7 @@ _FAIL_HALF_WAY = ("pow", "power")  # in NumPy, at an integer's negative exponent
 
 
 def _method(function: Callable[..., Any], owner: type) -> Callable[..., Any]:
-    """A method compiled by Cython takes any object for its own, and would read that memory as such."""
+    """Make a method check its instance. Cython's take any object for their own, and would read its memory as such."""
 
     def checked(instance: Any, *args: Any, **kwargs: Any) -> Any:
         if not isinstance(instance, owner):

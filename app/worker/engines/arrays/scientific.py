@@ -13,7 +13,7 @@ from .backend import Backend
 
 
 def _texts(item: Any, depth: int = 0) -> Iterator[str]:
-    """Leave out what the decoder makes into a dtype or a number."""
+    """Yield the strings in an argument, except what the decoder makes into a dtype or a number."""
     if isinstance(item, str):
         yield item
     elif isinstance(item, list) and item and item[0] not in (DTYPE, SCALAR, LONG) and depth <= MAX_NESTING:
@@ -27,14 +27,14 @@ def _peaks(xp: Any, found: Any) -> Any:
 
 
 def _boxes(xp: Any, found: Any) -> Any:
-    """A row for each label, of each axis's start and stop. They are -1 for a label that is not there."""
+    """Return a row for each label, of each axis's start and stop. They are -1 for a label that is not there."""
     rows = [[bound for part in box or () for bound in (int(part.start), int(part.stop))] for box in found]
     width = max(map(len, rows), default=0)
     return xp.asarray([row or [-1] * width for row in rows], "int64").reshape(len(rows), width)
 
 
 def _stacked(xp: Any, found: Any) -> Any:
-    """The libraries give lists, tuples or arrays, of numbers or of 0-d arrays."""
+    """Make one array of what the libraries give: lists, tuples or arrays, of numbers or of 0-d arrays."""
     if isinstance(found, list | tuple) and found:
         return xp.stack([_stacked(xp, each) for each in found])
     return xp.asarray(found)
@@ -91,7 +91,7 @@ def scipy_function(backend: Backend, define: Define, lender: str) -> Callable[..
     xp, check, arrange = backend.xp, _ARGUMENTS.get(name), _RESULTS.get(name)
 
     def dense(value: Any) -> Any:
-        """Some of CuPy's kernels for signals ignore strides."""
+        # Some of CuPy's kernels for signals ignore strides.
         return value.copy() if isinstance(value, xp.ndarray) and not value.flags.c_contiguous else value
 
     def call(*args: Any, **kwargs: Any) -> Any:

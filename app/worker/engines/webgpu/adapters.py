@@ -26,7 +26,7 @@ def wgpu_problem() -> str | None:
 
 
 def _version(origin: Path) -> str:
-    """Without importing wgpu, or looking through every package's metadata."""
+    """Read wgpu's version without importing it, or looking through every package's metadata."""
     file = origin.with_name("_version.py")
     found = re.search(r'^__version__ = "(.+)"', file.read_text("utf-8"), re.MULTILINE) if file.is_file() else None
     return found[1] if found else "of an unknown version"

@@ -120,7 +120,7 @@ def randint(fusion: Fusion, source: State, low: int, high: int, size: Any = (), 
 
 
 def permutation(fusion: Fusion, source: State, n: int) -> View:
-    """The worker's own CPU shuffles, since the engine has no sort."""
+    """Shuffle a range on the worker's own CPU, since the engine has no sort."""
     result = fusion.allocate("i", (max(0, operator.index(n)),))
     return fusion.fill(result, source.permutation(np.arange(n, dtype=np.int32)))
 

@@ -51,7 +51,7 @@ def round_(fusion: Fusion, a: View, decimals: int = 0) -> View:
 
 
 def _round_integers(fusion: Fusion, a: View, unit: int) -> View:
-    """Halves go to the even multiple, and no digit is lost to float32."""
+    """Round to a multiple of `unit`, halves to the even one, with no digit lost to float32."""
     units, left = divmod_(fusion, a, unit)
     up = fusion.apply("greater", fusion.apply("add", left, fusion.apply("bitwise_and", units, 1)), unit // 2)
     return fusion.apply("multiply", fusion.apply("add", units, up), unit)

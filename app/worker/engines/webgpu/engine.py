@@ -146,7 +146,7 @@ class WebGpuEngine(Engine):
         return Spec(DTYPES[array.view.kind], array.shape) if type(array) is Held else Spec("bool", ())
 
     def strides(self, array: Any) -> tuple[int, ...]:
-        """As NumPy would have them, whose bool is one byte."""
+        """Return the strides as NumPy would have them, whose bool is one byte."""
         view = _held(array).view
         return tuple(step * (1 if view.kind == "b" else WORD) for step in view.strides)
 

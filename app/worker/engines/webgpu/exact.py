@@ -1,4 +1,4 @@
-"""The operations of protocol/exact.py. Their shaders see only integers, which every GPU computes alike."""
+"""The operations of protocol/ops/exact.py. Their shaders see only integers, which every GPU computes alike."""
 
 from collections.abc import Callable
 from functools import partial

@@ -32,7 +32,7 @@ ARITHMETIC = _constants() + wgsl("exact.wgsl")
 
 
 class ExactShader(Shader):
-    """It reads computed arrays as words. Its body does one task, whose number is `task`."""
+    """A shader that reads computed arrays as words. Its body does one task, whose number is `task`."""
 
     def __init__(self, shape: tuple[int, ...], target: View, library: str) -> None:
         assert target.storage is not None
@@ -44,7 +44,7 @@ class ExactShader(Shader):
         return self.buffer(view.storage)
 
     def run_tasks(self, queue: Queue, tasks: int, work: int, *lines: str) -> None:
-        """`work` is that of one task."""
+        """Run the lines once for each task, in dispatches of bounded work. `work` is that of one task."""
         slot, first, count = len(self._words), self.parameter(0), self.parameter(0)
         body = "\n".join([f"if thread >= {count} {{ return; }}", f"let task = {first} + thread;", *lines])
         most = max(1, MAX_WORK // work)

@@ -147,7 +147,7 @@ def _units(fusion: Fusion, lines: View) -> View:
 
 
 def _fill_narrow(fusion: Fusion, result: View, rows: View, columns: View) -> None:
-    """Each thread has a tile of the result, so an element is loaded and cut into digits once for several terms."""
+    """Fill a product with the narrow accumulator, a tile to a thread, so that an element is cut into digits once."""
     batch = result.shape[:-2]
     depth, (tall, wide) = rows.shape[-1], _TILE
     down, across = -(-result.shape[-2] // tall), -(-result.shape[-1] // wide)

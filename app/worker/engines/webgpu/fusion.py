@@ -140,7 +140,7 @@ class Fusion:
     # Computing
 
     def allocate(self, kind: str, shape: Shape) -> View:
-        """The caller fills all of it."""
+        """Make a C-contiguous array, all of which the caller fills."""
         size, strides = _laid_out(shape)
         return View(Storage(self.pool, WORD * size, self._take(WORD * size)), kind, shape, strides)
 
@@ -150,7 +150,7 @@ class Fusion:
         return self.pool.take(size)
 
     def fill(self, view: View, host: Host) -> View:
-        """The caller allocates first, so that the owner's limit also bounds what the worker's own CPU makes."""
+        """Copy a host array in. The view is allocated first, so that the owner's limit also bounds the host's."""
         self.transfers.write(view, 0, host.astype(DTYPES[view.kind]).tobytes())
         return view
 

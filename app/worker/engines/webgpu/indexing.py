@@ -16,7 +16,7 @@ Index = tuple[Any, ...]
 
 
 def nonzero(fusion: Fusion, a: View) -> tuple[View, ...]:
-    """Its size must be known here, so the worker's own CPU counts."""
+    """Find the nonzero elements on the worker's own CPU, since the result's size must be known here."""
     host = fusion.download(a)
     count = int(np.count_nonzero(host))
     results = [fusion.allocate("i", (count,)) for _ in a.shape]
@@ -65,7 +65,7 @@ def _select(fusion: Fusion, a: View, index: Index) -> tuple[View, View | None]:
 
 
 def _addresses(fusion: Fusion, view: View, picks: dict[int, Any], position: int) -> View:
-    """The picked axes give way to the index arrays' shape, at `position` among the others."""
+    """Return the addresses of what is picked. The index arrays' shape replaces the picked axes, at `position`."""
     try:
         picked = common_shape([part.shape for part in picks.values() if isinstance(part, View)])
     except ValueError as error:

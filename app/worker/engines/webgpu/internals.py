@@ -21,7 +21,7 @@ class _NoThread:
 
 
 def take_over_polling(device: Any) -> None:
-    """From here on, wgpu's promises are kept only by `wait_for`."""
+    """Stop wgpu's polling thread. From here on, its promises are kept only by `wait_for`."""
     device._poller.stop()
     device._poller = _NoThread()
 

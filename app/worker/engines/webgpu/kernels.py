@@ -147,7 +147,7 @@ class Kernels:
         fusion.assign(target, fusion.where(fusion.apply("equal", now, then), target, now))
 
     def _bound(self, arrays: list[View], roles: str) -> list[View]:
-        """A binding is a whole buffer that no other binding writes. Any other array goes through a copy."""
+        """Return what to bind for each array: itself if it is a whole buffer that no other writes, else a copy."""
         fusion, bound = self._fusion, []
         writers: dict[Any, int] = {}
         for at, (array, role) in enumerate(zip(arrays, roles, strict=True)):
@@ -162,7 +162,9 @@ class Kernels:
 
     def _dispatch(self, kernel: Kernel, arrays: list[View], numbers: list[int]) -> None:
         queue = self._queue
-        buffers = [array.storage.buffer for array in arrays if array.storage] + [self._loops] * kernel.guarded
+        buffers = [array.storage.buffer for array in arrays if array.storage] + (
+            [self._loops] if kernel.guarded else []
+        )
         if (sizes := tuple(array.size for array in arrays)) not in kernel.rehearsed:
             try:
                 queue.rehearse(kernel.pipeline, buffers)

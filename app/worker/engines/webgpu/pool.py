@@ -54,7 +54,7 @@ class Pool:
             self.empty_cache()
 
     def take(self, size: int, promised: bool = False) -> Buffer:
-        """A buffer from the cache holds what this lease left in it, so the caller fills all of it."""
+        """Return a buffer for the caller to fill whole: one from the cache holds what this lease left in it."""
         self.check_size(size)
         if not (promised or self.has_room(size)):
             self._budget.refresh()  # another lease may have left since

@@ -77,11 +77,11 @@ class Queue:
         self._busy_since = 0.0
 
     def create_buffer(self, size: int) -> Buffer:
-        """WebGPU fills it with zeros."""
+        """Make a storage buffer, which WebGPU fills with zeros."""
         return self._device.create_buffer(size=size, usage=_USAGE.STORAGE | _USAGE.COPY_SRC | _USAGE.COPY_DST)
 
     def destroy(self, buffers: Sequence[Buffer]) -> None:
-        """Their memory is free when this returns."""
+        """Destroy buffers, and return once their memory is free."""
         self.wait()
         self._groups.clear()
         for buffer in buffers:
@@ -104,7 +104,7 @@ class Queue:
     def dispatch(
         self, pipeline: Pipeline, buffers: list[Buffer], uniforms: list[list[int]], grid: Grid, turns: int = 1
     ) -> None:
-        """`uniforms` holds unsigned 32-bit words for each uniform binding. `turns` is how long each thread loops."""
+        """Record a dispatch, with unsigned 32-bit words for each uniform. `turns` is how long each thread loops."""
         group, words, offsets = self._group(pipeline, buffers), self._words, []
         for uniform in uniforms:
             offsets.append(len(words))
@@ -180,7 +180,7 @@ class Queue:
         self._staged = self._in_flight = 0
 
     def _count_busy(self, started: float) -> float | None:
-        """A call that had to wait shows that the latest submission has run until now. Return now, if so."""
+        """Count the device as busy until now if the call had to wait for it, and in that case return now."""
         if not self._in_flight or (now := perf_counter()) - started <= _BLOCKED_S:
             return None
         self.busy_s += now - self._busy_since

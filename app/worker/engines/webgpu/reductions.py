@@ -132,7 +132,7 @@ def trace(fusion: Fusion, a: View, dtype: str = "", **options: Any) -> View:
 
 
 def scan(ufunc: str, fusion: Fusion, a: View, axis: int | None = None, dtype: str = "") -> View:
-    """Each pass doubles how far back an element has looked."""
+    """Accumulate along an axis, in passes that each double how far back an element has looked."""
     result = fusion.copy(a, dtype or a.kind.replace("b", "i"))
     if axis is None or not a.ndim:
         result, axis = result.laid_out((a.size,), (1,)), axis or 0

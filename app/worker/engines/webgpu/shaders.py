@@ -242,7 +242,7 @@ def multiply(queue: Queue, into: Storage, a: View, b: View, adding: bool) -> Non
     ]
     for row, column in itertools.product(range(4), repeat=2):
         place = f"b0[corner + {row}u * columns + {column}u]"
-        total = f"sum{row}[{column}]" + f" + {DECODE[kind].format(place)}" * adding
+        total = f"sum{row}[{column}]" + (f" + {DECODE[kind].format(place)}" if adding else "")
         inside = f"(top + 4u * y + {row}u < rows) & (left + 4u * x + {column}u < columns)"
         lines.append(f"if {inside} {{ {place} = {_ENCODE[kind].format(total)}; }}")
     shared = "".join(f"var<workgroup> {tile}: array<vec4<{scalar}>, {THREADS}>;\n" for tile in ("tall", "wide"))

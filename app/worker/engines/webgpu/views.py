@@ -54,7 +54,7 @@ class Storage:
 
 
 class View(NamedTuple):
-    """Strides and the offset count elements. With no storage it is a ramp: each element is its own address."""
+    """An array, with strides and offset in elements. With no storage it is a ramp: each element is its own address."""
 
     storage: Storage | None
     kind: str
@@ -105,7 +105,7 @@ class View(NamedTuple):
         return self.laid_out(shape, (0,) * (len(shape) - len(strides)) + tuple(strides[::-1]))
 
     def reshaped(self, shape: Shape) -> "View | None":
-        """Return None where that takes a copy."""
+        """Return a view of another shape, or None where that takes a copy."""
         if self.contiguous:
             return self.laid_out(shape, packed(shape))
         lengths, (steps,) = collapsed(self.shape, (self.strides,))

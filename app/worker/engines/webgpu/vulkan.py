@@ -44,7 +44,7 @@ _Memory = _structure(type_count=c_uint32, types=c_uint32 * 64, heap_count=c_uint
 
 
 def physical_devices() -> list[Physical]:
-    """List them in the loader's order, which is wgpu's too."""
+    """List the GPUs in the loader's order, which is wgpu's too."""
     os.environ["NODEVICE_SELECT"] = "1"  # Mesa's layer would ask the desktop which GPU to put first
     try:
         loader = ctypes.CDLL(_LOADER)

@@ -49,7 +49,7 @@ class Kernels:
         }
 
     def prepare(self, define: Define) -> Prepared:
-        """A failure here would last as long as the template, so the grant is looked at only when it runs."""
+        """Prepare a kernel's operation. The grant is checked as it runs, or a refusal would last with the template."""
         lender, check = self._permit.lender, self._permit.check_kernels
         if self._xp is None:
             raise wire.needs_cuda(lender)
@@ -136,7 +136,7 @@ class Kernels:
         forms: list[wire.Form],
         options: Callable[[Any], dict[str, Any]],
     ) -> Run:
-        """The results go in as outputs, so CuPy itself holds them to its rules for shapes and dtypes."""
+        """Prepare a generated kernel. Its results go in as outputs, so CuPy holds them to its shapes and dtypes."""
         bind, made = binder(forms, self._xp.ndarray), [(spec.shape, wire_dtype(spec.dtype)) for spec in results]
         scalars = tuple(forms)
 

@@ -13,7 +13,7 @@ _Taker = Callable[[Iterator[Any], Iterator[Any]], Any]
 
 
 def _struct(size: int, numbers: Iterator[Any]) -> np.ndarray[Any, Any]:
-    """CuPy passes a host array of one element by value."""
+    """Pack a struct as a host array of one element, which CuPy passes by value."""
     data = b"".join([next(numbers).to_bytes(8, "little") for _ in range(0, size, 8)])
     return np.frombuffer(data, f"V{size}", count=1)
 

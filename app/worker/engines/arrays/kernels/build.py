@@ -65,4 +65,4 @@ def _names(source: Source) -> list[str]:
 
 def _declaration(parameter: Parameter) -> str:
     kind = parameter.type if len(parameter.type) == 1 else wire_dtype(parameter.type).name
-    return f"{'raw ' * parameter.raw}{'_non_const ' * (not parameter.is_const)}{kind} {parameter.name}"
+    return f"{'raw ' if parameter.raw else ''}{'' if parameter.is_const else '_non_const '}{kind} {parameter.name}"

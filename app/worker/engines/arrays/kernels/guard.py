@@ -100,7 +100,7 @@ def guard(field: str, text: str) -> Guarded:
 
 
 def _without_comments(text: str) -> str:
-    """Also join continued lines. Empty ones follow in their place, so that the rest keep their numbers."""
+    """Remove comments and join continued lines. Empty lines take their place, so the rest keep their numbers."""
     text = re.sub(r"[\f\v\0]", " ", re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff")))
     text = _SPLICED.sub(lambda lines: lines[0].replace("\\\n", "") + "\n" * lines[0].count("\n"), text)
     text = _LEXEME.sub(lambda found: " " + _BREAK * found[0].count("\n") if found["comment"] else found[0], text)
@@ -122,7 +122,7 @@ def _check(field: str, text: str) -> None:
 
 
 def check_words(texts: Iterable[str], modules: bool) -> None:
-    """Give it every text of one kernel, names too. With `modules`, the language is C++20."""
+    """Refuse words that could look for files, in all of a kernel's texts and names. `modules` means C++20."""
     words = {word for text in texts for word in _WORD.findall(_ESCAPE.sub(" ", text))}
     # After a malformed number or escape, the compiler may start a name where we see none.
     words |= {probe for word in words for probe in ("__has_include", "__has_embed") if probe in word}

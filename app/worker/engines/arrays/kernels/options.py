@@ -40,7 +40,7 @@ class Options(NamedTuple):
 
 
 def _with_their_values(options: Iterable[str]) -> Iterator[str]:
-    """NVRTC also takes a value from the next string, as in ("-Xptxas", "-O3")."""
+    """Join each option to a value that follows it, as NVRTC does in ("-Xptxas", "-O3")."""
     given = filter(None, map(str.strip, options))
     for option in given:
         if _AWAITS_A_VALUE.fullmatch(option):
