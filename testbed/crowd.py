@@ -33,12 +33,12 @@ async def _lend(folder: Path, count: int) -> None:
         settings = Settings(name=f"lab-{number + 1:02}", port=0)
         lender = Sharing(home, settings, load_identity(home), network, Mdns(network, lambda: None))
         if lenders:
-            lender.engine_manager = lenders[0].engine_manager  # they have the same engines
+            lender.engine_manager = lender.catalog.engines = lenders[0].engine_manager  # they have the same engines
         else:
             await lender.engine_manager.probe()
         await lender.share(actions.Share("cpu", agree=[*GAPS]))
         lenders.append(lender)
-    print(*(lender.port for lender in lenders), flush=True)
+    print(*(lender.advertising.port for lender in lenders), flush=True)
     await asyncio.to_thread(sys.stdin.read)
 
 

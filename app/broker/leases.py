@@ -14,16 +14,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..api import records
-from ..errors import Busy, Error, LenderLost, SetupError, StoreError
+from ..errors import Error, LenderLost, SetupError, StoreError
 from ..protocol.devices import Device
 from ..protocol.lease import Resume
-from ..protocol.limits import MAX_ENDED_LEASES, MAX_LEASES
+from ..protocol.limits import MAX_ENDED_LEASES
 from ..protocol.terms import Terms
 from ..protocol.worker_ipc import UNLIMITED, Start
 from ..store.loans import read_loans, record_loan
 from ..store.pairings import Borrower
 from ..store.scratch import overflows, remove_scratch
-from ..text import counted
+from ..store.settings import Settings
 from .budget import Account, Budget
 from .relay import Relay
 from .workers.process import Worker, WorkerConfig
@@ -55,8 +55,8 @@ class Lease:
 
 
 class Leases:
-    def __init__(self, lender: str, home: Path, name_in_commands: Callable[[Borrower], str]) -> None:
-        self.lender = lender
+    def __init__(self, settings: Settings, home: Path, name_in_commands: Callable[[Borrower], str]) -> None:
+        self._settings = settings
         self.on_open: Callable[[Lease], Coroutine[None, None, None]] | None = None  # before its first call
         self.spares = Spares()
         self._home = home
@@ -68,11 +68,15 @@ class Leases:
         self._chores: set[asyncio.Task[None]] = set()
 
     @property
+    def lender(self) -> str:
+        return self._settings.shown_name
+
+    @property
     def running(self) -> list[Lease]:
         return list(self._open.values())
 
     def set_terms(self, device: Device, terms: Terms) -> Budget:
-        """They hold for the leases that are open, too."""
+        """Set a device's terms, for the leases that are open too."""
         budget = self._budgets.get(device.uuid) or self._budgets.setdefault(device.uuid, Budget(device, terms))
         if terms != budget.terms:
             budget.set_terms(terms)
@@ -128,14 +132,7 @@ class Leases:
         return lease, lease.relay
 
     def _start(self, config: WorkerConfig, start: Start, terms: Terms, borrower: Borrower) -> Lease:
-        device, later = start.device, "Try again when one has finished."
-        if (count := sum(lease.device.uuid == device.uuid for lease in self._open.values())) >= terms.leases:
-            allowed = f"its owner allows {terms.leases} at a time"
-            raise Busy(
-                f"{self.lender} is busy: its {device.name} has {counted(count, 'program')}, and {allowed}. {later}"
-            )
-        if len(self._open) >= MAX_LEASES:
-            raise Busy(f"{self.lender} is busy: it is already serving {MAX_LEASES} programs. {later}")
+        device = start.device
         budget = self.set_terms(device, terms)
         account = budget.open(self.lender)
         try:

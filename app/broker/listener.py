@@ -23,10 +23,9 @@ from ..protocol.probes import AskCache, Cached, Echo, Forget, Greeting, Offer, Q
 from ..protocol.version import FEATURES, VERSIONS, agree
 from ..store.pairings import Borrower
 from .accept import Acceptor
+from .admission import Admission
 from .caches import Caches
-from .leases import Lease
 from .pairing import LenderPairing
-from .relay import Relay
 from .streams import drop, take_over
 
 _PROBE_SILENCE_S = 30.0
@@ -42,13 +41,14 @@ _http_log.setLevel(logging.ERROR)
 
 
 class Lender(Protocol):
-    name: str
+    admission: Admission
     pairing: LenderPairing
     caches: Caches
 
+    @property
+    def name(self) -> str: ...
     async def offer(self, paired: bool) -> Offer: ...
     async def unpair(self, borrower: Borrower) -> None: ...
-    async def lease(self, borrower: Borrower | None, request: Open) -> tuple[Lease, Relay]: ...
 
 
 def bind(host: str | None, port: int) -> socket.socket:
@@ -185,7 +185,7 @@ class Listener:
         try:
             version = agree(VERSIONS, from_header(header, Introduction).versions, self._lender.name, "the borrower")
             asked = from_header(header, Open)
-            lease, relay = await self._lender.lease(borrower, asked)
+            lease, relay = await self._lender.admission.lease(borrower, asked)
         except Error as error:
             log.debug("A lease for %s was refused. %s", request.remote, error)
             status = web.HTTPUnauthorized if isinstance(error, NotPaired) else web.HTTPConflict

@@ -16,6 +16,7 @@ from ..protocol.invitation import Invitation
 from ..protocol.limits import MAX_INVITATIONS, PAIRING_ATTEMPTS, PAIRING_PERIOD_S
 from ..protocol.pairing import LenderSide, Message, parse_code, secret_hash
 from ..store.pairings import Borrower, IssuedInvitation, Pairings
+from ..store.settings import Settings
 from ..text import plain_text, quoted
 from .exchanges import Exchanges, LiveExchange
 
@@ -25,11 +26,11 @@ log = logging.getLogger(__name__)
 
 
 class LenderPairing:
-    def __init__(self, home: Path, name: str, fingerprint: str) -> None:
+    def __init__(self, home: Path, settings: Settings, fingerprint: str) -> None:
         self.exchanges = Exchanges()
         self._home = home
-        self.name = name
-        self._fingerprint = fingerprint
+        self._settings = settings
+        self.fingerprint = fingerprint
         self.borrowers = Pairings.load(home).borrowers
         self._failures: deque[float] = deque(maxlen=PAIRING_ATTEMPTS)
 
@@ -80,7 +81,7 @@ class LenderPairing:
         with Pairings.edit(self._home) as pairings:
             kept = [issued for issued in pairings.invitations if issued.expires > now][1 - MAX_INVITATIONS :]
             pairings.invitations = [*kept, IssuedInvitation(secret_hash(secret), now + 60 * minutes)]
-        return Invitation(bytes.fromhex(self._fingerprint), secret, addresses)
+        return Invitation(bytes.fromhex(self.fingerprint), secret, addresses)
 
     async def answer(self, request: str, code: str | None) -> Exchange:
         exchange = self.exchanges.get(request)
@@ -90,7 +91,9 @@ class LenderPairing:
     async def receive(self, conversation: Conversation, host: str) -> None:
         """Run one exchange to its end."""
         exchange = LiveExchange(host, host)
-        side = LenderSide(self.name, self._fingerprint, lambda secret: self._invitation(self._pairings(), secret))
+        side = LenderSide(
+            self._settings.shown_name, self.fingerprint, lambda secret: self._invitation(self._pairings(), secret)
+        )
         try:
             self._check_turn()
         except Busy as busy:
@@ -107,19 +110,23 @@ class LenderPairing:
                 log.info("Pairing with %s (%s) failed.", exchange.record.peer, host)
         finally:
             if not exchange.record.over:
-                exchange.move("failed", PairingFailed(f"{self.name} stopped sharing. Nothing was stored."))
+                exchange.move(
+                    "failed", PairingFailed(f"{self._settings.shown_name} stopped sharing. Nothing was stored.")
+                )
 
     def _check_turn(self) -> None:
         if any(not record.over for record in self.exchanges.records()):
-            raise Busy(f"{self.name} is pairing with another machine. Try again when that is done.")
+            raise Busy(f"{self._settings.shown_name} is pairing with another machine. Try again when that is done.")
         if len(self._failures) == PAIRING_ATTEMPTS and time.monotonic() - self._failures[0] < PAIRING_PERIOD_S:
-            raise Busy(f"{self.name} has seen too many failed pairings. Try again in a minute.")
+            raise Busy(f"{self._settings.shown_name} has seen too many failed pairings. Try again in a minute.")
 
     async def _converse(self, conversation: Conversation, exchange: LiveExchange, side: LenderSide) -> None:
         async with contextlib.aclosing(exchange.events(conversation)) as events:
             async for event in events:
                 if event is None:
-                    raise PairingFailed(f"The owner of {self.name} declined to pair. Nothing was stored.")
+                    raise PairingFailed(
+                        f"The owner of {self._settings.shown_name} declined to pair. Nothing was stored."
+                    )
                 answer: Message | None = side.type_code(event) if isinstance(event, str) else side.receive(event)
                 exchange.record.peer = plain_text(side.borrower_name) or exchange.record.address
                 if side.trusted:
@@ -155,5 +162,5 @@ class LenderPairing:
         if issued is not None and not issued.used and issued.expires > time.time():
             return issued
         state = "has already been used" if issued and issued.used else "has expired"
-        where = f"Settings in the window, or `neargpu invite` on {self.name}"
+        where = f"Settings in the window, or `neargpu invite` on {self._settings.shown_name}"
         raise PairingFailed(f"This invitation {state}. Ask for a new one, from {where}.")

@@ -48,7 +48,7 @@ class Node:
         self._sharing = Sharing(home, settings, identity, self._network, self._neighbourhood.mdns)
         self._attachments = Attachments(home, self._neighbourhood)
         self._kept = KeptByLenders(home, self._neighbourhood)
-        self._pairing = BorrowerPairing(home, settings.shown_name, self._neighbourhood, self._attachments, self._kept)
+        self._pairing = BorrowerPairing(home, settings, self._neighbourhood, self._attachments, self._kept)
         self._activities = Activities()
         self._stopping = asyncio.Event()
         self.wants_new_identity = False
@@ -78,12 +78,12 @@ class Node:
         sharing, attachments, pairing = self._sharing, self._attachments, self._pairing
         return {
             actions.GetStatus: lambda asked: self._status(asked.settled),
-            actions.GetGpus: lambda _: sharing.devices(with_engines=True),
+            actions.GetGpus: lambda _: sharing.catalog.devices(with_engines=True),
             actions.GetPeers: lambda _: self._peers(),
             actions.GetRequests: lambda _: sharing.pairing.exchanges.records(),
             actions.GetSnapshot: lambda asked: self._snapshot(asked.watching),
             actions.GetPreferences: lambda _: preferences.shown(self._settings),
-            actions.ChangePreferences: self._change_preferences,
+            actions.ChangePreferences: lambda asked: preferences.change(self._home, self._settings, sharing, asked),
             actions.Diagnose: lambda asked: self._diagnose(asked.peer),
             actions.InstallEngines: lambda asked: self._install(asked.device),
             actions.GetInstallation: lambda _: sharing.engine_manager.installer.latest,
@@ -116,7 +116,7 @@ class Node:
 
     async def _status(self, settled: bool) -> records.Status:
         if settled:
-            await self._sharing.devices(with_engines=True)
+            await self._sharing.catalog.devices(with_engines=True)
             if self._attachments.attached():
                 await self._neighbourhood.settle()
         lenders, borrowers = self._neighbourhood.lenders, self._sharing.pairing.borrowers
@@ -124,14 +124,16 @@ class Node:
             name=self._sharing.name,
             id=self._id,
             pid=os.getpid(),
-            addresses=[str(address) for address in self._sharing.addresses] or self._network.recent_addresses(),
-            port=self._sharing.port,
-            shared=await self._sharing.shared(),
+            addresses=[str(address) for address in self._sharing.advertising.addresses]
+            or self._network.recent_addresses(),
+            port=self._sharing.advertising.port,
+            shared=await self._sharing.catalog.shared(),
             attached=self._attachments.attached(),
             leases=await self._sharing.leases.listed(),
             pairings=[*map(_shown, lenders), *map(_shown, borrowers)],
-            problem=self._sharing.problem or (self._network.problem if self._sharing.port else None),
-            missing=await self._sharing.missing(),
+            problem=self._sharing.advertising.problem
+            or (self._network.problem if self._sharing.advertising.port else None),
+            missing=await self._sharing.catalog.missing(),
             pools=self._activities.pools({lender.id: lender.name for lender in lenders}),
             identity_problem=self._sharing.twins.notice,
         )
@@ -152,7 +154,7 @@ class Node:
             self._neighbourhood.watch()
         return records.Snapshot(
             status=await self._status(settled=False),
-            gpus=await self._sharing.devices(),
+            gpus=await self._sharing.catalog.devices(),
             time=time.time(),
             peers=self._attachments.peers(),
             requests=self._sharing.pairing.exchanges.records(),
@@ -162,21 +164,15 @@ class Node:
             installation=self._sharing.engine_manager.installer.latest,
         )
 
-    async def _change_preferences(self, asked: actions.ChangePreferences) -> records.Preferences:
-        try:
-            return await preferences.change(self._home, self._settings, self._sharing, asked)
-        finally:
-            self._pairing.name = self._sharing.name
-
     async def _diagnose(self, peer: str | None) -> list[records.Finding]:
         if peer is not None:
             return await doctor.examine_peer(self._neighbourhood, peer)
-        await self._sharing.examined(None)
-        status, devices = await self._status(settled=False), await self._sharing.devices()
+        await self._sharing.catalog.examined(None)
+        status, devices = await self._status(settled=False), await self._sharing.catalog.devices()
         return await doctor.examine_machine(self._neighbourhood, self._network, status, devices)
 
     async def _install(self, device: str | None) -> records.Installation:
-        return await self._sharing.engine_manager.install(await self._sharing.examined(device))
+        return await self._sharing.engine_manager.install(await self._sharing.catalog.examined(device))
 
     async def _end_lease(self, lease_id: str) -> None:
         why = EndedByOwner(f"The owner of {self._sharing.name} ended this lease", "Ask them before you borrow again.")
@@ -185,12 +181,12 @@ class Node:
         await self._sharing.leases.ended()
 
     async def _invite(self, minutes: int) -> str:
-        await self._sharing.devices(with_engines=True)  # stored shares return just after this
+        await self._sharing.catalog.devices(with_engines=True)  # stored shares return just after this
         await asyncio.to_thread(self._network.addresses)
-        if not self._sharing.addresses:
+        if not self._sharing.advertising.addresses:
             nothing = "Nothing is shared, so nobody could pair. Click Share, or run `neargpu share`."
-            raise NotShared(self._sharing.problem or nothing)
-        return str(self._sharing.pairing.invite(self._sharing.addresses, minutes))
+            raise NotShared(self._sharing.advertising.problem or nothing)
+        return str(self._sharing.pairing.invite(self._sharing.advertising.addresses, minutes))
 
     async def _unpair(self, text: str) -> records.Pairing:
         pairings = Pairings.load(self._home)

@@ -12,10 +12,8 @@ from .process import Worker, WorkerConfig
 
 
 class Spares:
-    """Devices go by UUID."""
-
     def __init__(self) -> None:
-        self._workers: dict[str, Worker] = {}
+        self._workers: dict[str, Worker] = {}  # by the device's UUID
         self._dying: set[asyncio.Task[None]] = set()
 
     def take(self, uuid: str, config: WorkerConfig, engines: list[str]) -> Worker:

@@ -19,6 +19,7 @@ from ...protocol.probes import Describe, Forget, Offer, decode_offer
 from ...store.checks import forget_unpaired
 from ...store.choices import Choices
 from ...store.pairings import Lender, Pairings, identity_changed
+from ...store.settings import Settings
 from ...text import plain_text
 from .attachments import Attachments
 from .kept import KeptByLenders
@@ -27,9 +28,14 @@ from .peers import unreachable
 
 class BorrowerPairing:
     def __init__(
-        self, home: Path, name: str, neighbourhood: Neighbourhood, attachments: Attachments, kept: KeptByLenders
+        self,
+        home: Path,
+        settings: Settings,
+        neighbourhood: Neighbourhood,
+        attachments: Attachments,
+        kept: KeptByLenders,
     ) -> None:
-        self.name = name
+        self._settings = settings
         self.exchanges = Exchanges()
         self._home = home
         self._neighbourhood = neighbourhood
@@ -52,7 +58,7 @@ class BorrowerPairing:
             exchange.record.new = False
             exchange.move("paired")
             return exchange.record
-        side = BorrowerSide(self.name, fingerprint, invitation.secret if invitation else None)
+        side = BorrowerSide(self._settings.shown_name, fingerprint, invitation.secret if invitation else None)
         lender = Lender(fingerprint, neighbour.name, b"", neighbour.addresses)
         task = asyncio.create_task(self._pair(exchange, side, lender))
         self._tasks.add(task)
@@ -109,7 +115,7 @@ class BorrowerPairing:
         async with contextlib.aclosing(exchange.events(conversation)) as events:
             async for event in events:
                 if event is None:
-                    raise PairingFailed(f"Pairing was cancelled on {self.name}. Nothing was stored.")
+                    raise PairingFailed(f"Pairing was cancelled on {self._settings.shown_name}. Nothing was stored.")
                 answer: Message | None = side.confirm() if isinstance(event, str) else side.receive(event)
                 if answer is not None:
                     await conversation.send(answer)

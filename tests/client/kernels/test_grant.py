@@ -9,6 +9,7 @@ from neargpu.api import actions, formatting
 from neargpu.broker.pairing import LenderPairing
 from neargpu.errors import StoreError, UnknownPeer
 from neargpu.store.pairings import Borrower, Pairings
+from neargpu.store.settings import Settings
 
 
 def granted(machine):
@@ -17,7 +18,7 @@ def granted(machine):
 
 def admission_of(home, *names):
     Pairings(borrowers=[Borrower(f"{at:x}" * 16, name, "0" * 64, []) for at, name in enumerate(names)]).save(home)
-    return LenderPairing(home, "den", "0" * 64)
+    return LenderPairing(home, Settings(name="den"), "0" * 64)
 
 
 def test_a_grant_is_given_with_a_warning_outlasts_a_restart_and_ends_with_its_pairing(pair):

@@ -14,7 +14,7 @@ SUMS = "import torch; print(torch.arange(4, device='cuda').sum().item())"
 FROM_THE_FUTURE = """
 import sys
 from neargpu.environments.startup.neargpu_imports import after_import
-from neargpu.protocol import tensors
+from neargpu.protocol.ops import tensors
 
 tensors.NEWEST = (2, 0)
 if {damage!r}:
