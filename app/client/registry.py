@@ -4,6 +4,7 @@ import functools
 import threading
 from collections.abc import Callable
 from time import perf_counter
+from typing import Any
 
 from ..errors import LenderLost
 from ..store.targets import Target, identity
@@ -29,6 +30,7 @@ class Registry:
         self.current = Current()
         self.on_added: list[Callable[[int], object]] = []
         self.on_dropped: list[Callable[[int], object]] = []
+        self.before_move: list[Callable[[Any], None]] = []  # each is given a PyTorch module that goes to a device
         self.started = perf_counter()
         self.forked = False
         self._adding = threading.Lock()

@@ -24,7 +24,7 @@ def choose(targets: Sequence[str], activate: bool) -> tuple[Registry, Callable[[
     # Attached devices keep their numbers, whichever of them the pool uses.
     registry = activated(*(() if attached_devices(folder) else targets)) if activate else Registry([])
     if activate:
-        protect_models(registry.current)
+        protect_models(registry)
 
     def wanted() -> list[Target]:
         if not named:

@@ -2,20 +2,19 @@
 
 import contextlib
 import functools
-import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from ..client.gpu import Gpu
-from ..client.registry import Current
+from ..client.registry import Current, Registry
 from ..environments.startup.neargpu_imports import after_whole_import
 from ..errors import BadInput
 from ..system import after_fork
 
-Function = Callable[..., Any]
+_MODELS = "transformers.modeling_utils"
 
 
 @dataclass
@@ -56,7 +55,9 @@ def claiming(gpu: Gpu, lasting: bool) -> Iterator[None]:
         _thread.claim, claim.running = outer, False
 
 
-def _claim(model: Any, claim: _Claim) -> None:
+def _claim(model: Any) -> None:
+    if (claim := _thread.claim) is None:
+        return
     held = {module: [*module.parameters(False), *module.buffers(False)] for module in model.modules()}
     with _locks.claiming:
         for module, tensors in held.items():
@@ -72,52 +73,35 @@ def _claim(model: Any, claim: _Claim) -> None:
                 )
 
 
-def _is_a_gpu(place: Any) -> bool:
-    return type(place) is int or str(getattr(place, "device", place)).startswith("cuda")
+def _load_in_turn(current: Current, method: Any) -> Any:
+    """Wrap a loader of transformers', which swaps global functions meanwhile. Two at once would lose tied weights."""
+    from ..client.pytorch.compat.default_dtype import own_default_dtype
 
-
-def _guard_moves() -> None:
-    def guarded(move: Function, always: bool) -> Function:
-        @functools.wraps(move)
-        def checked(module: Any, *args: Any, **kwargs: Any) -> Any:
-            if _thread.claim is not None and (always or any(map(_is_a_gpu, (*args, *kwargs.values())))):
-                _claim(module, _thread.claim)
-            return move(module, *args, **kwargs)
-
-        return checked
-
-    kind = sys.modules["torch"].nn.Module
-    kind.to, kind.cuda = guarded(kind.to, always=False), guarded(kind.cuda, always=True)
-
-
-def _load_in_turn(current: Current) -> None:
-    """transformers swaps global functions and the default dtype while it loads. Two at once lose tied weights."""
-    from .default_dtype import own_default_dtype
-
-    def in_turn(load: Function) -> Function:
-        @functools.wraps(load)
-        def alone(*args: Any, **kwargs: Any) -> Any:
-            if current.confined and str(kwargs.get("device_map")) == "cuda":  # which it would read as cuda:0
-                kwargs["device_map"] = f"cuda:{current.index}"
-            with _locks.loading:
-                if _thread.loading:  # a part of the model that is being built
+    @functools.wraps(load := method.__func__)
+    def alone(*args: Any, **kwargs: Any) -> Any:
+        if current.confined and str(kwargs.get("device_map")) == "cuda":  # which it would read as cuda:0
+            kwargs["device_map"] = f"cuda:{current.index}"
+        with _locks.loading:
+            if _thread.loading:  # a part of the model that is being built
+                return load(*args, **kwargs)
+            try:
+                _thread.loading = True
+                with own_default_dtype():
                     return load(*args, **kwargs)
-                try:
-                    _thread.loading = True
-                    with own_default_dtype():
-                        return load(*args, **kwargs)
-                finally:
-                    _thread.loading = False
+            finally:
+                _thread.loading = False
 
-        return alone
-
-    kind = sys.modules["transformers.modeling_utils"].PreTrainedModel
-    for name in vars(kind).keys() & {"from_pretrained", "_from_config"}:
-        setattr(kind, name, classmethod(in_turn(vars(kind)[name].__func__)))
+    return classmethod(alone)
 
 
 @functools.cache
-def protect_models(current: Current) -> None:
-    after_whole_import("torch", _guard_moves)
+def protect_models(registry: Registry) -> None:
+    def wrap_loaders() -> None:
+        from ..client.pytorch import patches
+
+        for name in ("from_pretrained", "_from_config"):
+            patches.wrap(f"{_MODELS}:PreTrainedModel.{name}", functools.partial(_load_in_turn, registry.current))
+
+    registry.before_move.append(_claim)
     after_whole_import("transformers", lambda: None)  # following it is what lets two threads import it at once
-    after_whole_import("transformers.modeling_utils", lambda: _load_in_turn(current))
+    after_whole_import(_MODELS, wrap_loaders)

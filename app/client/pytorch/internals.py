@@ -1,4 +1,4 @@
-"""Every private name of PyTorch's that the borrower uses or replaces.
+"""Every private name of PyTorch's that the borrower uses. Those that it replaces are in patches.py.
 
 Borrowed tensors are plain tensors of the PrivateUse1 back end. It is given the name "cuda", so that PyTorch itself,
 its C++ included, takes that name to mean them.
@@ -8,17 +8,13 @@ import ctypes
 import functools
 import re
 import sys
-import threading
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from importlib import import_module
-from pathlib import Path
 from types import FunctionType
 from typing import Any
 
 import torch
-
-from ...environments.startup.neargpu_imports import after_import
 
 _C = torch._C
 _Key = _C.DispatchKey
@@ -27,7 +23,8 @@ _AUTOCAST = _C.DispatchKeySet(_Key.AutocastPrivateUse1)
 
 DEVICE_TYPE = _C._autograd.DeviceType.PrivateUse1
 DeviceGuard, Hooks = _C._acc.DeviceGuard, _C._acc.PrivateUse1Hooks
-HostGenerator = _C.Generator
+HostGenerator, CompilationUnit = _C.Generator, _C.CompilationUnit
+python_scripts = torch.jit._state._python_cu
 
 blank_tensor = _C._acc.create_empty_tensor  # on device 0, contiguous, with no storage to speak of
 storage_at = _C._construct_storage_from_data_pointer
@@ -74,56 +71,10 @@ SETTINGS = {
     "cudnn": _CUDNN[:1],
 }
 
-# What PyTorch calls beneath its public functions. CPU wheels lack those that are CUDA's.
-_UNDERNEATH = {
-    "start": ["cuda._lazy_init"],
-    "run_when_started": ["cuda._lazy_call"],
-    "forked": ["cuda._is_in_bad_fork"],
-    "current_index": ["_C._cuda_getDevice", "_C._accelerator_getDeviceIndex"],
-    "set_index": ["_C._cuda_setDevice", "_C._accelerator_setDeviceIndex"],
-    "exchange_index": [
-        "cuda._exchange_device",
-        "cuda._maybe_exchange_device",
-        "_C._accelerator_exchangeDevice",
-        "_C._accelerator_maybeExchangeDevice",
-    ],
-    "synchronize": ["_C._cuda_synchronize", "_C._accelerator_synchronizeDevice"],
-    "started": ["_C._accelerator_isAllocatorInitialized"],
-    "statistics": ["_C._cuda_memoryStats", "_C._accelerator_getDeviceStats"],
-    "room": ["_C._accelerator_getMemoryInfo"],
-    "reset_peak": ["_C._cuda_resetPeakMemoryStats", "_C._accelerator_resetPeakStats"],
-    "empty_cache": ["_C._cuda_emptyCache", "_C._accelerator_emptyCache"],
-    "nothing": [
-        "_C._cuda_resetAccumulatedMemoryStats",
-        "_C._accelerator_resetAccumulatedStats",
-        "_C._accelerator_emptyHostCache",
-    ],
-    "current_stream": ["_C._accelerator_getStream"],
-    "set_stream": ["_C._accelerator_setStream"],
-    "raw_stream": ["_C._cuda_getCurrentRawStream"],
-    "broadcast": ["_C._broadcast"],
-    "broadcast_all": ["_C._broadcast_coalesced"],
-    "scatter": ["_C._scatter"],
-    "gather": ["_C._gather"],
-    "share_storage": ["UntypedStorage._share_cuda_"],
-    "record_memory_history": ["cuda.memory._record_memory_history"],
-}
-
-# Where PyTorch calls those, and what it calls that only some versions have or that we add.
-_CALLERS = ("cuda/*.py", "accelerator/*.py", "storage.py", "nn/parallel/comm.py", "_dynamo/device_interface.py")
-_OPTIONAL = {"_C._accelerator_emptyHostCache", "cuda.get_amp_supported_dtype"}
-
-_DEFINE_SCRIPTS = """
-_C._jit_script_compile _C._jit_script_compile_overload _C._jit_script_class_compile
-_C.ConcreteModuleType._create_methods_and_properties _C.ConcreteModuleType._create_hooks
-_C.ScriptModule._define _C.import_ir_module _C.import_ir_module_from_buffer _C._import_ir_module_from_package
-""".split()
-
 _NOT_PLAIN = [_Key.Python, _Key.FuncTorchDynamicLayerBackMode, _Key.Functionalize]
 
 _libraries = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
 _kept: list[Any] = []  # C++ holds these without a reference
-_never_there: list[str] = []  # among the names that were replaced
 
 
 def address_of(bound: object) -> int:
@@ -157,46 +108,10 @@ def hide_from_compiler(function: Any) -> Any:
     return function
 
 
-def replace(path: str, value: Any) -> None:
-    """Set `torch.PATH`, and the names under which its package has imported what was there."""
-    *owners, name = path.split(".")
-    owner = functools.reduce(getattr, owners, torch)
-    if isinstance(value, FunctionType):
-        # The compiler's rule table wants each name to have an object of its own.
-        defaults, keyword_defaults = value.__defaults__, value.__kwdefaults__
-        value = FunctionType(value.__code__, value.__globals__, name, defaults, value.__closure__)
-        value.__kwdefaults__ = keyword_defaults
-    if (old := getattr(owner, name, None)) is None:
-        _never_there.append(path)
-    if hasattr(old, "cache_clear"):  # the compiler looks inside such functions
-        value = functools.cache(value)
-    setattr(owner, name, hide_from_compiler(value))
-    if isinstance(value, FunctionType) and (builtin := torch.jit._builtins._find_builtin(old)):
-        torch.jit._builtins._register_builtin(value, builtin)  # TorchScript knows functions by identity
-    if owners[:1] == ["cuda"] and callable(old):
-        for module_name, module in list(sys.modules.items()):
-            if module_name.startswith("torch.cuda") and vars(module).get(name) is old:
-                setattr(module, name, value)
-
-
-def answer(**functions: Callable[..., Any]) -> None:
-    for job, function in functions.items():
-        for path in _UNDERNEATH[job]:
-            replace(path, function)
-
-
-def names_out_of_use() -> list[str]:
-    """List the replaced names that this PyTorch lacks or never calls, where replacing them would change nothing."""
-    root = Path(torch.__file__).parent
-    source = "".join(file.read_text("utf-8") for pattern in _CALLERS for file in root.glob(pattern))
-    underneath = [path for paths in _UNDERNEATH.values() for path in paths]
-    unused = [path for path in underneath if not re.search(rf"\b{path.rpartition('.')[2]}\b", source)]
-    lacking = [path for path in _never_there if not (path in underneath and path.startswith("_C."))]
-    return [path for path in (*unused, *lacking) if path not in _OPTIONAL]
-
-
-def mark_started() -> None:
-    torch.cuda._initialized = True
+def script_as(function: Any, original: Any) -> None:
+    """Have TorchScript, which knows functions by identity, take one for another."""
+    if isinstance(function, FunctionType) and (builtin := torch.jit._builtins._find_builtin(original)):
+        torch.jit._builtins._register_builtin(function, builtin)
 
 
 def device_index(device: Any) -> int:
@@ -329,16 +244,6 @@ def blank_tensor_on(device: Any, dtype: Any) -> Any:
     return on_metadata("as_strided")(wrapper, (0,), (1,), 0)
 
 
-def wrap_backward(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
-    engine = torch.autograd.Variable._execution_engine
-
-    class Engine:
-        run_backward = staticmethod(wrap(engine.run_backward))
-        __getattr__ = staticmethod(functools.partial(getattr, engine))
-
-    torch.autograd.Variable._execution_engine = Engine()
-
-
 def recurrent_weights(network: Any) -> list[Any]:
     """Return them in the order in which its operator takes them, or none while some are yet to be made."""
     return [*network._flat_weights] if len(network._flat_weights) == len(network._flat_weights_names) else []
@@ -353,73 +258,8 @@ def follow_default_device(factories: Iterable[Any]) -> None:
     import_module("torch.utils._device")._device_constructors().update(factories)
 
 
-def wrap_inductor(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
-    def swap() -> None:
-        module: Any = sys.modules["torch._inductor.compile_fx"]
-        module.compile_fx = wrap(module.compile_fx)
-
-    after_import("torch._inductor.compile_fx", swap)
-
-
 def break_graphs_at(kind: type) -> None:
-    """The compiler does so at a generator, which it knows by its exact type, and at each of its methods."""
+    """Have the compiler break its graph at each of a class's methods."""
     for method in vars(kind).values():
         if isinstance(method, FunctionType):
             hide_from_compiler(method)._torchdynamo_disable = True
-
-    def swap() -> None:
-        builder = sys.modules["torch._dynamo.variables.builder"].VariableBuilder
-        wrap = builder._wrap
-        builder._wrap = lambda self, value: self.wrap_user_defined(value) if type(value) is kind else wrap(self, value)
-
-    after_import("torch._dynamo.variables.builder", swap)
-
-
-def after_scripting(mend: Callable[[Any], None]) -> None:
-    """Give `mend` each TorchScript graph that is compiled or loaded, before anything runs or inlines it."""
-    nesting = threading.local()
-    python_unit, mended = torch.jit._state._python_cu, set[str]()
-
-    def sweep(unit: Any) -> None:
-        seen = mended if unit is python_unit else set()
-        for function in unit.get_functions():
-            if function.qualified_name not in seen:
-                seen.add(function.qualified_name)
-                mend(function.graph)
-
-    def sweeping(define: Callable[..., Any]) -> Callable[..., Any]:
-        def run(*args: Any, **kwargs: Any) -> Any:
-            nesting.depth = (outer := getattr(nesting, "depth", 0)) + 1
-            try:
-                result = define(*args, **kwargs)
-            finally:
-                nesting.depth = outer
-            if isinstance(args[0], _C.CompilationUnit):
-                sweep(args[0])
-            elif not outer:  # a graph that is still being compiled cannot be looked at
-                sweep(python_unit)
-            return result
-
-        return run
-
-    start, define = _C.CompilationUnit.__init__, _C.CompilationUnit.define
-
-    # These two find a script's free names in their caller's frame, which is now one further up.
-    def start_unit(unit: Any, lang: str = "", _frames_up: int = 0) -> None:
-        start(unit, lang, _frames_up + 1)
-        sweep(unit)
-
-    def define_in_unit(unit: Any, src: str, rcb: Any = None, _frames_up: int = 0) -> None:
-        define(unit, src, rcb, _frames_up + 1)
-        sweep(unit)
-
-    replace("_C.CompilationUnit.__init__", start_unit)
-    replace("_C.CompilationUnit.define", define_in_unit)
-    for path in _DEFINE_SCRIPTS:
-        replace(path, sweeping(functools.reduce(getattr, path.split("."), torch)))
-    sweep(python_unit)
-
-
-def deny_triton() -> None:
-    name = "torch.utils._triton"
-    after_import(name, lambda: setattr(sys.modules[name], "has_triton", functools.cache(lambda *_, **__: False)))

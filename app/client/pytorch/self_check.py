@@ -9,11 +9,11 @@ import torch.nn.functional as F
 
 from ...environments.interpreters import untested_refusal
 from ..program import ABOUT_THE_LENDER
-from . import internals
+from . import patches
 
 
 def check_names() -> None:
-    if missing := internals.names_out_of_use():
+    if missing := patches.names_out_of_use():
         raise untested_refusal(torch.__version__, f"it no longer has torch.{missing[0]}")
 
 

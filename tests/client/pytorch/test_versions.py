@@ -84,14 +84,6 @@ def test_a_newer_lender_that_fails_offers_no_pytorch_and_names_what_failed(machi
     assert done.returncode == 1 and "failed its self-check" in done.stderr and "_set_sdp_use_flash" in done.stderr
 
 
-def test_each_name_that_is_replaced_is_one_that_this_pytorch_has_and_calls(cuda, monkeypatch):
-    from neargpu.client.pytorch import internals
-
-    assert internals.names_out_of_use() == []
-    monkeypatch.setitem(internals._UNDERNEATH, "start", ["_C._cuda_lazyBeginning"])
-    assert internals.names_out_of_use() == ["_C._cuda_lazyBeginning"]
-
-
 def test_a_lender_from_before_memory_was_measured_is_told_to_update(machine, tmp_path):
     den, laptop = machine("den", start=False), machine("laptop")
     (tmp_path / "sitecustomize.py").write_text("from neargpu.protocol import version; version.FEATURES = ('resume',)")

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ....errors import OperationFailed, blended
-from .. import internals
+from .. import internals, patches
 from ..dispatch.arguments import tensors_in
 from ..dispatch.devices import Devices
 from ..dispatch.operators import RECURRENT
@@ -131,11 +131,11 @@ def install(devices: Devices) -> None:
                 set_scripted_dtype(dtype)
             _casts.scripted_dtype = dtype
 
-    internals.replace("clear_autocast_cache", clear_cache)
-    internals.replace("cuda.get_amp_supported_dtype", lambda: [torch.float16, torch.bfloat16])
+    patches.replace("clear_autocast_cache", clear_cache)
+    patches.replace("cuda.get_amp_supported_dtype", lambda: [torch.float16, torch.bfloat16])
     # With no device named, these mean PyTorch's own CUDA back end.
-    internals.replace("is_autocast_enabled", lambda device_type="cuda": is_enabled(device_type))
-    internals.replace("set_autocast_enabled", lambda *args: change(set_enabled, *("cuda", *args)[-2:]))
-    internals.replace("set_autocast_dtype", lambda device_type, dtype: change(set_dtype, device_type, dtype))
-    internals.replace("get_autocast_gpu_dtype", lambda: _low_dtype("cuda"))
-    internals.replace("set_autocast_gpu_dtype", lambda dtype: torch.set_autocast_dtype("cuda", dtype))
+    patches.replace("is_autocast_enabled", lambda device_type="cuda": is_enabled(device_type))
+    patches.replace("set_autocast_enabled", lambda *args: change(set_enabled, *("cuda", *args)[-2:]))
+    patches.replace("set_autocast_dtype", lambda device_type, dtype: change(set_dtype, device_type, dtype))
+    patches.replace("get_autocast_gpu_dtype", lambda: _low_dtype("cuda"))
+    patches.replace("set_autocast_gpu_dtype", lambda dtype: torch.set_autocast_dtype("cuda", dtype))

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from ....protocol.ops.tensors import Memory, Service
-from .. import internals
+from .. import internals, patches
 from ..dispatch.devices import Devices
 from ..dispatch.refusals import refusing
 
@@ -20,6 +20,7 @@ _REFUSED = {
     **dict.fromkeys(("utilization", "memory_usage", "device_memory_used", "temperature"), _LOAD),
     **dict.fromkeys(("power_draw", "clock_rate", "list_gpu_processes"), _LOAD),
     **dict.fromkeys(("caching_allocator_alloc", "change_current_allocator", "memory_snapshot"), _ALLOCATOR),
+    "memory._record_memory_history": _ALLOCATOR,
 }
 
 
@@ -78,22 +79,23 @@ def install(devices: Devices) -> None:
 
         return act
 
-    internals.answer(
-        start=_nothing,
-        nothing=_nothing,
-        run_when_started=lambda function, **_: function(),
-        started=lambda: bool(devices.remotes),
-        forked=lambda: devices.forked,
-        current_index=lambda: devices.current.index,
-        set_index=lambda index: exchange_index(index) and None,
-        exchange_index=exchange_index,
-        synchronize=if_open(lambda remote: remote.synchronize()),
-        reset_peak=if_open(lambda remote: remote.tell(Service.MEMORY_RESET_PEAK)),
-        statistics=statistics,
-        room=room,
-        empty_cache=empty_cache,
-        record_memory_history=_refusing("memory", _ALLOCATOR),
-    )
+    reset_peak = if_open(lambda remote: remote.tell(Service.MEMORY_RESET_PEAK))
+    beneath: dict[str, Any] = {
+        "cuda._lazy_init _C._accelerator_emptyHostCache": _nothing,
+        "_C._cuda_resetAccumulatedMemoryStats _C._accelerator_resetAccumulatedStats": _nothing,
+        "cuda._lazy_call": lambda function, **_: function(),
+        "_C._accelerator_isAllocatorInitialized": lambda: bool(devices.remotes),
+        "cuda._is_in_bad_fork": lambda: devices.forked,
+        "_C._cuda_getDevice _C._accelerator_getDeviceIndex": lambda: devices.current.index,
+        "_C._cuda_setDevice _C._accelerator_setDeviceIndex": lambda index: exchange_index(index) and None,
+        "cuda._exchange_device cuda._maybe_exchange_device": exchange_index,
+        "_C._accelerator_exchangeDevice _C._accelerator_maybeExchangeDevice": exchange_index,
+        "_C._cuda_synchronize _C._accelerator_synchronizeDevice": if_open(lambda remote: remote.synchronize()),
+        "_C._cuda_resetPeakMemoryStats _C._accelerator_resetPeakStats": reset_peak,
+        "_C._cuda_memoryStats _C._accelerator_getDeviceStats": statistics,
+        "_C._accelerator_getMemoryInfo": room,
+        "_C._cuda_emptyCache _C._accelerator_emptyCache": empty_cache,
+    }
     runtime = SimpleNamespace(
         cudaError=SimpleNamespace(success=0),
         cudaMemGetInfo=room,
@@ -122,5 +124,4 @@ def install(devices: Devices) -> None:
         ),
         **{name: _refusing(name, why) for name, why in _REFUSED.items()},
     }
-    for name, function in public.items():
-        internals.replace(f"cuda.{name}", function)
+    patches.replace_all(beneath | {f"cuda.{name}": function for name, function in public.items()})

@@ -5,9 +5,8 @@ from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
-import torch
-
 from ....errors import Unsupported
+from .. import patches
 
 
 class _WantsNested(Unsupported):
@@ -37,7 +36,7 @@ def _without_nesting(original: Any) -> Callable[..., Any]:
 
 def install() -> dict[str, Callable[..., Any]]:
     """Return the kernels that it needs."""
-    torch.nn.TransformerEncoder.forward = _without_nesting(torch.nn.TransformerEncoder.forward)
+    patches.wrap("nn.TransformerEncoder.forward", _without_nesting)
     return {
         "_nested_tensor_from_mask": _refuse_nested,
         "_nested_tensor_from_mask_left_aligned": lambda source, mask: bool((mask[:, 1:] <= mask[:, :-1]).all()),

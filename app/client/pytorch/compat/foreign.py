@@ -1,5 +1,6 @@
 """Keeps a program from computing anywhere but on the lender, or handing a made-up pointer to code that reads it."""
 
+import functools
 import importlib.machinery
 import mmap
 import os
@@ -11,19 +12,18 @@ from typing import Any
 
 import torch
 
-from ....environments.startup.neargpu_imports import after_import
 from ....errors import Unsupported, blended
 from ....protocol.ops.torch_operations import refusal
-from .. import internals
+from .. import internals, patches
 from ..dispatch.arguments import tensors_in
 from ..dispatch.refusals import PLAIN_PATH, refusing
 
 
 def _hide_local_gpus() -> None:
     for path in ("backends.mps", "mps", "xpu"):
-        internals.replace(f"{path}.is_available", lambda: False)
+        patches.replace(f"{path}.is_available", lambda: False)
     for path in ("mps", "xpu"):
-        internals.replace(f"{path}.device_count", lambda: 0)
+        patches.replace(f"{path}.device_count", lambda: 0)
     local = 'This program asked for this machine\'s own {} device while NearGPU is active. Use "cuda" instead.'
     stale = "This CUDA device or tensor was made before neargpu.activate(). Make it again, or activate earlier."
     for key, message in (("MPS", local.format("mps")), ("XPU", local.format("xpu")), ("CUDA", stale)):
@@ -43,17 +43,14 @@ def _keep_pointers_in() -> None:
         return export(tensor, *args, **kwargs)
 
     unshared = "Processes cannot share a borrowed GPU's memory. Pass tensor.cpu(), and move it in the other."
-    internals.replace("Tensor.__cuda_array_interface__", property(no_interface))
-    internals.replace("Tensor.__dlpack__", dlpack)
-    internals.answer(share_storage=refusing(unshared))
+    patches.replace("Tensor.__cuda_array_interface__", property(no_interface))
+    patches.replace("Tensor.__dlpack__", dlpack)
+    patches.replace("UntypedStorage._share_cuda_", refusing(unshared))
 
 
-def _refuse_triton() -> None:
-    def launch(kernel: Any, grid: Any) -> Any:
-        name = getattr(kernel, "__name__", None) or getattr(getattr(kernel, "fn", None), "__name__", "")
-        raise refusal(f"The Triton kernel {name} cannot run on a borrowed GPU. {PLAIN_PATH}")
-
-    sys.modules["triton.runtime.jit"].KernelInterface.__getitem__ = launch
+def _refuse_launch(kernel: Any, grid: Any) -> Any:
+    name = getattr(kernel, "__name__", None) or getattr(getattr(kernel, "fn", None), "__name__", "")
+    raise refusal(f"The Triton kernel {name} cannot run on a borrowed GPU. {PLAIN_PATH}")
 
 
 def _fence_extension(module: ModuleType) -> None:
@@ -92,7 +89,7 @@ def _fence_extensions() -> None:
         execute(self, module)
         _fence_extension(module)
 
-    loader.exec_module = exec_module  # type: ignore[method-assign]
+    patches.put("importlib.machinery:ExtensionFileLoader.exec_module", exec_module)
     for module in list(sys.modules.values()):
         if type(module) is ModuleType and isinstance(vars(module).get("__loader__"), loader):
             _fence_extension(module)
@@ -103,5 +100,5 @@ def install() -> None:
     _hide_local_gpus()
     _keep_pointers_in()
     _fence_extensions()
-    internals.deny_triton()
-    after_import("triton.runtime.jit", _refuse_triton)
+    patches.wrap("torch.utils._triton:has_triton", lambda _: functools.cache(lambda *_, **__: False))
+    patches.wrap("triton.runtime.jit:KernelInterface.__getitem__", lambda _: _refuse_launch)

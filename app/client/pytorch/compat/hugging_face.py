@@ -1,33 +1,19 @@
-"""Lets `device_map` place a model on borrowed devices. Every name of transformers' or accelerate's that is replaced."""
+"""Lets `device_map` place a model on borrowed devices."""
 
 import functools
 import importlib
-import sys
 import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from ....environments.startup.neargpu_imports import after_whole_import
 from ...program import ABOUT_THE_LENDER
+from .. import patches
 from ..dispatch.devices import Devices
 from .transfers import Transfers
 
 Function = Callable[..., Any]
-
-
-def _wrap(module: str, name: str, wrap: Callable[[Function], Function]) -> None:
-    def replace() -> None:
-        if (old := vars(sys.modules[module]).get(name)) is None:
-            return
-        new = wrap(old)
-        for other, loaded in list(sys.modules.items()):  # which have it by name if they came before activation
-            if other.partition(".")[0] in ("accelerate", "transformers", "diffusers"):
-                names = getattr(loaded, "__dict__", {})
-                names |= {alias: new for alias, value in names.items() if value is old}
-
-    after_whole_import(module, replace)
 
 
 def _within_reach(devices: Devices, measure: Function) -> Function:
@@ -55,8 +41,8 @@ def _within_reach(devices: Devices, measure: Function) -> Function:
 
 def install(devices: Devices, transfers: Transfers) -> None:
     # The warm-up saves nothing beside an upload, and asks for a negative size where the owner lends under 1.2 GB.
-    _wrap("transformers.modeling_utils", "caching_allocator_warmup", lambda _: lambda *args, **kwargs: None)
-    _wrap("accelerate.utils.modeling", "get_max_memory", functools.partial(_within_reach, devices))
-    _wrap("transformers.core_model_loading", "_materialize_copy", transfers.as_weights)
+    patches.wrap("transformers.modeling_utils:caching_allocator_warmup", lambda _: lambda *args, **kwargs: None)
+    patches.wrap("accelerate.utils.modeling:get_max_memory", functools.partial(_within_reach, devices))
+    patches.wrap("transformers.core_model_loading:_materialize_copy", transfers.as_weights)
     # An offloaded layer is uploaded for each call.
-    _wrap("accelerate.utils.modeling", "set_module_tensor_to_device", transfers.as_weights)
+    patches.wrap("accelerate.utils.modeling:set_module_tensor_to_device", transfers.as_weights)

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from .. import internals
+from .. import internals, patches
 from ..dispatch.refusals import refusing
 
 _refuse = refusing(
@@ -49,6 +49,7 @@ def _without_nccl(start: Callable[..., Any]) -> Callable[..., Any]:
 def install() -> None:
     if torch.distributed.is_available():
         internals.override_collectives(_refuse)
-        torch.distributed.init_process_group = _without_nccl(torch.distributed.init_process_group)
-    internals.answer(broadcast=_broadcast, broadcast_all=_broadcast_all, scatter=_scatter, gather=_gather)
-    torch.nn.parallel.comm.nccl.is_available = lambda tensors: False
+        patches.wrap("distributed.init_process_group", _without_nccl)
+    patches.replace_all({"_C._broadcast": _broadcast, "_C._broadcast_coalesced": _broadcast_all})
+    patches.replace_all({"_C._scatter": _scatter, "_C._gather": _gather})
+    patches.put("cuda.nccl.is_available", lambda tensors: False)

@@ -7,7 +7,7 @@ import torch
 
 from ....errors import ProtocolError
 from ....protocol.ops.tensors import Service
-from .. import internals
+from .. import internals, patches
 from ..dispatch.devices import Devices
 from ..dispatch.layout import DTYPES_BY_NAME
 from ..dispatch.remote_device import RemoteDevice
@@ -56,4 +56,4 @@ def install(devices: Devices) -> None:
             if _uses_cudnn(remote):
                 _flatten(remote, network, weights)
 
-    internals.replace("nn.RNNBase.flatten_parameters", flatten_parameters)
+    patches.replace("nn.RNNBase.flatten_parameters", flatten_parameters)

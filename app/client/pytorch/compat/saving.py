@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ....store.outputs import replacing
-from .. import internals
+from .. import internals, patches
 from ..dispatch.devices import Devices
 
 
@@ -23,4 +23,5 @@ def install(devices: Devices) -> None:
         with replacing(Path(f)) as draft:
             return original(obj, draft, *args, **kwargs)
 
-    torch.save = torch.serialization.save = internals.hide_from_compiler(save)
+    for target in ("save", "serialization.save"):
+        patches.put(target, internals.hide_from_compiler(save))

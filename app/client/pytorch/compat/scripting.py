@@ -1,10 +1,12 @@
 """TorchScript, in which a few operators look for PyTorch's own CUDA back end, whatever is named "cuda"."""
 
+import threading
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from .. import internals
+from .. import internals, patches
 
 # Each is replaced by what means the same on every machine, so a script that is saved here runs anywhere.
 _BY_NAME = {
@@ -43,8 +45,51 @@ def _to_full_precision(tensor: Any, on_cuda: bool, on_cpu: bool) -> Any:
     return tensor.float() if on_cuda and tensor.dtype in (torch.float16, torch.bfloat16) else tensor
 
 
+def _rewrite_scripts() -> None:
+    """Rewrite each graph that is compiled or loaded, before anything runs or inlines it."""
+    nesting, rewritten = threading.local(), set[str]()
+
+    def sweep(unit: Any) -> None:
+        seen = rewritten if unit is internals.python_scripts else set()
+        for function in unit.get_functions():
+            if function.qualified_name not in seen:
+                seen.add(function.qualified_name)
+                _go_by_name(function.graph)
+
+    def sweeping(define: Callable[..., Any]) -> Callable[..., Any]:
+        def run(*args: Any, **kwargs: Any) -> Any:
+            nesting.depth = (outer := getattr(nesting, "depth", 0)) + 1
+            try:
+                result = define(*args, **kwargs)
+            finally:
+                nesting.depth = outer
+            if isinstance(args[0], internals.CompilationUnit):
+                sweep(args[0])
+            elif not outer:  # a graph that is still being compiled cannot be looked at
+                sweep(internals.python_scripts)
+            return result
+
+        return run
+
+    start, define = internals.CompilationUnit.__init__, internals.CompilationUnit.define
+
+    # These two find a script's free names in their caller's frame, which is now one further up.
+    def start_unit(unit: Any, lang: str = "", _frames_up: int = 0) -> None:
+        start(unit, lang, _frames_up + 1)
+        sweep(unit)
+
+    def define_in_unit(unit: Any, src: str, rcb: Any = None, _frames_up: int = 0) -> None:
+        define(unit, src, rcb, _frames_up + 1)
+        sweep(unit)
+
+    patches.replace_all({"_C.CompilationUnit.__init__": start_unit, "_C.CompilationUnit.define": define_in_unit})
+    for target in patches.TABLE[patches.DEFINE_SCRIPTS].split():
+        patches.replace(target, sweeping(getattr(*patches.locate(target))))
+    sweep(internals.python_scripts)
+
+
 def install() -> None:
-    internals.after_scripting(_go_by_name)
+    _rewrite_scripts()
     for key in ("AutogradPrivateUse1", "PrivateUse1"):  # the casts that TorchScript puts in for autocast
         internals.register("_autocast_to_reduced_precision", _to_low_precision, key)
         internals.register("_autocast_to_full_precision", _to_full_precision, key)

@@ -8,7 +8,7 @@ import torch
 from ....errors import OperationFailed, blended
 from ....protocol.ops.tensors import Service, is_dense, span
 from ....protocol.ops.torch_operations import refusal
-from .. import internals
+from .. import internals, patches
 from ..dispatch.allocator import set_storage
 from ..dispatch.devices import Devices
 from ..dispatch.layout import layout_of, strides_for
@@ -85,7 +85,7 @@ class Storages:
                 self._replace_contents(storage, nbytes)
             return storage
 
-        internals.replace("UntypedStorage.__new__", staticmethod(internals.hide_from_compiler(new_storage)))
+        patches.replace("UntypedStorage.__new__", staticmethod(internals.hide_from_compiler(new_storage)))
 
         def swap_bytes(storage: Any, dtype: Any) -> Any:
             if storage.device.type != "cuda":
@@ -95,9 +95,9 @@ class Storages:
             return storage.copy_(host)
 
         # PyTorch's own would read through the made-up pointer, or use an allocator that is not there.
-        internals.replace("UntypedStorage.byteswap", swap_bytes)
-        internals.replace("UntypedStorage.new", lambda storage: torch.UntypedStorage(device=storage.device))
-        internals.replace("UntypedStorage.resize_", resize_storage)
+        patches.replace("UntypedStorage.byteswap", swap_bytes)
+        patches.replace("UntypedStorage.new", lambda storage: torch.UntypedStorage(device=storage.device))
+        patches.replace("UntypedStorage.resize_", resize_storage)
 
     def _replace_contents(self, storage: Any, nbytes: int) -> None:
         if internals.swap_storage is None:

@@ -9,7 +9,7 @@ import torch
 from ....errors import BadInput, Unsupported, blended
 from ....protocol.ops.tensors import Service
 from ...lease.lease import Held
-from .. import internals
+from .. import internals, patches
 from ..dispatch.devices import Devices
 from ..dispatch.refusals import PLAIN_PATH
 from ..dispatch.remote_device import RemoteDevice
@@ -143,14 +143,14 @@ def _no_raw_stream(index: int) -> int:
 
 def install(devices: Devices) -> None:
     Stream.devices = devices
-    public = {
-        "Stream": Stream,
-        "Event": Event,
-        "current_stream": _current_stream,
-        "default_stream": _default_stream,
-        "set_stream": _set_stream,
-    }
-    for name, value in public.items():
-        internals.replace(f"cuda.{name}", value)
-    internals.answer(current_stream=_current_stream, set_stream=_set_stream, raw_stream=_no_raw_stream)
+    patches.replace_all(
+        {
+            "cuda.Stream": Stream,
+            "cuda.Event": Event,
+            "cuda.current_stream _C._accelerator_getStream": _current_stream,
+            "cuda.default_stream": _default_stream,
+            "cuda.set_stream _C._accelerator_setStream": _set_stream,
+            "_C._cuda_getCurrentRawStream": _no_raw_stream,
+        }
+    )
     stand_in("Event", lambda device=None, **options: Event(**options), "cuda")

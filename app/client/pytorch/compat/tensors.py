@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from .. import internals
+from .. import internals, patches
 from ..dispatch.devices import Devices
 
 Tensor = torch.Tensor
@@ -42,7 +42,7 @@ def _install_legacy_types() -> None:
     for word, dtype in _LEGACY.items():
         kind = _LegacyType(f"{word}Tensor", (), {"dtype": dtype, "__module__": "torch.cuda"})
         types[kind] = types[f"torch.cuda.{word}Tensor"] = kind
-        internals.replace(f"cuda.{word}Tensor", kind)
+        patches.replace(f"cuda.{word}Tensor", kind)
     convert, set_default, new, new_on_device = Tensor.type, torch.set_default_tensor_type, Tensor.__new__, False
 
     def to_type(tensor: Any, dtype: Any = None, non_blocking: bool = False, **options: Any) -> Any:
@@ -68,9 +68,9 @@ def _install_legacy_types() -> None:
         made = made.cuda() if new_on_device else made
         return made if kind is Tensor else internals.as_subclass(kind, made)
 
-    internals.replace("Tensor.type", to_type)
-    internals.replace("Tensor.__new__", staticmethod(internals.hide_from_compiler(new_tensor)))
-    internals.replace("set_default_tensor_type", set_default_type)
+    patches.replace("Tensor.type", to_type)
+    patches.replace("Tensor.__new__", staticmethod(internals.hide_from_compiler(new_tensor)))
+    patches.replace("set_default_tensor_type", set_default_type)
 
 
 def _follow_the_current_device(devices: Devices) -> None:
@@ -92,9 +92,9 @@ def _follow_the_current_device(devices: Devices) -> None:
 
     originals = {name: getattr(torch, name) for name in ("tensor", "as_tensor", "asarray")}
     for name, original in originals.items():
-        internals.replace(name, wrap(original, name))
+        patches.replace(name, wrap(original, name))
         internals.follow_default_device([original, getattr(torch, name)])
-    internals.replace("Tensor.to", wrap(Tensor.to))
+    patches.replace("Tensor.to", wrap(Tensor.to))
     internals.allow_on_lazy_parameters(Tensor.to)
 
     def beside(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -107,8 +107,8 @@ def _follow_the_current_device(devices: Devices) -> None:
         return make
 
     new_tensor = Tensor.new_tensor
-    internals.replace("Tensor.new_tensor", beside(new_tensor))
-    internals.replace("Tensor.new", beside(Tensor.new))
+    patches.replace("Tensor.new_tensor", beside(new_tensor))
+    patches.replace("Tensor.new", beside(Tensor.new))
 
 
 def install(devices: Devices) -> None:
@@ -116,8 +116,8 @@ def install(devices: Devices) -> None:
         index = devices.checked(internals.device_index(device))
         return tensor.to(torch.device("cuda", index), memory_format=memory_format or torch.preserve_format)
 
-    internals.replace("Tensor.cuda", cuda)
-    internals.replace("Tensor.is_cuda", property(lambda tensor: tensor.device.type == "cuda"))
+    patches.replace("Tensor.cuda", cuda)
+    patches.replace("Tensor.is_cuda", property(lambda tensor: tensor.device.type == "cuda"))
     _install_legacy_types()
     if devices.count > 1:
         _follow_the_current_device(devices)

@@ -10,7 +10,7 @@ import torch
 
 from ....protocol.ops.tensors import is_dense
 from ....protocol.ops.torch_operations import refusal
-from .. import internals
+from .. import internals, patches
 from ..dispatch.devices import Devices
 from ..dispatch.layout import like
 from ..dispatch.operators import Operator
@@ -26,6 +26,11 @@ def _is_raw(tensor: Any) -> bool:
     """Whether a tensor's values are a run of bytes in its storage."""
     dense = tensor.is_contiguous() or is_dense(tensor.shape, tensor.stride())
     return bool(dense and not (tensor.is_conj() or tensor.is_neg()))
+
+
+def _kind_of(place: Any) -> str:
+    """Return the type of the device that an argument of `to` names, if it names one."""
+    return "cuda" if type(place) is int else str(getattr(place, "device", place)).partition(":")[0]
 
 
 class _Fetched(threading.local):
@@ -49,46 +54,35 @@ class Transfers:
         self._moving = _Moving()
 
     def install(self) -> None:
-        """Offloading moves a model back and forth, and would wait once for each of its tensors."""
+        for name in ("to", "cuda", "cpu", "load_state_dict"):
+            patches.wrap(f"nn.Module.{name}", self._moving_together)
 
-        def wrap(move: Callable[..., Any], always: bool) -> Callable[..., Any]:
-            @functools.wraps(move)
-            def move_module(module: Any, *args: Any, **kwargs: Any) -> Any:
-                places = (each for each in (*args, kwargs.get("device")) if isinstance(each, str | torch.device))
-                if not (always or any(str(place) == "cpu" for place in places)):
-                    return move(module, *args, **kwargs)
-                try:
-                    self._fetch_together([*module.parameters(), *module.buffers()])
-                    return move(module, *args, **kwargs)
-                finally:
-                    self._fetched.by_id.clear()
+    def _moving_together(self, move: Callable[..., Any]) -> Callable[..., Any]:
+        """Wrap a method of Module. Its uploads are weights, with one progress bar, and small tensors come down as one.
 
-            return move_module
-
-        torch.nn.Module.to = wrap(torch.nn.Module.to, always=False)
-        torch.nn.Module.cpu = wrap(torch.nn.Module.cpu, always=True)
-        for name in ("to", "cuda", "load_state_dict"):
-            setattr(torch.nn.Module, name, self._as_one_upload(getattr(torch.nn.Module, name)))
-
-    def _as_one_upload(self, move: Callable[..., Any]) -> Callable[..., Any]:
-        """Whatever this uploads is weights, and shares one progress bar."""
+        Offloading moves a model back and forth, and would otherwise wait once for each of its tensors.
+        """
 
         @functools.wraps(move)
-        def move_module(module: Any, *args: Any, **kwargs: Any) -> Any:
+        def move_module(module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+            places = [*map(_kind_of, (*args, *kwargs.values()))] if move.__name__ == "to" else [move.__name__]
+            for listener in self._devices.before_move if "cuda" in places else ():
+                listener(module)
             moving = self._moving
-            if moving.module is not None:
-                return move(module, *args, **kwargs)
+            outer, moving.module = moving.module, module if moving.module is None else moving.module
             try:
-                moving.module = module
-                with moving.bars:
+                if "cpu" in places:
+                    self._fetch_together([*module.parameters(), *module.buffers()])
+                with moving.bars if outer is None else contextlib.nullcontext():
                     return move(module, *args, **kwargs)
             finally:
-                moving.module, moving.shown = None, False
+                self._fetched.by_id.clear()
+                moving.module, moving.shown = outer, moving.shown and outer is not None
 
         return move_module
 
     def as_weights(self, move: Callable[..., Any]) -> Callable[..., Any]:
-        """Whatever this uploads is worth a place in the lender's cache."""
+        """Wrap a function whose uploads are worth a place in the lender's cache."""
 
         @functools.wraps(move)
         def move_weights(*args: Any, **kwargs: Any) -> Any:

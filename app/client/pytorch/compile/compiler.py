@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .. import internals
+from .. import internals, patches
 from ..dispatch.arguments import tensors_in
 from ..dispatch.devices import Devices
 from ..dispatch.layout import LOWEST_POINTER, OFFSET_BITS, OFFSET_MASK, like
@@ -198,4 +198,4 @@ def install(devices: Devices) -> None:
 
         return compile_for_its_device
 
-    internals.wrap_inductor(wrap)  # which would write Triton
+    patches.wrap("torch._inductor.compile_fx:compile_fx", wrap)  # which would write Triton

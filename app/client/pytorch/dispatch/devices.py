@@ -11,7 +11,7 @@ from ....protocol.devices import TORCH
 from ....protocol.version import MEASURES
 from ...lease.lease import FORKED
 from ...registry import Registry
-from .. import internals
+from .. import patches
 from .arguments import mixed_devices, tensors_in
 from .remote_device import RemoteDevice
 
@@ -25,7 +25,7 @@ class Devices:
         self.current = registry.current
         self.on_open: list[Callable[[RemoteDevice], object]] = []
         self.check_first_use: Callable[[Any], None] | None = None  # until it has passed on a device
-        self.on_added = registry.on_added
+        self.on_added, self.before_move = registry.on_added, registry.before_move
         self._registry = registry
         self._quiet = False  # about tasks that stray from their device
         registry.on_added.append(self._look_for_each_call)
@@ -85,10 +85,10 @@ class Devices:
             lease.require(MEASURES)
             remote = RemoteDevice(index, lease)
             if remote.properties.cuda:
-                torch.version.cuda = remote.properties.cuda  # by which libraries know an NVIDIA GPU
+                patches.put("version.cuda", remote.properties.cuda)  # by which libraries know an NVIDIA GPU
             for prepare in self.on_open:
                 prepare(remote)
-            internals.mark_started()
+            patches.put("cuda._initialized", True)
             self.remotes[index] = remote
             if self.check_first_use is not None:
                 try:

@@ -11,7 +11,7 @@ from ....environments.interpreters import untested_refusal
 from ....errors import OperationFailed, blended
 from ....protocol.ops.tensors import Service
 from ...lease.lease import Held
-from .. import internals
+from .. import internals, patches
 from .devices import Devices
 from .remote_device import RemoteDevice
 from .stand_in import stand_in
@@ -141,6 +141,13 @@ def install(devices: Devices) -> None:
     Generator.devices = devices
     defaults = _Defaults()
     devices.on_open.append(lambda remote: defaults[remote.device.index].on_lender(remote))
-    internals.replace("cuda.default_generators", defaults)
+    patches.replace("cuda.default_generators", defaults)
     internals.break_graphs_at(Generator)
+    # The compiler also breaks its graph at a generator itself, which it knows by its exact type.
+    patches.wrap(
+        "torch._dynamo.variables.builder:VariableBuilder._wrap",
+        lambda wrap: (
+            lambda self, value: (type(self).wrap_user_defined if type(value) is Generator else wrap)(self, value)
+        ),
+    )
     stand_in("Generator", Generator, "cpu")

@@ -4,9 +4,10 @@ C++ asks the guard for its device type from functions that must not throw, even 
 Any exception that escapes from the guard aborts the interpreter, and two things would raise one. The first is the
 error that is already on its way, which Python finds at the first call. So the guard answers from a generator that
 catches it, and the backward pass raises it afterwards. The generator sits in `yield from`, where Python does not switch
-threads, so one serves them all. The second is a signal's handler, such as Ctrl-C's: ../signals.py holds those back.
+threads, so one serves them all. The second is a signal's handler, such as Ctrl-C's: lease/signals.py holds those back.
 """
 
+import functools
 import gc
 import itertools
 import sys
@@ -18,7 +19,7 @@ from typing import Any
 import torch
 
 from ...lease import signals
-from .. import internals
+from .. import internals, patches
 from . import pinning
 
 _SPARES = 32  # each catches one error. They are started in advance, since starting one can switch threads
@@ -109,6 +110,14 @@ def _interruptible(run_backward: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
+def _with_interruptible_backward(engine: Any) -> Any:
+    class Engine:
+        run_backward = staticmethod(_interruptible(engine.run_backward))
+        __getattr__ = staticmethod(functools.partial(getattr, engine))
+
+    return Engine()
+
+
 def install() -> bool:
     _start_spares()
     if not internals.take_the_name(_Guard(), hooks := _Hooks()):
@@ -118,5 +127,5 @@ def install() -> bool:
     signals.unsafe.append(lambda: _references() > at_rest)
     internals.hide_from_compiler(signals.held_back)
     signals.wrap_handlers()
-    internals.wrap_backward(_interruptible)
+    patches.wrap("autograd.Variable._execution_engine", _with_interruptible_backward)
     return True

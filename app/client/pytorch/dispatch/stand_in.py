@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from .. import internals
+from .. import patches
 
 
 def stand_in(name: str, for_borrowed: Callable[..., Any], default_device: str) -> None:
@@ -28,4 +28,4 @@ def stand_in(name: str, for_borrowed: Callable[..., Any], default_device: str) -
             return issubclass(other, original) if cls is replacement else super().__subclasscheck__(other)
 
     replacement = Kind(name, (original,), {"__module__": "torch", "__doc__": original.__doc__})
-    internals.replace(name, replacement)
+    patches.replace(name, replacement)

@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from .. import patches
+
 _CONVERSIONS = {"float", "double", "half", "bfloat16", "type"}
 
 
@@ -49,8 +51,10 @@ def own_default_dtype() -> Iterator[None]:
             put(dtype)
 
     try:
-        torch.get_default_dtype, torch.set_default_dtype = get_default_dtype, set_default_dtype
+        patches.put("get_default_dtype", get_default_dtype)
+        patches.put("set_default_dtype", set_default_dtype)
         with mode:
             yield
     finally:
-        torch.get_default_dtype, torch.set_default_dtype = get, put
+        patches.put("get_default_dtype", get)
+        patches.put("set_default_dtype", put)
