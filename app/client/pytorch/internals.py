@@ -16,17 +16,21 @@ from typing import Any
 
 import torch
 
-_C = torch._C
+_C: Any = torch._C  # its stubs lag behind it
 _Key = _C.DispatchKey
 _CPU = _C.DispatchKeySet(_Key.CPU)
 _AUTOCAST = _C.DispatchKeySet(_Key.AutocastPrivateUse1)
 
 DEVICE_TYPE = _C._autograd.DeviceType.PrivateUse1
-DeviceGuard, Hooks = _C._acc.DeviceGuard, _C._acc.PrivateUse1Hooks
-HostGenerator, CompilationUnit = _C.Generator, _C.CompilationUnit
+DeviceGuard: Any = _C._acc.DeviceGuard
+Hooks: Any = _C._acc.PrivateUse1Hooks
+HostGenerator: Any = _C.Generator
+CompilationUnit = _C.CompilationUnit
 python_scripts = torch.jit._state._python_cu
 
-blank_tensor = _C._acc.create_empty_tensor  # on device 0, contiguous, with no storage to speak of
+blank_tensor: Callable[..., torch.Tensor] = (
+    _C._acc.create_empty_tensor
+)  # on device 0, contiguous, with no storage to speak of
 storage_at = _C._construct_storage_from_data_pointer
 swap_storage: Any = getattr(torch.UntypedStorage, "_swap_data_ptr_", None)  # from 2.13
 has_storage = _C._has_storage
@@ -73,7 +77,7 @@ SETTINGS = {
 
 _NOT_PLAIN = [_Key.Python, _Key.FuncTorchDynamicLayerBackMode, _Key.Functionalize]
 
-_libraries = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
+_libraries: Any = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
 _kept: list[Any] = []  # C++ holds these without a reference
 
 
@@ -82,7 +86,7 @@ def address_of(bound: object) -> int:
     return ctypes.c_void_p.from_address(id(bound) + object.__basicsize__).value or 0
 
 
-def storage_fields(tensor: Any) -> bytes:
+def storage_fields(tensor: torch.Tensor) -> bytes:
     """Return the start of the C++ object behind a tensor's storage, which has the address of its allocator."""
     storage = tensor.untyped_storage()
     return ctypes.string_at(storage._cdata, 96)
@@ -146,7 +150,7 @@ def override(name: str, kernel: Callable[..., Any], key: str, with_keys: bool = 
 
 
 def override_collectives(kernel: Callable[..., Any]) -> None:
-    library = torch.library.Library("c10d", "IMPL")
+    library: Any = torch.library.Library("c10d", "IMPL")
     _kept.append(library)
     with warnings.catch_warnings(action="ignore"):
         for name in _C._dispatch_get_all_op_names():
@@ -158,7 +162,7 @@ def register_fallback(kernel: Callable[..., Any], key: str) -> None:
     _libraries[1].fallback(hide_from_compiler(kernel), key)
 
 
-def on_metadata(name: str) -> Callable[..., Any]:
+def on_metadata(name: str) -> Callable[..., torch.Tensor]:
     """Return the CPU's kernel for an operator that touches no data, such as a view."""
     return functools.partial(overload(name)._handle.redispatch_boxed, _CPU)
 
@@ -204,7 +208,7 @@ def thread_state() -> list[Any]:
     return [*modes, *casts, torch.get_default_dtype(), *(read() for read in SETTINGS["all"])]
 
 
-def guard_on(tensors: Sequence[Any]) -> Callable[..., bool]:
+def guard_on(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
     """Return a check, in C++, that other tensors have these ones' types, devices, layouts and need of gradients."""
     sizes, strides = [list(each.shape) for each in tensors], [list(each.stride()) for each in tensors]
     guards = _tensor_guards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides)
@@ -212,7 +216,7 @@ def guard_on(tensors: Sequence[Any]) -> Callable[..., bool]:
     return check
 
 
-def version_of(tensor: Any) -> int | None:
+def version_of(tensor: torch.Tensor) -> int | None:
     return None if tensor.is_inference() else int(tensor._version)
 
 
@@ -233,12 +237,12 @@ def claim_generator(generator: Any) -> bool:
     return bool(HostGenerator.device.__get__(generator).type == "cuda")
 
 
-def blank_tensor_on(device: Any, dtype: Any) -> Any:
+def blank_tensor_on(device: Any, dtype: torch.dtype) -> torch.Tensor:
     """A wrapper subclass is the one way to a tensor on another device than 0, and its view is a plain tensor."""
 
     class Wrapper(torch.Tensor):
         __torch_function__ = _no_torch_function
-        __torch_dispatch__ = classmethod(lambda *_: NotImplemented)
+        __torch_dispatch__ = classmethod(lambda *_: NotImplemented)  # type: ignore[assignment]
 
     wrapper = _wrapper_subclass(Wrapper, (0,), dtype=dtype, device=device)
     return on_metadata("as_strided")(wrapper, (0,), (1,), 0)
@@ -250,7 +254,7 @@ def recurrent_weights(network: Any) -> list[Any]:
 
 
 def allow_on_lazy_parameters(method: Callable[..., Any]) -> None:
-    torch.nn.parameter.UninitializedTensorMixin._allowed_methods.append(method)
+    vars(torch.nn.parameter)["UninitializedTensorMixin"]._allowed_methods.append(method)
 
 
 def follow_default_device(factories: Iterable[Any]) -> None:

@@ -17,23 +17,23 @@ def check_names() -> None:
         raise untested_refusal(torch.__version__, f"it no longer has torch.{missing[0]}")
 
 
-def _views(x: Any) -> Any:
+def _views(x: torch.Tensor) -> torch.Tensor:
     x = x.clone()
     x[1:, ::2].mul_(2)
     return x.mT.reshape(-1)[1:] + x.sum()
 
 
-def _attention(x: Any) -> Any:
+def _attention(x: torch.Tensor) -> torch.Tensor:
     heads = x.view(1, 1, 4, 8).requires_grad_()
     return torch.autograd.grad(F.scaled_dot_product_attention(heads, heads, heads).square().sum(), heads)[0]
 
 
-def _autocast(x: Any) -> Any:
+def _autocast(x: torch.Tensor) -> torch.Tensor:
     with torch.autocast(x.device.type, torch.bfloat16):
         return x.round() @ x.round().mT
 
 
-def _optimizer(x: Any) -> Any:
+def _optimizer(x: torch.Tensor) -> torch.Tensor:
     weight = torch.nn.Parameter(x.clone())
     optimizer = torch.optim.Adam([weight], 0.5, foreach=True)
     (weight + 3).square().sum().backward()

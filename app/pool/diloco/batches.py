@@ -8,7 +8,7 @@ import hashlib
 import random
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sized
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -56,7 +56,7 @@ def _batched(data: Any, batch_size: int | None) -> Any:
         return DataLoader(data, batch_size)
     if not (isinstance(data, Sized) and hasattr(data, "__getitem__")):
         raise BadInput(f"A {type(data).__name__} cannot be shuffled. Give a Dataset, an IterableDataset or a list.")
-    return DataLoader(data, batch_size, shuffle=True, drop_last=len(data) >= batch_size)
+    return DataLoader(cast(Any, data), batch_size, shuffle=True, drop_last=len(data) >= batch_size)
 
 
 class Batches:

@@ -24,7 +24,7 @@ def _check(model: Any) -> None:
         raise BadInput("The model has no parameter that requires a gradient, so there is nothing to train.")
 
 
-def _mean(tensors: Sequence[Any], count: int, dtype: Any) -> Any:
+def _mean(tensors: Sequence[torch.Tensor], count: int, dtype: torch.dtype) -> torch.Tensor:
     """Summed in the order given, so that a run repeats bit for bit."""
     total = tensors[0].to(dtype, copy=True)
     for tensor in tensors[1:]:

@@ -23,7 +23,7 @@ def lasting_buffers(model: Any) -> list[str]:
     return [name for name, _ in model.named_buffers() if name in saved]
 
 
-def widened(dtype: Any) -> Any:
+def widened(dtype: torch.dtype) -> Any:
     """Half precision loses small steps, so sums of them are kept in float32."""
     return torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else dtype
 

@@ -48,7 +48,7 @@ def _eligible(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.is_floating_point() and value.is_cuda and value.itemsize < 8
 
 
-def _cast(value: Any, dtype: Any, keeping: bool = True) -> Any:
+def _cast(value: Any, dtype: torch.dtype, keeping: bool = True) -> Any:
     """As in PyTorch, a kept cast serves with gradients and without, and inference mode neither keeps nor uses one."""
     if isinstance(value, list):
         return [_cast(item, dtype, keeping) for item in value]
@@ -94,7 +94,7 @@ def _kernel(devices: Devices, name: str) -> Callable[..., Any]:
                 return overload(**given | {"dtype": torch.float32})
             return overload(*args, **kwargs)
 
-    def on_nvidia(tensor: Any) -> bool:
+    def on_nvidia(tensor: torch.Tensor) -> bool:
         return (remote := devices.working(tensor.get_device())) is not None and bool(remote.properties.cuda)
 
     def unsafe(*args: Any, **kwargs: Any) -> Any:

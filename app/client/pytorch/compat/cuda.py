@@ -8,6 +8,7 @@ from ....protocol.ops.tensors import Memory, Service
 from .. import internals, patches
 from ..dispatch.devices import Devices
 from ..dispatch.refusals import refusing
+from ..dispatch.remote_device import RemoteDevice
 
 # What a device that is not NVIDIA's has of these. Libraries compare and divide them, so None would not do.
 _UNLESS_REPORTED = {"major": 0, "minor": 0, "is_multi_gpu_board": 0, "multi_processor_count": 1}
@@ -44,7 +45,7 @@ def _nested(flat: dict[str, int]) -> dict[str, Any]:
 
 
 def install(devices: Devices) -> None:
-    def remote(device: Any = None) -> Any:
+    def remote(device: Any = None) -> RemoteDevice:
         return devices.remote(internals.device_index(device))
 
     def exchange_index(index: int) -> int:

@@ -44,7 +44,7 @@ def own_default_dtype() -> Iterator[None]:
     def get_default_dtype() -> Any:
         return mode.own if threading.get_ident() == thread else get()
 
-    def set_default_dtype(dtype: Any) -> None:
+    def set_default_dtype(dtype: torch.dtype) -> None:
         if threading.get_ident() == thread:
             mode.own = dtype
         else:

@@ -34,10 +34,10 @@ def _hide_local_gpus() -> None:
 def _keep_pointers_in() -> None:
     export = torch.Tensor.__dlpack__
 
-    def no_interface(tensor: Any) -> Any:
+    def no_interface(tensor: torch.Tensor) -> Any:
         raise blended(Unsupported, "AttributeError", "This tensor's memory is on another machine. Use .cpu() first.")
 
-    def dlpack(tensor: Any, *args: Any, **kwargs: Any) -> Any:
+    def dlpack(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         if tensor.is_cuda:
             raise refusal("DLPack cannot export memory that is on another machine. Use .cpu() first.")
         return export(tensor, *args, **kwargs)

@@ -18,23 +18,25 @@ _refuse = refusing(
 
 
 def _on(index: int | None) -> Any:
-    return torch.device("cpu") if index == -1 else torch.device("cuda", index)
+    return (
+        torch.device("cpu") if index == -1 else torch.device("cuda") if index is None else torch.device("cuda", index)
+    )
 
 
-def _broadcast(tensor: Any, indices: list[int]) -> list[Any]:
+def _broadcast(tensor: torch.Tensor, indices: list[int]) -> list[Any]:
     return [tensor.to(_on(index)) for index in indices]
 
 
-def _broadcast_all(tensors: list[Any], indices: list[int], buffer_size: int) -> list[list[Any]]:
+def _broadcast_all(tensors: list[torch.Tensor], indices: list[int], buffer_size: int) -> list[list[Any]]:
     return [[tensor.to(_on(index)) for tensor in tensors] for index in indices]
 
 
-def _scatter(tensor: Any, indices: list[int], sizes: list[int] | None, dim: int, streams: Any) -> list[Any]:
+def _scatter(tensor: torch.Tensor, indices: list[int], sizes: list[int] | None, dim: int, streams: Any) -> list[Any]:
     parts = tensor.chunk(len(indices), dim) if sizes is None else tensor.split(list(sizes), dim)
     return [part.to(_on(index)).contiguous() for part, index in zip(parts, indices, strict=False)]
 
 
-def _gather(tensors: list[Any], dim: int, index: int | None) -> Any:
+def _gather(tensors: list[torch.Tensor], dim: int, index: int | None) -> torch.Tensor:
     return torch.cat([tensor.to(_on(index)) for tensor in tensors], dim)
 
 

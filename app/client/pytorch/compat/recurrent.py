@@ -17,7 +17,7 @@ def _uses_cudnn(remote: RemoteDevice) -> bool:
     return bool(remote.properties.cuda and torch.backends.cudnn.enabled)
 
 
-def autocast_dtype(remote: RemoteDevice, low: Any) -> Any:
+def autocast_dtype(remote: RemoteDevice, low: torch.dtype) -> Any:
     """Before PyTorch 2.16, cuDNN's layers compute in float16 whichever dtype autocast was given."""
     return (
         DTYPES_BY_NAME.get(remote.services.ask_once(Service.RECURRENT_AUTOCAST, str, low), low)

@@ -37,11 +37,13 @@ def _go_by_name(graph: Any) -> None:
             internals.rewrite_graph(_graph(f"%result = {operator}(%x)"), _graph(body), graph)
 
 
-def _to_low_precision(tensor: Any, on_cuda: bool, on_cpu: bool, cuda_dtype: Any, cpu_dtype: Any) -> Any:
+def _to_low_precision(
+    tensor: torch.Tensor, on_cuda: bool, on_cpu: bool, cuda_dtype: Any, cpu_dtype: Any
+) -> torch.Tensor:
     return tensor.to(cuda_dtype) if on_cuda and tensor.dtype == torch.float32 else tensor
 
 
-def _to_full_precision(tensor: Any, on_cuda: bool, on_cpu: bool) -> Any:
+def _to_full_precision(tensor: torch.Tensor, on_cuda: bool, on_cpu: bool) -> torch.Tensor:
     return tensor.float() if on_cuda and tensor.dtype in (torch.float16, torch.bfloat16) else tensor
 
 

@@ -1,6 +1,7 @@
 """Allocating and resizing on a borrowed device."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ _NEW, _GROW = Operator(Service.STORAGE_NEW, moves=True), Operator(Service.STORAG
 _resize_within_storage = internals.on_metadata("resize_")
 
 
-def _as_bytes(storage: Any) -> Any:
+def _as_bytes(storage: torch.UntypedStorage) -> torch.Tensor:
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
@@ -48,14 +49,14 @@ class Storages:
         (flat,) = remote.run(_NEW, (), {}, (), (layout_of(dtype, (span(shape, strides),)),))
         return set_storage(flat, flat.untyped_storage(), 0, shape, strides)
 
-    def _grown(self, storage: Any, nbytes: int) -> Any:
+    def _grown(self, storage: torch.UntypedStorage, nbytes: int) -> Any:
         if not storage.nbytes():
             return torch.empty(nbytes, dtype=torch.uint8, device=storage.device).untyped_storage()
         remote, grown = self._devices.remote(storage.device.index), layout_of(torch.uint8, (nbytes,))
         return remote.run(_GROW, (_as_bytes(storage), nbytes), {}, (), (grown,))[0].untyped_storage()
 
-    def _resize(self, tensor: Any, shape: list[int], *, memory_format: Any = None) -> Any:
-        offset, count = tensor.storage_offset(), math.prod(shape)
+    def _resize(self, tensor: torch.Tensor, shape: list[int], *, memory_format: Any = None) -> torch.Tensor:
+        offset, count = int(tensor.storage_offset()), math.prod(shape)
         nbytes = (offset + count) * tensor.element_size()
         if count > 0 and nbytes > tensor.untyped_storage().nbytes() and internals.swap_storage:
             self._replace_contents(tensor.untyped_storage(), nbytes)
@@ -67,8 +68,7 @@ class Storages:
 
     def install(self) -> None:
         new, resize = torch.UntypedStorage.__new__, torch.UntypedStorage.resize_
-
-        byteswap = torch.UntypedStorage.byteswap
+        byteswap: Callable[..., None] = torch.UntypedStorage.byteswap
 
         def new_storage(kind: type, *args: Any, **options: Any) -> Any:
             device = options.get("device")
@@ -78,7 +78,7 @@ class Storages:
                 return torch.tensor(args[0], dtype=torch.uint8, device=device).untyped_storage()
             return torch.empty(args or (0,), dtype=torch.uint8, device=device).untyped_storage()
 
-        def resize_storage(storage: Any, nbytes: int) -> Any:
+        def resize_storage(storage: torch.UntypedStorage, nbytes: int) -> Any:
             if storage.device.type != "cuda":
                 return resize(storage, nbytes)
             if nbytes != storage.nbytes():
@@ -87,7 +87,7 @@ class Storages:
 
         patches.replace("UntypedStorage.__new__", staticmethod(internals.hide_from_compiler(new_storage)))
 
-        def swap_bytes(storage: Any, dtype: Any) -> Any:
+        def swap_bytes(storage: torch.UntypedStorage, dtype: torch.dtype) -> Any:
             if storage.device.type != "cuda":
                 return byteswap(storage, dtype)
             host = storage.cpu()
@@ -99,7 +99,7 @@ class Storages:
         patches.replace("UntypedStorage.new", lambda storage: torch.UntypedStorage(device=storage.device))
         patches.replace("UntypedStorage.resize_", resize_storage)
 
-    def _replace_contents(self, storage: Any, nbytes: int) -> None:
+    def _replace_contents(self, storage: torch.UntypedStorage, nbytes: int) -> None:
         if internals.swap_storage is None:
             raise refusal("Resizing a storage on a borrowed GPU needs PyTorch 2.13 or later. Upgrade it here.")
         fresh = torch.empty(nbytes, dtype=torch.uint8, device=storage.device)

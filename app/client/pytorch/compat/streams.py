@@ -2,7 +2,7 @@
 
 import itertools
 import threading
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import torch
 
@@ -75,7 +75,7 @@ class Stream(torch.Stream):
         return False
 
     def __enter__(self) -> Self:
-        _chosen.entered.append(torch.cuda.stream(self))
+        _chosen.entered.append(torch.cuda.stream(cast(Any, self)))
         _chosen.entered[-1].__enter__()
         return self
 
@@ -98,8 +98,8 @@ class Event(torch.Event):
         self.held: Held | None = None
 
     @property
-    def device(self) -> Any:
-        return self.remote and self.remote.device
+    def device(self) -> torch.device | None:  # type: ignore[override]
+        return self.remote.device if self.remote else None
 
     def record(self, stream: Any = None) -> None:
         self.remote = Stream.devices.remote(stream and stream.device_index)
@@ -116,7 +116,7 @@ class Event(torch.Event):
         self.synchronize()
         return True
 
-    def elapsed_time(self, end: "Event") -> float:
+    def elapsed_time(self, end: "Event") -> float:  # type: ignore[override]
         if self.remote is None or self.remote is not end.remote or self.held is None or end.held is None:
             message = "Both events must be made with enable_timing=True and recorded on one device. Do that first."
             raise blended(BadInput, "RuntimeError", message)

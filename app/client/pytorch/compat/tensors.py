@@ -27,7 +27,7 @@ _LEGACY = {
 class _LegacyType(type):
     """`torch.cuda.FloatTensor` and its kin."""
 
-    dtype: Any
+    dtype: torch.dtype
     is_cuda, is_sparse, layout = True, False, torch.strided
 
     def __call__(cls, *args: Any, device: Any = None) -> Any:
@@ -45,7 +45,7 @@ def _install_legacy_types() -> None:
         patches.replace(f"cuda.{word}Tensor", kind)
     convert, set_default, new, new_on_device = Tensor.type, torch.set_default_tensor_type, Tensor.__new__, False
 
-    def to_type(tensor: Any, dtype: Any = None, non_blocking: bool = False, **options: Any) -> Any:
+    def to_type(tensor: Tensor, dtype: Any = None, non_blocking: bool = False, **options: Any) -> Any:
         if dtype not in types:
             return convert(tensor, dtype, non_blocking, **options)
         return tensor.to(tensor.device if tensor.is_cuda else "cuda", types[dtype].dtype)
@@ -98,7 +98,7 @@ def _follow_the_current_device(devices: Devices) -> None:
     internals.allow_on_lazy_parameters(Tensor.to)
 
     def beside(original: Callable[..., Any]) -> Callable[..., Any]:
-        def make(tensor: Any, *args: Any, **kwargs: Any) -> Any:
+        def make(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
             device = tensor.device if kwargs.get("device") is None else indexed(kwargs["device"])
             if original is new_tensor:
                 return original(tensor, *args, **kwargs | {"device": device})
@@ -112,7 +112,7 @@ def _follow_the_current_device(devices: Devices) -> None:
 
 
 def install(devices: Devices) -> None:
-    def cuda(tensor: Any, device: Any = None, non_blocking: bool = False, memory_format: Any = None) -> Any:
+    def cuda(tensor: Tensor, device: Any = None, non_blocking: bool = False, memory_format: Any = None) -> torch.Tensor:
         index = devices.checked(internals.device_index(device))
         return tensor.to(torch.device("cuda", index), memory_format=memory_format or torch.preserve_format)
 

@@ -22,7 +22,7 @@ _SMALL_BYTES = 1 << 18  # takes about as long to cross a fast link as a round tr
 _TOGETHER = 256
 
 
-def _is_raw(tensor: Any) -> bool:
+def _is_raw(tensor: torch.Tensor) -> bool:
     """Whether a tensor's values are a run of bytes in its storage."""
     dense = tensor.is_contiguous() or is_dense(tensor.shape, tensor.stride())
     return bool(dense and not (tensor.is_conj() or tensor.is_neg()))
@@ -37,7 +37,7 @@ class _Fetched(threading.local):
     """Small tensors that came down together, for a module that is on its way to the CPU."""
 
     def __init__(self) -> None:
-        self.by_id: dict[int, tuple[Any, Any]] = {}
+        self.by_id: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
 
 
 class _Moving(threading.local):
@@ -95,7 +95,7 @@ class Transfers:
 
         return move_weights
 
-    def _fetch_together(self, tensors: list[Any]) -> None:
+    def _fetch_together(self, tensors: list[torch.Tensor]) -> None:
         groups: dict[Any, list[Any]] = {}
         for tensor in tensors:
             plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.is_cuda
@@ -116,7 +116,7 @@ class Transfers:
             "_local_scalar_dense": lambda tensor: self._download(tensor).item(),
         }
 
-    def _download(self, tensor: Any) -> Any:
+    def _download(self, tensor: torch.Tensor) -> torch.Tensor:
         if fetched := self._fetched.by_id.pop(id(tensor), None):
             return fetched[1]
         raw = tensor if _is_raw(tensor) else tensor.clone()
@@ -124,7 +124,7 @@ class Transfers:
         self._devices.remote(raw.get_device()).copies.download(raw, host)
         return host
 
-    def _upload(self, tensor: Any, index: int | None, weights: bool) -> Any:
+    def _upload(self, tensor: torch.Tensor, index: int | None, weights: bool) -> torch.Tensor:
         host = (
             self._devices.remote(tensor.get_device()).copies.on_host(tensor, self._download)
             if tensor.is_cuda
@@ -140,7 +140,7 @@ class Transfers:
         )
 
     def _to(
-        self, source: Any, *, dtype: Any = None, device: Any = None, memory_format: Any = None, **options: Any
+        self, source: torch.Tensor, *, dtype: Any = None, device: Any = None, memory_format: Any = None, **options: Any
     ) -> Any:
         if options.get("layout") not in (None, torch.strided):
             raise refusal(f"A borrowed GPU holds no tensors of layout {options['layout']}. Keep this one on the CPU.")
@@ -164,7 +164,7 @@ class Transfers:
             return moved
         return moved.to(dtype=dtype, memory_format=memory_format or torch.preserve_format, copy=True)
 
-    def _copy(self, target: Any, source: Any, non_blocking: bool = False) -> Any:
+    def _copy(self, target: torch.Tensor, source: torch.Tensor, non_blocking: bool = False) -> torch.Tensor:
         if not isinstance(source, torch.Tensor):
             return target.fill_(source)
         if not target.is_cuda:

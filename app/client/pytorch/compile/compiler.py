@@ -89,7 +89,7 @@ def _versions(args: Sequence[Any]) -> list[int | None]:
     return [internals.version_of(arg) if isinstance(arg, Tensor) else None for arg in args]
 
 
-def _reached(outputs: list[Any], args: Sequence[Any]) -> list[int] | None:
+def _reached(outputs: list[Tensor], args: Sequence[Any]) -> list[int] | None:
     """Return the arguments that these results have gradients for, or None if they lead to any other leaf."""
     wanting = [at for at, arg in enumerate(args) if isinstance(arg, Tensor) and arg.requires_grad]
     edges = {at: torch.autograd.graph.get_gradient_edge(args[at])[:2] for at in wanting}

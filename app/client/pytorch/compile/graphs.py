@@ -17,7 +17,7 @@ from ..dispatch.remote_device import RemoteDevice
 from .recording import Recording, Unrepeatable
 
 
-def handle_of(tensor: Any) -> int | None:
+def handle_of(tensor: torch.Tensor) -> int | None:
     """An empty tensor has none, and neither has one on the CPU."""
     pointer = tensor.data_ptr()
     return handles[pointer >> OFFSET_BITS] if pointer >= LOWEST_POINTER else None
@@ -31,7 +31,7 @@ class Seen(NamedTuple):
     """A tensor as it was in the recording. It does not keep its memory."""
 
     handle: int | None
-    dtype: Any
+    dtype: torch.dtype
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     offset: int
@@ -42,7 +42,7 @@ class Seen(NamedTuple):
             return value
         if not value.is_cuda or value.is_conj() or value.is_neg() or type(value) is not torch.Tensor:
             raise Unrepeatable
-        return cls(handle_of(value), value.dtype, tuple(value.shape), value.stride(), value.storage_offset())
+        return cls(handle_of(value), value.dtype, tuple(value.shape), value.stride(), int(value.storage_offset()))
 
 
 class Replay:
@@ -112,7 +112,7 @@ Rebuild = Callable[[RemoteDevice, Any, Sequence[Any], int], Any]
 """Makes a returned value that is not just the whole of a result: from what was seen, and the tensor that it lies in."""
 
 
-def as_view(remote: RemoteDevice, seen: Any, tensors: Sequence[Any], at: int) -> Any:
+def as_view(remote: RemoteDevice, seen: Any, tensors: Sequence[torch.Tensor], at: int) -> Any:
     """For a graph without gradients. Autograd then knows what a later change in place touches."""
     base = tensors[at] if isinstance(seen, Seen) and seen.handle is not None else None
     if base is None or base.dtype != seen.dtype or base.is_conj() or base.is_neg():
@@ -120,7 +120,7 @@ def as_view(remote: RemoteDevice, seen: Any, tensors: Sequence[Any], at: int) ->
     return (base.detach() if base.requires_grad else base).as_strided(seen.shape, seen.strides, seen.offset)
 
 
-def as_tensor(remote: RemoteDevice, seen: Any, tensors: Sequence[Any], at: int) -> Any:
+def as_tensor(remote: RemoteDevice, seen: Any, tensors: Sequence[torch.Tensor], at: int) -> Any:
     if not isinstance(seen, Seen):
         return seen
     if seen.handle is None:

@@ -46,7 +46,7 @@ class Plan:
         if self.changed:
             internals.bump_versions([args[at] for at in self.changed])
 
-    def check_places(self, tensors: Sequence[Any], before: list[Place]) -> None:
+    def check_places(self, tensors: Sequence[Tensor], before: list[Place]) -> None:
         if places_of(tensors) != before:
             self.remote = None
             raise refusal(
@@ -54,12 +54,12 @@ class Plan:
                 "again, which is then eager, or leave torch.compile off this part of the model."
             )
 
-    def watch(self, args: Sequence[Any], outputs: Iterable[Any]) -> None:
+    def watch(self, args: Sequence[Any], outputs: Iterable[Tensor]) -> None:
         """Stay eager if the backward pass of the first call does what a replay cannot."""
         weights = [weakref.ref(arg) for arg in args if isinstance(arg, Tensor)]
-        places = places_of([weight() for weight in weights])
+        places = places_of([arg for arg in args if isinstance(arg, Tensor)])
 
-        def notice(gradient: Any) -> None:
+        def notice(gradient: Tensor) -> None:
             now = [weight() for weight in weights]
             moved = any(each is not None and places_of([each]) != [old] for each, old in zip(now, places, strict=True))
             if moved or torch.is_grad_enabled():
@@ -69,12 +69,12 @@ class Plan:
             output.register_hook(notice)
 
 
-def _new(layout: Layout, remote: RemoteDevice) -> Any:
-    """It holds zeros."""
+def _new(layout: Layout, remote: RemoteDevice) -> torch.Tensor:
+    """Make a tensor of zeros: the lender clears new memory."""
     return torch.empty_strided(layout.shape, layout.strides, dtype=layout.dtype, device=remote.device)
 
 
-def _laid_out(gradient: Any, layout: Layout, remote: RemoteDevice) -> Any:
+def _laid_out(gradient: Tensor, layout: Layout, remote: RemoteDevice) -> torch.Tensor:
     if gradient is None:
         return _new(layout, remote)
     same = gradient.stride() == layout.strides and gradient.dtype == layout.dtype and not gradient.storage_offset()
@@ -201,4 +201,4 @@ def differentiably(run: Callable[..., Any], plan: Plan, remote: RemoteDevice, ar
     wanted = (
         arg if at in leaves or not getattr(arg, "requires_grad", False) else arg.detach() for at, arg in enumerate(args)
     )
-    return _Compiled.apply(run, plan, remote, *wanted)
+    return _Compiled.apply(run, plan, remote, *wanted)  # type: ignore[no-untyped-call]

@@ -16,12 +16,12 @@ set_storage = internals.on_metadata("set_.source_Storage_storage_offset")
 
 
 class Allocator:
-    def __init__(self, device: Any, lease: Lease) -> None:
+    def __init__(self, device: torch.device, lease: Lease) -> None:
         self.held = 0  # bytes in live storages
         self.safe = 0  # how many can be held with no fear of running out
         self._device = device
         self._lease = lease
-        self._blanks: dict[tuple[Any, bool], Any] = {}
+        self._blanks: dict[tuple[torch.dtype, bool], torch.Tensor] = {}
         self._swaps = swap_storage is not None and device.index == 0
         lease.on_free = self._freed
 
@@ -33,7 +33,7 @@ class Allocator:
             handle += layout is not None
         return results
 
-    def tensor(self, layout: Layout, handle: int, hidden: int = 0) -> Any:
+    def tensor(self, layout: Layout, handle: int, hidden: int = 0) -> torch.Tensor:
         dtype, shape, strides, nbytes, contiguous = layout
         try:
             slot = free_slots.pop()
@@ -51,7 +51,7 @@ class Allocator:
         self.held += nbytes + hidden
         return tensor
 
-    def recount(self, token: Any, hidden: int) -> None:
+    def recount(self, token: torch.Tensor, hidden: int) -> None:
         """Correct the bytes that a token stands for."""
         for ref in weakref.getweakrefs(token.untyped_storage()):
             if isinstance(ref, HandleRef):
@@ -64,21 +64,23 @@ class Allocator:
         # Ours may count results that never came to be, and the lender's, arrays of another engine.
         self.safe = min(self.held, memory.held) + (memory.free + memory.cached) // 2
 
-    def beside(self, tensor: Any, dtype: Any, offset: int, shape: Any, strides: Any) -> Any:
+    def beside(self, tensor: torch.Tensor, dtype: torch.dtype, offset: int, shape: Any, strides: Any) -> torch.Tensor:
         """Make another tensor on a tensor's storage. It needs no lease."""
         return set_storage(self._blank(dtype), tensor.untyped_storage(), offset, shape, strides)
 
-    def rehome(self, storage: Any, other: Any) -> None:
+    def rehome(self, storage: torch.UntypedStorage, other: Any) -> None:
         """Give a storage, and so all of its views, the contents and size of another, which is left empty."""
         emptied = storage_at(0, self._device, 0)
         # PyTorch swaps only with an empty storage. In `map`, no signal's handler can see it empty.
         [*map(swap_storage, (storage, storage), (emptied, other))]
-        storage.contents = other  # whose handle now lasts as long as this storage, while the old one goes at once
+        vars(storage)["contents"] = (
+            other  # whose handle now lasts as long as this storage, while the old one goes at once
+        )
         for ref in weakref.getweakrefs(storage):
             if isinstance(ref, HandleRef):
                 self._lease.free_with(emptied, ref.handle, ref.note)
 
-    def _blank(self, dtype: Any) -> Any:
+    def _blank(self, dtype: torch.dtype) -> torch.Tensor:
         if self._device.index == 0:
             return blank_tensor((), dtype)
         key = dtype, torch.is_inference_mode_enabled()

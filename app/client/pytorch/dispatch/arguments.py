@@ -4,6 +4,8 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.nn import Parameter
 
 from ....errors import Error, OperationFailed, blended
 from ....protocol.limits import MAX_HOST_VALUES
@@ -11,8 +13,6 @@ from ....protocol.ops.tensors import COMPLEX, CONJUGATE, CONSTANT, HELD, HOST, L
 from ....protocol.ops.torch_operations import refusal
 from ...lease.lease import Held
 from .layout import LOWEST_POINTER, OFFSET_BITS, OFFSET_MASK, dtype_name, handles
-
-Tensor, Parameter = torch.Tensor, torch.nn.Parameter
 
 _HOST_ARGUMENTS = {
     "batch_sizes",
@@ -72,14 +72,14 @@ def scan(values: Iterable[Any], key: list[Any], inputs: list[int], numbers: list
                 numbers += _host_values(value)
 
 
-def _host_values(tensor: Any) -> list[Any]:
+def _host_values(tensor: Tensor) -> list[Any]:
     if tensor.is_complex():
         tensor = torch.view_as_real(tensor.resolve_conj())
     values: list[Any] = tensor.resolve_neg().flatten().tolist() if tensor.dim() else [tensor.item()]
     return values
 
 
-def tensors_in(values: Iterable[Any]) -> Iterator[Any]:
+def tensors_in(values: Iterable[Any]) -> Iterator[Tensor]:
     for value in values:
         if isinstance(value, Tensor):
             yield value
@@ -119,7 +119,7 @@ class Writer:
             return [CONSTANT, str(value).removeprefix("torch.")]
         raise refusal(f"{self._operation} cannot take {value!r} on a borrowed GPU. Do this step on the CPU.")
 
-    def _tensor(self, tensor: Any, name: str, written: bool) -> Any:
+    def _tensor(self, tensor: Tensor, name: str, written: bool) -> Any:
         flags = LEAF * next(self._leaves, False) | CONJUGATE * tensor.is_conj() | NEGATIVE * tensor.is_neg()
         if tensor.is_cpu and not written and (not tensor.dim() or name in _HOST_ARGUMENTS):
             return [HOST, dtype_name(tensor.dtype), list(tensor.shape)]

@@ -42,7 +42,7 @@ def _values(operator: Operator, named: Named) -> list[Any]:
     return list(tensors_in(value for name, value in named.items() if name not in _SELECTORS | {*operator.outs}))
 
 
-def _repeats_itself(tensor: Any) -> bool:
+def _repeats_itself(tensor: torch.Tensor) -> bool:
     return any(size > 1 and not stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
 
 
@@ -76,7 +76,7 @@ def _is_list_of_tensors(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and isinstance(value[0], torch.Tensor)
 
 
-def _out_of_range(place: int, name: str, dtype: Any) -> Doubt:
+def _out_of_range(place: int, name: str, dtype: torch.dtype) -> Doubt:
     whole = not (dtype.is_floating_point or dtype.is_complex)
     limits = torch.iinfo(dtype) if whole else torch.finfo(dtype)
     lowest, highest = 0 if whole and name == "exponent" else limits.min, limits.max
@@ -89,7 +89,7 @@ def _out_of_range(place: int, name: str, dtype: Any) -> Doubt:
 
 
 @functools.lru_cache(256, typed=True)
-def _cannot_draw(overload: Any, dtype: Any, *parameters: Any) -> bool:
+def _cannot_draw(overload: Any, dtype: torch.dtype, *parameters: Any) -> bool:
     try:
         with internals.without_autocast():
             overload(torch.empty(1, dtype=dtype, device="cpu"), *parameters, generator=internals.HostGenerator())
@@ -107,7 +107,7 @@ def _either(first: Doubt, second: Doubt) -> Doubt:
     return lambda *call: first(*call) or second(*call)
 
 
-def _values_may_not_fit(target: Any, indices: list[Any], values: Any) -> bool:
+def _values_may_not_fit(target: torch.Tensor, indices: list[Any], values: Any) -> bool:
     """For a mask that depends on how many it selects, and CUDA waits too."""
     plain, masks = [], 0
     for index in indices:
@@ -127,12 +127,12 @@ def _values_may_not_fit(target: Any, indices: list[Any], values: Any) -> bool:
     return False
 
 
-def _grows(target: Any, other: Any) -> bool:
+def _grows(target: torch.Tensor, other: Any) -> bool:
     sizes = zip(reversed(target.shape), reversed(other.shape), strict=False)
     return other.dim() > target.dim() or any(size not in (1, own) for own, size in sizes)
 
 
-def check_resizable(operator: Operator, out: Any, args: Any) -> None:
+def check_resizable(operator: Operator, out: torch.Tensor, args: Any) -> None:
     """An elementwise operator resizes its out= tensor only if that is none of its inputs."""
     if torch.Tag.pointwise in operator.overload.tags:
         for tensor in tensors_in(args):

@@ -81,7 +81,7 @@ class Generator(internals.HostGenerator):
     def initial_seed(self) -> int:
         return int(self._ask(Service.GENERATOR_INITIAL_SEED, int)) if self._unsent_seed is None else self._unsent_seed
 
-    def get_state(self) -> Any:
+    def get_state(self) -> torch.Tensor:
         return torch.frombuffer(bytearray(self._ask(Service.GENERATOR_STATE, bytes)), dtype=torch.uint8).clone()
 
     def set_state(self, state: Any) -> Self:

@@ -80,7 +80,7 @@ def _drawing(remote: RemoteDevice, value: Any) -> Any:
     return held_generator(remote, value) if isinstance(value, internals.HostGenerator) else value
 
 
-def _index_on(remote: RemoteDevice, indexed: Any, index: Any) -> Any:
+def _index_on(remote: RemoteDevice, indexed: torch.Tensor, index: Any) -> Any:
     """CUDA takes indices from the CPU."""
     return index.to(remote.device) if index is not None and index.is_cpu and not indexed.is_cpu else index
 

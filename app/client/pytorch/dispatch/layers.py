@@ -23,12 +23,12 @@ from .remote_device import RemoteDevice
 _HALF = (torch.float16, torch.bfloat16, torch.complex32)
 
 
-def _is_plain_linear(source: Any, *_: Any) -> bool:
+def _is_plain_linear(source: torch.Tensor, *_: Any) -> bool:
     """For any other input, PyTorch picks its product by whether the weight needs gradients, which only we know."""
     return bool(source.dim() < 3 or source.is_contiguous())
 
 
-def _has_few_targets(scores: Any, targets: Any, *_: Any) -> bool:
+def _has_few_targets(scores: torch.Tensor, targets: torch.Tensor, *_: Any) -> bool:
     return bool(not targets.is_cpu or targets.numel() <= MAX_HOST_VALUES)
 
 
@@ -104,14 +104,19 @@ class _Taped(torch.autograd.Function):
         elif torch.is_grad_enabled():
             taped = True, *(gradient.requires_grad for gradient in given)
             run = functools.partial(remote.run, ctx.backward_pass, args, {}, taped, layouts)
-            found = _Taped.apply(remote, run, None, *leaves, *(each for each in given if each.requires_grad))
+            found = _taped(remote, run, None, *leaves, *(each for each in given if each.requires_grad))
         else:
             found = remote.run(ctx.backward_pass, args, {}, (False,), layouts)
         in_order = iter(found)
         return None, None, None, *(next(in_order) if want else None for want in wanted)
 
 
-def _follow_data(remote: RemoteDevice, token: Any, before: list[Place], tensors: list[Any]) -> list[Place]:
+_taped: Callable[..., Any] = _Taped.apply
+
+
+def _follow_data(
+    remote: RemoteDevice, token: torch.Tensor, before: list[Place], tensors: list[torch.Tensor]
+) -> list[Place]:
     """PyTorch differentiates with what a saved tensor holds now, even if its `.data` has been replaced."""
     if (now := places_of(tensors)) != before:
         for position, tensor in enumerate(tensors):
@@ -120,7 +125,7 @@ def _follow_data(remote: RemoteDevice, token: Any, before: list[Place], tensors:
     return now
 
 
-def _backward_in_parts(call: _Repeatable | None, tensors: list[Any], gradients: Any) -> Any:
+def _backward_in_parts(call: _Repeatable | None, tensors: list[torch.Tensor], gradients: Any) -> Any:
     """A tape cannot take the batched gradients of `vmap`."""
     if call is None or call.draws:
         raise refusal("Batched gradients cannot pass through this layer on a borrowed GPU. Set vectorize=False.")
@@ -133,7 +138,7 @@ def _backward_in_parts(call: _Repeatable | None, tensors: list[Any], gradients: 
     return torch.autograd.grad(outputs, leaves, given, create_graph=higher, allow_unused=True)
 
 
-def _checkpointed(call: _Repeatable, tensors: list[Any]) -> Any:
+def _checkpointed(call: _Repeatable, tensors: list[torch.Tensor]) -> Any:
     """Hooks such as `save_on_cpu` make copies that a tape would not read. So it is made anew from those, if needed."""
     from torch.utils.checkpoint import checkpoint
 
@@ -157,7 +162,7 @@ def _into_out(name: str) -> Kernel:
     """Return the kernel for the out= form of a transform."""
     transform, in_parts = internals.overload(name), internals.decomposition(internals.overload(f"{name}.out"))
 
-    def kernel(source: Any, *args: Any, out: Any, **kwargs: Any) -> Any:
+    def kernel(source: torch.Tensor, *args: Any, out: torch.Tensor, **kwargs: Any) -> Any:
         if source.dtype not in _HALF or (torch.is_grad_enabled() and source.requires_grad):
             return in_parts(source, *args, **kwargs, out=out)
         result = transform(source, *args, **kwargs)
@@ -188,7 +193,7 @@ def _with_autograd(devices: Devices, operator: Operator) -> Kernel:
             return _checkpointed(call, tensors)
         remote = devices.only or devices.remote_for(operator.name, args, kwargs)
         run = functools.partial(remote.run, operator, args, kwargs, wanted)
-        results = _Taped.apply(remote, run, call, *tensors)
+        results = _taped(remote, run, call, *tensors)
         return results[0] if len(results) == 1 else results
 
     return kernel

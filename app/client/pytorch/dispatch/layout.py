@@ -24,7 +24,7 @@ DTYPES_BY_NAME = {name: getattr(torch, name) for name in DTYPES if hasattr(torch
 _NAMES = {dtype: name for name, dtype in DTYPES_BY_NAME.items()}
 
 
-def dtype_name(dtype: Any) -> str:
+def dtype_name(dtype: torch.dtype) -> str:
     if dtype not in _NAMES:
         raise refusal(f"A borrowed GPU cannot hold {dtype}. Keep this tensor on the CPU, or convert it.")
     return _NAMES[dtype]
@@ -45,7 +45,7 @@ def strides_for(shape: Sequence[int], memory_format: Any) -> tuple[int, ...]:
 
 
 class Layout(NamedTuple):
-    dtype: Any
+    dtype: torch.dtype
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     nbytes: int
@@ -56,32 +56,33 @@ class Layout(NamedTuple):
         return Spec(dtype_name(self.dtype), self.shape, self.strides)
 
 
-def layout_of(dtype: Any, shape: Sequence[int], strides: Sequence[int] | None = None) -> Layout:
+def layout_of(dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int] | None = None) -> Layout:
     """Describe a result, which always fills its storage."""
     plain = contiguous_strides(shape)
     strides = plain if strides is None or not is_dense(shape, strides) else tuple(strides)
     return Layout(dtype, tuple(shape), strides, span(shape, strides) * dtype.itemsize, strides == plain)
 
 
-def like(tensor: Any, dtype: Any = None, memory_format: Any = None) -> Layout:
+def like(tensor: torch.Tensor, dtype: Any = None, memory_format: Any = None) -> Layout:
     """Return the layout that `torch.empty_like` would give."""
-    shape, strides = tensor.shape, tensor.stride()
+    shape = tensor.shape
+    strides: Sequence[int] | None = tensor.stride()
     if memory_format is torch.contiguous_format:
         strides = None
     elif memory_format not in (None, torch.preserve_format):
         strides = strides_for(shape, memory_format)
-    elif not is_dense(shape, strides):
+    elif not is_dense(shape, tensor.stride()):
         strides = torch.empty_like(on_meta(tensor)).stride()
     return layout_of(dtype or tensor.dtype, shape, strides)
 
 
-def on_meta(tensor: Any) -> Any:
+def on_meta(tensor: torch.Tensor) -> torch.Tensor:
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
 
 
 Place = tuple[int, tuple[int, ...]]
 
 
-def places_of(tensors: Sequence[Any]) -> list[Place]:
+def places_of(tensors: Sequence[torch.Tensor]) -> list[Place]:
     """Return what changes when a tensor is given other `.data`, which moves no version."""
     return [*zip(map(torch.Tensor.data_ptr, tensors), map(torch.Tensor.stride, tensors), strict=True)]

@@ -45,7 +45,7 @@ def _require(condition: bool) -> None:
         raise ValueError("the rule does not cover this call")
 
 
-def _attention(query: Any, key: Any, value: Any, mask: Any = None, *_: Any, **options: Any) -> Layouts:
+def _attention(query: torch.Tensor, key: Any, value: Any, mask: Any = None, *_: Any, **options: Any) -> Layouts:
     batch = slice(-3 if options.get("enable_gqa") else -2)
     _require(query.dim() == key.dim() and query.shape[batch] == key.shape[batch] and key.shape[:-1] == value.shape[:-1])
     _require(query.dtype == key.dtype == value.dtype and query.shape[-1] == key.shape[-1])
@@ -57,13 +57,13 @@ def _attention(query: Any, key: Any, value: Any, mask: Any = None, *_: Any, **op
     return [layout_of(query.dtype, (*query.shape[:-1], value.shape[-1]))]
 
 
-def _linear(source: Any, weight: Any, bias: Any = None) -> Layouts:
+def _linear(source: torch.Tensor, weight: torch.Tensor, bias: Any = None) -> Layouts:
     _require(weight.dim() == 2 and source.shape[-1] == weight.shape[1] and source.dtype == weight.dtype)
     _require(bias is None or (bias.shape == weight.shape[:1] and bias.dtype == weight.dtype))
     return [layout_of(source.dtype, (*source.shape[:-1], weight.shape[0]))]
 
 
-def _cat(tensors: list[Any], dim: int = 0) -> Layouts:
+def _cat(tensors: list[torch.Tensor], dim: int = 0) -> Layouts:
     parts = [tensor for tensor in tensors if tensor.shape != (0,)]
     first = parts[0]
     _require(all(tensor.dtype == first.dtype for tensor in tensors) and (first.dim() < 4 or first.stride(1) != 1))
@@ -74,25 +74,25 @@ def _cat(tensors: list[Any], dim: int = 0) -> Layouts:
     return [layout_of(first.dtype, shapes[0])]
 
 
-def _batch_norm(source: Any, *per_channel: Any) -> Layouts:
+def _batch_norm(source: torch.Tensor, *per_channel: Any) -> Layouts:
     _require(source.is_floating_point() and all(each.shape == source.shape[1:2] for each in tensors_in(per_channel)))
     _require(source.is_contiguous() or source.is_contiguous(memory_format=torch.channels_last))
     return [like(source)]
 
 
-def _group_norm(source: Any, groups: int, *per_channel: Any) -> Layouts:
+def _group_norm(source: torch.Tensor, groups: int, *per_channel: Any) -> Layouts:
     _require(source.shape[1] % groups == 0)
     _require(all((each.shape, each.dtype) == (source.shape[1:2], source.dtype) for each in tensors_in(per_channel)))
     return [like(source)]
 
 
-def _rms_norm(source: Any, shape: list[int], weight: Any = None, *_: Any) -> Layouts:
+def _rms_norm(source: torch.Tensor, shape: list[int], weight: Any = None, *_: Any) -> Layouts:
     _require(source.is_contiguous() and list(source.shape[-len(shape) :]) == shape)
     _require(weight is None or (weight.dtype == source.dtype and list(weight.shape) == shape))
     return [like(source)]
 
 
-def _recurrent(source: Any, *rest: Any) -> Layouts:
+def _recurrent(source: torch.Tensor, *rest: Any) -> Layouts:
     packed = not isinstance(rest[2], bool)
     hidden, *_, both_ways = rest[1:] if packed else rest[:-1]
     states = [layout_of(source.dtype, state.shape) for state in tensors_in([hidden])]
@@ -108,14 +108,16 @@ def _convolution(*args: Any) -> Layouts:
     return [like(result, memory_format=formats.pop() if formats else None)]
 
 
-def _convolution_backward(gradient: Any, source: Any, weight: Any, bias_shape: Any, *rest: Any) -> Layouts:
+def _convolution_backward(
+    gradient: torch.Tensor, source: torch.Tensor, weight: torch.Tensor, bias_shape: Any, *rest: Any
+) -> Layouts:
     bias = layout_of(weight.dtype, gradient.shape[1:2])
     return [
         layout if wanted else None for layout, wanted in zip((like(source), like(weight), bias), rest[-1], strict=True)
     ]
 
 
-def _copy(source: Any, dtype: Any = None, memory_format: Any = None) -> Layouts:
+def _copy(source: torch.Tensor, dtype: Any = None, memory_format: Any = None) -> Layouts:
     return [like(source, dtype, memory_format)]
 
 

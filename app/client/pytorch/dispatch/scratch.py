@@ -23,7 +23,7 @@ _SORTING = re.compile(r"sort|topk|median|mode|kthvalue|unique|multinomial|randpe
 _SORTING_BYTES = 48  # for each element
 
 
-def attention_matrix(query: Any, key: Any) -> int:
+def attention_matrix(query: torch.Tensor, key: Any) -> int:
     """Return what attention takes if the lender has no fused kernel for it."""
     return int(16 * query.numel() // max(1, query.shape[-1]) * key.shape[-2])
 

@@ -82,7 +82,7 @@ class Binding:
                 return NAMED[name], None
         raise ProtocolError("An argument is not plain data.")
 
-    def _host(self, dtype: Any, shape: list[int]) -> Fill:
+    def _host(self, dtype: torch.dtype, shape: list[int]) -> Fill:
         count = math.prod(shape) * (2 if dtype.is_complex else 1)
         if not 0 <= count <= MAX_HOST_VALUES:
             raise ProtocolError("A CPU tensor among the arguments is too large.")

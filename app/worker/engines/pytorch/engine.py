@@ -124,7 +124,7 @@ class TorchEngine(Engine):
         return run
 
     def _keep_taped(
-        self, outputs: list[Any], tape: tapes.Tape, layouts: list[Layout | None] | None
+        self, outputs: list[torch.Tensor], tape: tapes.Tape, layouts: list[Layout | None] | None
     ) -> tuple[Stored | None, ...]:
         """The last result is the token that holds the tape."""
         token = self._token()

@@ -60,15 +60,15 @@ def apply_settings(settings: Settings, default_dtype: Any) -> None:
     torch.set_default_dtype(default_dtype)
     # The public function also imports the compiler, which takes seconds.
     _C._set_deterministic_algorithms(settings.deterministic, warn_only=settings.warn_only)
-    _C._set_sdp_use_flash(settings.flash_attention)
-    _C._set_sdp_use_mem_efficient(settings.efficient_attention)
-    _C._set_sdp_use_math(settings.math_attention)
-    _C._set_sdp_use_cudnn(settings.cudnn_attention)
-    _C._set_math_sdp_allow_fp16_bf16_reduction(settings.reduced_math_attention)
+    torch.backends.cuda.enable_flash_sdp(settings.flash_attention)
+    torch.backends.cuda.enable_mem_efficient_sdp(settings.efficient_attention)
+    torch.backends.cuda.enable_math_sdp(settings.math_attention)
+    torch.backends.cuda.enable_cudnn_sdp(settings.cudnn_attention)
+    torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(settings.reduced_math_attention)
     _order_attention(settings.attention_order)
-    _C._set_cudnn_enabled(settings.cudnn)
-    _C._set_cudnn_benchmark(settings.cudnn_benchmark)
-    _C._set_cudnn_deterministic(settings.cudnn_deterministic)
+    torch.backends.cudnn.enabled = settings.cudnn
+    torch.backends.cudnn.benchmark = settings.cudnn_benchmark
+    torch.backends.cudnn.deterministic = settings.cudnn_deterministic
     _C._set_cublas_allow_fp16_accumulation(settings.half_accumulation)
     _C._set_cublas_allow_fp16_reduced_precision_reduction(*settings.half_reduction)
     _C._set_cublas_allow_bf16_reduced_precision_reduction(*settings.bfloat16_reduction)

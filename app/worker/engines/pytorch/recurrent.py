@@ -17,22 +17,24 @@ def _with_cudnn() -> Iterator[None]:
         torch.backends.cudnn.enabled = before
 
 
-def weight_places(place: Any, dtype: Any, mode: str, sizes: list[int], bias: bool, both_ways: bool) -> list[int]:
+def weight_places(
+    place: Any, dtype: torch.dtype, mode: str, sizes: list[int], bias: bool, both_ways: bool
+) -> list[int]:
     """Return the size of the one buffer in which cuDNN wants a network's weights, and then each one's offset in it.
 
     It is empty if cuDNN does not take this network.
     """
     inputs, hidden, layers, projected = sizes
-    options = {"bidirectional": both_ways, "proj_size": projected, "dtype": dtype}
+    options: dict[str, Any] = {"bidirectional": both_ways, "proj_size": projected, "dtype": dtype}
     with _with_cudnn():  # made on the meta device, so that it draws no random numbers
         network = torch.nn.RNNBase(mode, inputs, hidden, layers, bias, device="meta", **options).to_empty(device=place)
     weights = [*network.parameters()]
     if len({weight.untyped_storage().data_ptr() for weight in weights}) > 1:
         return []
-    return [weights[0].untyped_storage().nbytes() // dtype.itemsize, *(weight.storage_offset() for weight in weights)]
+    return [weights[0].untyped_storage().nbytes() // dtype.itemsize, *(int(each.storage_offset()) for each in weights)]
 
 
-def autocast_dtype(place: Any, low: Any) -> str:
+def autocast_dtype(place: Any, low: torch.dtype) -> str:
     """Name the dtype in which recurrent layers compute under autocast to `low`."""
     one = torch.zeros(1, 1, 1, device=place)
     with _with_cudnn(), torch.autocast(place.type, low):

@@ -23,7 +23,7 @@ def dtype_named(name: str) -> Any:
 
 
 class Layout(NamedTuple):
-    dtype: Any
+    dtype: torch.dtype
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     flags: int = 0
@@ -35,7 +35,7 @@ class Layout(NamedTuple):
         return shared_layout(dtype_named(spec.dtype), spec.shape, spec.strides, 0)
 
     @classmethod
-    def natural(cls, tensor: Any) -> "Layout":
+    def natural(cls, tensor: torch.Tensor) -> "Layout":
         """Return the dense layout that is nearest to a tensor's own."""
         if tensor.dtype not in _DTYPE_NAMES:
             dtype_named(str(tensor.dtype))
@@ -62,7 +62,7 @@ class Stored:
 
     __slots__ = ("base", "charged", "layout", "nbytes", "offset", "tape", "view")
 
-    def __init__(self, tensor: Any, layout: Layout, nbytes: int) -> None:
+    def __init__(self, tensor: torch.Tensor, layout: Layout, nbytes: int) -> None:
         self.base = self.view = tensor
         self.layout = layout
         self.offset = 0

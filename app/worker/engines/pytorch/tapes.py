@@ -12,7 +12,7 @@ import torch
 
 class Tape(NamedTuple):
     inputs: list[Any]  # every tensor among the arguments, in order
-    leaves: list[Any]
+    leaves: list[torch.Tensor]
     edges: list[Any]  # to each output that has a gradient, or None. The output itself may be freed long before
     saved: list[Any]  # for its backward pass
 
@@ -25,7 +25,7 @@ class Tape(NamedTuple):
 def _noting(saved: list[Any], inputs: list[Any]) -> Any:
     """An input is saved itself, as without hooks, so that the backward pass follows a change of its `.data`."""
 
-    def pack(tensor: Any) -> Any:
+    def pack(tensor: torch.Tensor) -> Any:
         is_input = any(tensor is each for each in inputs)
         saved.append(tensor if is_input else tensor.detach())  # with its history, an output would keep itself alive
         return saved[-1]
@@ -46,7 +46,7 @@ def _with_leaves(values: list[Any], wanted: Iterator[bool], inputs: list[Any]) -
     return taken
 
 
-def _taped(inputs: list[Any], outputs: list[Any], saved: list[Any]) -> tuple[list[Any], Tape]:
+def _taped(inputs: list[Any], outputs: list[torch.Tensor], saved: list[Any]) -> tuple[list[Any], Tape]:
     edges = [torch.autograd.graph.get_gradient_edge(output) if output.requires_grad else None for output in outputs]
     leaves = [each for each in inputs if each.requires_grad]
     return [output.data for output in outputs], Tape(inputs, leaves, edges, saved)
