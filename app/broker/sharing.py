@@ -12,7 +12,7 @@ import psutil
 from ..api.actions import Share
 from ..discovery.interfaces import Network
 from ..discovery.mdns import Mdns
-from ..errors import BadInput, Error, LenderLost, NeedsConsent, NotShared, SetupError, StoreError
+from ..errors import BadInput, EndedByOwner, Error, LenderLost, NeedsConsent, NotShared, SetupError, StoreError
 from ..protocol.devices import Device
 from ..protocol.probes import Offer
 from ..protocol.version import PROBE_FEATURES
@@ -188,6 +188,12 @@ class Sharing:
                 if narrows:
                     await self._take_back(None, "changed the networks that it lends on")
                 await self.advertising.announce()
+
+    async def end_lease(self, lease_id: str) -> None:
+        why = EndedByOwner(f"The owner of {self.name} ended this lease", "Ask them before you borrow again.")
+        if not self.leases.end(lambda lease: lease.id == lease_id.strip().lower(), lambda _: why):
+            raise BadInput(f"There is no lease {lease_id!r}. `neargpu status` lists them.")
+        await self.leases.ended()
 
     def permit_kernels(self, peer: str, allowed: bool) -> Borrower:
         borrower = self.pairing.find(peer)

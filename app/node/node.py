@@ -15,7 +15,7 @@ from ..broker.sharing import Sharing
 from ..broker.twins import renew_identity
 from ..discovery.interfaces import Network, confinement
 from ..discovery.neighbourhood import Neighbourhood
-from ..errors import BadInput, EndedByOwner, NotShared, UnknownPeer
+from ..errors import BadInput, NotShared, UnknownPeer
 from ..protocol.addresses import ambiguous, matching, peer_id
 from ..store.choices import Choices
 from ..store.identity import load_identity
@@ -90,7 +90,7 @@ class Node:
             actions.CancelInstallation: lambda _: sharing.engine_manager.installer.cancel(),
             actions.Share: sharing.share,
             actions.Unshare: lambda asked: sharing.unshare(asked.device),
-            actions.EndLease: lambda asked: self._end_lease(asked.lease),
+            actions.EndLease: lambda asked: sharing.end_lease(asked.lease),
             actions.GetLoans: lambda asked: sharing.leases.loans(asked.count),
             actions.GetCache: lambda _: sharing.caches.listed(),
             actions.ClearCache: lambda asked: sharing.caches.clear(asked.peer),
@@ -173,12 +173,6 @@ class Node:
 
     async def _install(self, device: str | None) -> records.Installation:
         return await self._sharing.engine_manager.install(await self._sharing.catalog.examined(device))
-
-    async def _end_lease(self, lease_id: str) -> None:
-        why = EndedByOwner(f"The owner of {self._sharing.name} ended this lease", "Ask them before you borrow again.")
-        if not self._sharing.leases.end(lambda lease: lease.id == lease_id.strip().lower(), lambda _: why):
-            raise BadInput(f"There is no lease {lease_id!r}. `neargpu status` lists them.")
-        await self._sharing.leases.ended()
 
     async def _invite(self, minutes: int) -> str:
         await self._sharing.catalog.devices(with_engines=True)  # stored shares return just after this

@@ -88,7 +88,7 @@ def tensors_in(values: Iterable[Any]) -> Iterator[Tensor]:
 
 
 class Writer:
-    """Writes arguments as protocol/tensors.py lays down, and notes which inputs the call changes."""
+    """Writes arguments as protocol/ops/tensors.py lays down, and notes which inputs the call changes."""
 
     def __init__(self, operation: str, device: Any, varying: Any, leaves: Iterable[bool]) -> None:
         self.written: list[int] = []

@@ -1,5 +1,5 @@
 // IEEE 754 float32 arithmetic on the words that hold the floats. WGSL may fuse, reorder and flush its own floats, so
-// there are only integers here. The recipes' constants come from protocol/exact.py, by way of exact_shaders.py.
+// there are only integers here. The recipes' constants come from protocol/ops/exact.py, by way of exact_shaders.py.
 
 const NAN = 0x7fc00000u;
 const ONE = 0x3f800000u;
