@@ -35,6 +35,7 @@ HOLDS = "import neargpu; gpu = neargpu.borrow(); a = gpu.xp.ones(2**27); gpu.syn
 # One lease in ten is left to the lender to clear up: its process is killed, or its worker meets nonsense.
 BORROWS = """
 import os, sys, time, neargpu
+from neargpu.client.gpu import lease_of
 from neargpu.client.lease.commands import metered
 from neargpu.client.lease.lease import Lease
 from neargpu.protocol.lease import Call
@@ -59,7 +60,7 @@ for line in sys.stdin:
             assert (a + a).get().sum() == number * 2**19
             if number % 20 == 19:
                 try:
-                    metered(Lease._ask)(gpu.lease, Call(4000, [], [], 0))
+                    metered(Lease._ask)(lease_of(gpu), Call(4000, [], [], 0))
                 except neargpu.Error:
                     pass
     print("done", flush=True)

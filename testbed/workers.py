@@ -13,6 +13,7 @@ import psutil
 
 import neargpu
 from neargpu.api import actions
+from neargpu.client.gpu import lease_of
 from neargpu.protocol.worker_ipc import UNLIMITED, Grant
 from neargpu.worker.budget import Budget
 
@@ -29,7 +30,7 @@ def lone_budget(limit: int = UNLIMITED) -> Budget:
 
 def worker_of(lender: Machine, gpu: neargpu.Gpu | None = None) -> psutil.Process:
     """Return that lease's worker, or the latest."""
-    leases = [lease for lease in lender.ask(actions.GetStatus()).leases if gpu is None or lease.id == gpu.lease.id]
+    leases = [lease for lease in lender.ask(actions.GetStatus()).leases if gpu is None or lease.id == lease_of(gpu).id]
     return psutil.Process(leases[-1].pid)
 
 

@@ -17,7 +17,12 @@ PAGES = {page.name: page for page in [ROOT / "README.md", *sorted(ROOT.glob("doc
 COMMANDS = typer.main.get_command(app).commands
 
 # The tests of these folders have the lenders that such pages need, and call `run_examples`.
-ELSEWHERE = {"kernels.md": "kernels", "webgpu.md": "webgpu", "pool.md": "pool", "training.md": "pool"}
+ELSEWHERE = {
+    "kernels.md": "client/kernels",
+    "webgpu.md": "worker/engines/webgpu",
+    "pool.md": "pool",
+    "training.md": "pool",
+}
 
 
 def text_of(page):

@@ -34,21 +34,17 @@ class Gpu:
     """A borrowed device, from `borrow()`. It holds a worker on the lender until it is closed or the program ends."""
 
     def __init__(self, lease: Lease, engine: str = ARRAYS) -> None:
-        self.lease = lease
+        self._lease = lease
         self.engine = lease.device.engine_for(engine)  # what computes for `xp`: "arrays" or "webgpu"
         self._arrays: tuple[Dispatcher, Exact] | None = None
 
     def _made_arrays(self) -> tuple[Dispatcher, Exact]:
         if self._arrays is None:
             _check_numpy()
-            dispatcher = dispatcher_for(self.lease, self.engine)
+            dispatcher = dispatcher_for(self._lease, self.engine)
             make_namespace(dispatcher)
             self._arrays = self._arrays or (dispatcher, Exact(Remote(dispatcher)))  # another thread may be quicker
         return self._arrays
-
-    @property
-    def dispatcher(self) -> Dispatcher:
-        return self._made_arrays()[0]
 
     @property
     def xp(self) -> Any:
@@ -61,11 +57,11 @@ class Gpu:
     @property
     def device(self) -> Device:
         """The device as it was when the lease opened."""
-        return self.lease.device
+        return self._lease.device
 
     @property
     def peer(self) -> str:
-        return self.lease.lender.name
+        return self._lease.lender.name
 
     def wgsl(self, source: str, entry: str = "main") -> Kernel:
         """Compile a WGSL compute shader on the lender, whose owner must allow this machine kernels."""
@@ -73,36 +69,45 @@ class Gpu:
             raise Unsupported(
                 f'This lease on {self.peer} does not use the WebGPU engine. Use neargpu.borrow(engine="webgpu").'
             )
-        return Kernel(self.dispatcher, source, entry)
+        return Kernel(dispatcher_of(self), source, entry)
 
     def checked_matmul(self, a: Any, b: Any) -> Any:
         """Multiply two float32 NumPy matrices on the device, check the product here, and return it."""
-        return checked_matmul(self.lease, self.xp, self.exact, a, b)
+        return checked_matmul(self._lease, self.xp, self.exact, a, b)
 
     def synchronize(self) -> None:
         """Wait until the device has done everything asked of it so far."""
-        self.lease.synchronize()
+        self._lease.synchronize()
 
     def memory_used(self) -> int:
         """Wait, and return the bytes that this lease's arrays hold on the device."""
-        return self.lease.synchronize().memory_used or 0
+        return self._lease.synchronize().memory_used or 0
 
     def report(self) -> Report:
         """Return the overhead report on this lease so far."""
-        return self.lease.meter.report()
+        return self._lease.meter.report()
 
     def close(self) -> None:
         """Finish queued work, raise any error that it met, and give the device back."""
-        self.lease.close(finish=True)
+        self._lease.close(finish=True)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, error: object, traceback: TracebackType | None) -> None:
-        self.lease.close(finish=kind is None)
+        self._lease.close(finish=kind is None)
 
     def __repr__(self) -> str:
-        return f"<neargpu.Gpu {self.lease.label}>"
+        return f"<neargpu.Gpu {self._lease.label}>"
+
+
+def lease_of(gpu: Gpu) -> Lease:
+    """Return the lease that a Gpu is a view of. It is no attribute, since all of those are public."""
+    return gpu._lease  # noqa: SLF001
+
+
+def dispatcher_of(gpu: Gpu) -> Dispatcher:
+    return gpu._made_arrays()[0]  # noqa: SLF001
 
 
 def borrow(target: str | None = None, *, grace: float | None = None, engine: str | None = None) -> Gpu:

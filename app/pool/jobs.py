@@ -145,14 +145,14 @@ class Jobs:
 
     def _on_failure(self, job: Job, membership: Membership, error: BaseException) -> bool:
         # A task may have wrapped the loss in an error of its own, so the lease is what tells.
-        if membership.gpu.lease.over:
+        if membership.lease.over:
             job.losses += 1
             if job.losses < ATTEMPTS:
                 job.running = False
                 return False
             error = gave_up(error)
         with contextlib.suppress(Exception):
-            error.add_note(f"The task ran on {membership.gpu.lease.label}.")
+            error.add_note(f"The task ran on {membership.lease.label}.")
         self.end(job, error=error)
         return True
 

@@ -94,7 +94,7 @@ class Members:
                 with contextlib.suppress(Error, OSError):  # a file that is being edited
                     self._read_wanted()
             # A lease that is reconnecting spends the same grace period, not one of its own.
-            if not self._jobs.waiting or any(membership.gpu.lease.state != "reconnecting" for membership in present):
+            if not self._jobs.waiting or any(membership.lease.state != "reconnecting" for membership in present):
                 served_at = now
             elif not present and now - served_at >= self._grace_s:
                 self._give_up()
@@ -127,7 +127,7 @@ class Members:
         """Open a lease, and work with it until it is lost, detached or no longer needed."""
         slot = self._registry.slots[self._registry.index_of(member.target)]
         gpu = Gpu(lease := slot.hold(self._grace_s))
-        membership, name = Membership(gpu), lease.label
+        membership, name = Membership(gpu, lease), lease.label
         joined, share = threading.Event(), functools.partial(self._share, membership)
 
         def run_job(number: int) -> bool:

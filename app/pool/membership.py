@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from ..client.gpu import Gpu
+from ..client.lease.lease import Lease
 from ..store.targets import Target
 
 
@@ -11,22 +12,23 @@ class Membership:
     """One lease, from when it joins until it leaves."""
 
     gpu: Gpu
+    lease: Lease
     worker: str | None = None  # its address in Dask, while it takes work
     done: int = 0
     busy_s: float = 0.0
 
     @property
     def working(self) -> bool:
-        return self.worker is not None and not self.gpu.lease.over
+        return self.worker is not None and not self.lease.over
 
     @property
     def ready(self) -> bool:
         """Whether a task would get on: the lender is neither silent nor paused for its owner."""
-        return self.working and self.gpu.lease.state == "borrowing"
+        return self.working and self.lease.state == "borrowing"
 
     @property
     def lender(self) -> str:
-        return self.gpu.lease.lender.id
+        return self.lease.lender.id
 
 
 @dataclass(eq=False)

@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from ..client.gpu import Gpu
+from ..client.gpu import Gpu, lease_of
+from ..client.lease.lease import Lease
 from ..client.registry import Current, Registry
 from ..environments.startup.neargpu_imports import after_whole_import
 from ..errors import BadInput
@@ -21,12 +22,12 @@ _MODELS = "transformers.modeling_utils"
 class _Claim:
     """On the modules that one task or loader has moved to its device."""
 
-    gpu: Gpu
+    lease: Lease
     lasting: bool
     running: bool = True
 
     def holds(self, tensors: list[Any]) -> bool:
-        return self.running or ((self.lasting or self.gpu.lease.over) and any(each.is_cuda for each in tensors))
+        return self.running or ((self.lasting or self.lease.over) and any(each.is_cuda for each in tensors))
 
 
 class _Thread(threading.local):
@@ -47,7 +48,7 @@ after_fork(lambda: _Locks.__init__(_locks))
 @contextlib.contextmanager
 def claiming(gpu: Gpu, lasting: bool) -> Iterator[None]:
     """No other device may take a module that is moved to "cuda" in this block: until it ends, or ever."""
-    outer, claim = _thread.claim, _Claim(gpu, lasting)
+    outer, claim = _thread.claim, _Claim(lease_of(gpu), lasting)
     _thread.claim = claim
     try:
         yield
@@ -65,8 +66,12 @@ def _claim(model: Any) -> None:
             if other is None or not other.holds(tensors):
                 if tensors:
                     _claims[module] = claim
-            elif other.gpu.lease is not claim.gpu.lease:
-                where = "a lease that has ended" if other.gpu.lease.over else f"another task's device, {other.gpu.peer}"
+            elif other.lease is not claim.lease:
+                where = (
+                    "a lease that has ended"
+                    if other.lease.over
+                    else f"another task's device, {other.lease.lender.name}"
+                )
                 raise BadInput(
                     f"This {type(model).__name__} was already moved to {where}, and .to() moves a module in place. "
                     'Give each device a copy: copy.deepcopy(model).to("cuda").'

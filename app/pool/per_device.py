@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
-from ..client.gpu import Gpu
+from ..client.gpu import Gpu, lease_of
 from ..client.lease.lease import Lease
 from ..errors import BadInput
 from .models import claiming
@@ -33,8 +33,8 @@ class PerDevice(Generic[T]):
     def __call__(self, gpu: Gpu) -> T:
         if not isinstance(gpu, Gpu):
             raise BadInput("Call this with the task's `gpu`, and then call what it returns: model(gpu)(inputs).")
-        with _loading.setdefault(gpu.lease, threading.RLock()):
-            values = _values.setdefault(gpu.lease, {})
+        with _loading.setdefault(lease_of(gpu), threading.RLock()):
+            values = _values.setdefault(lease_of(gpu), {})
             if self._token not in values:
                 with claiming(gpu, lasting=True):
                     value = self._loader(gpu)

@@ -122,7 +122,7 @@ class Pool:
             if found := {gpu: result for gpu, result in results.items() if result is not LEFT}:
                 return found
             attempts += 1
-            if attempts >= ATTEMPTS and (ending := memberships[-1].gpu.lease.ending):
+            if attempts >= ATTEMPTS and (ending := memberships[-1].lease.ending):
                 raise gave_up(ending)
 
     @staticmethod

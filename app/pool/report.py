@@ -30,7 +30,7 @@ class DeviceReport(msgspec.Struct, kw_only=True):
         memberships = [*member.memberships]
         tasks, meters = (
             sum(membership.done for membership in memberships),
-            [membership.gpu.lease.meter for membership in memberships],
+            [membership.lease.meter for membership in memberships],
         )
         return cls(
             alias=alias(member.index),

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from ..client.arrays.array import Array
-from ..client.gpu import Gpu
+from ..client.gpu import Gpu, lease_of
 from ..client.registry import Registry
 from ..errors import BadInput, Error, LenderLost
 from .models import claiming
@@ -40,7 +40,7 @@ def run_on(gpu: Gpu, task: Callable[[Gpu], Any]) -> Any:
 
 def finish(gpu: Gpu) -> None:
     """Wait for queued work. It also exposes a loss that the task has caught and hidden."""
-    if gpu.lease.over or not gpu.lease.settled_here:
+    if lease_of(gpu).over or not lease_of(gpu).settled_here:
         gpu.synchronize()
 
 

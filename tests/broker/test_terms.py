@@ -14,6 +14,7 @@ import pytest
 import neargpu
 from neargpu.api import actions
 from neargpu.broker.budget import Budget
+from neargpu.client.gpu import dispatcher_of
 from neargpu.devices.cpu import Cpu, _Sample
 from neargpu.devices.nvidia import NvidiaGpus
 from neargpu.protocol.devices import Device
@@ -102,7 +103,7 @@ def test_what_the_driver_measures_is_charged_and_a_worker_that_lies_is_ended(rig
     with laptop.borrow() as liar, laptop.borrow() as honest:
         worker = worker_of(rig.machine, liar)
         rig.intrude(liar, f"import cupy; cupy.cuda.runtime.malloc({1500 * MB})")  # behind its pool's back
-        until(lambda: honest.dispatcher.services.ask(services.MEMORY, services.Memory).free < 100 * MB)
+        until(lambda: dispatcher_of(honest).services.ask(services.MEMORY, services.Memory).free < 100 * MB)
         assert not fits(honest, 100)
         rig.intrude(liar, f"import cupy; cupy.cuda.runtime.malloc({2250 * MB})")
         until(lambda: is_gone(worker))

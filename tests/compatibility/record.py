@@ -4,6 +4,7 @@ What would take a GPU, a cheating lender or an installation is made up here, and
 """
 
 # ruff: noqa: E402
+from neargpu.client.gpu import lease_of
 from testbed.namespaces import leave_the_network
 
 leave_the_network()  # first of all, since it needs a process with one thread
@@ -124,10 +125,10 @@ def borrow(den, laptop, tap, folder):
         pass
     keep_lease("refused")
     with pytest.raises(neargpu.LenderLost), laptop.borrow() as gpu:
-        with gpu.lease.exclusive:
-            gpu.lease._channel._torn = True
+        with lease_of(gpu).exclusive:
+            lease_of(gpu)._channel._torn = True
         gpu.synchronize()
-        den.cli("end", gpu.lease.id)
+        den.cli("end", lease_of(gpu).id)
         gpu.synchronize()
     keep_lease("resumed")
 
@@ -166,8 +167,8 @@ def record(folder, den, laptop):
     laptop.cli("bench")
     save(folder / "keys.json", json_keys(den, laptop, folder / "report.json", folder))
     with laptop.borrow() as gpu:
-        record_speed(gpu.lease, 2.5e10, "claimed less time than the work can take")
-        accuse(gpu.lease, "multiplied two matrices wrongly")
+        record_speed(lease_of(gpu), 2.5e10, "claimed less time than the work can take")
+        accuse(lease_of(gpu), "multiplied two matrices wrongly")
         save(folder / "interface.json", interface(gpu))
     for machine in (laptop, den):
         machine.stop()

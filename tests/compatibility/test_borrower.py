@@ -12,6 +12,7 @@ import pytest
 from zeroconf.asyncio import AsyncServiceInfo
 
 import neargpu
+from neargpu.client.gpu import lease_of
 from neargpu.discovery import mdns
 from neargpu.protocol import lease, pairing, probes
 from neargpu.protocol.addresses import Address
@@ -78,7 +79,7 @@ def test_a_program_gets_the_right_arrays_and_errors(recorded_lender, wire):
     with recorded_lender("arrays") as (laptop, played), laptop.borrow(grace=5) as gpu:
         assert (gpu.peer, gpu.device.id, gpu.device.memory_limit) == ("den-pc", "cpu", 2**31)
         compute_with_arrays(gpu)
-        gpu.lease.close(finish=False)  # the recording has no more answers
+        lease_of(gpu).close(finish=False)  # the recording has no more answers
     head, recorded = played.result(), Side(wire["arrays"], "borrower").head
     assert {*LEASE_HEADER.sub(b"", recorded).splitlines()} <= {*LEASE_HEADER.sub(b"", head).splitlines()}
     assert handshake(head)["versions"]["oldest"] <= handshake(recorded)["versions"]["newest"]

@@ -8,6 +8,7 @@ from hypothesis import given, settings
 
 import neargpu
 from neargpu.api import actions
+from neargpu.client.gpu import lease_of
 from testbed.fuzz.operations import array_calls, torch_calls
 from testbed.wire import exchange
 
@@ -28,9 +29,9 @@ def test_hostile_arguments_fail_cleanly_and_disturb_no_other_lease(pair, engine)
         @settings(max_examples=600)
         @given(array_calls() if engine == "arrays" else torch_calls())
         def call(work):
-            if not gpus or gpus[-1].lease.over:
+            if not gpus or lease_of(gpus[-1]).over:
                 gpus.append(stack.enter_context(laptop.borrow()))
-            lease = gpus[-1].lease
+            lease = lease_of(gpus[-1])
             # Arguments can ask for a year's work. The owner ends that as any other lease.
             stopper = threading.Timer(
                 PATIENCE_S * (3 if lease.meter.waits == 0 else 1), den.ask, [actions.EndLease(lease.id)]

@@ -5,6 +5,7 @@ import re
 import numpy as np
 import pytest
 
+from neargpu.client.gpu import dispatcher_of
 from neargpu.protocol.ops import services
 from tests.client.arrays import test_operations as arrays
 from tests.client.cupy import test_scipy as scientific
@@ -26,7 +27,7 @@ def test_every_device_query_gives_what_direct_use_does(bench):
 
 def test_emptying_the_caches_frees_what_fft_plans_hold(blank_bench):
     with blank_bench.laptop.borrow() as gpu:
-        asking = gpu.dispatcher.services
+        asking = dispatcher_of(gpu).services
         gpu.xp.fft.fft(gpu.xp.ones(2**20, complex))[0].get()
         assert asking.ask(services.MEMORY, services.Memory).reserved >= 2**25
         asking.tell(services.TIDY)
@@ -54,7 +55,7 @@ CASES = [*arrays.UFUNCS, *arrays.REDUCTIONS, *arrays.TRANSFORMS, *arrays.cases(a
 
 @pytest.mark.parametrize("case", [case for case in CASES if not re.search(f"{NEED_VALUES}|{CUPY_REFUSES}", case)])
 def test_the_real_cupy_takes_each_call_and_gives_what_was_predicted(card, case):
-    card.dispatcher.services.tell(services.TIDY)  # no kernel writes a status, so CuPy must find fresh zeros there
+    dispatcher_of(card).services.tell(services.TIDY)  # no kernel writes a status, so CuPy must find fresh zeros there
     if case in scientific.PREDICTED:
         found = scientific.evaluate(case, card.xp._scipy, card.xp.array)
         expected = scientific.evaluate(case, scientific.scipy, np.array)

@@ -4,6 +4,7 @@ import pytest
 
 import neargpu
 from neargpu.api import actions
+from neargpu.client.gpu import lease_of
 from neargpu.store.pairings import Pairings
 from testbed.machine import until
 
@@ -46,7 +47,7 @@ def test_of_two_paths_the_faster_is_taken_and_shown(lan, hosts, slow, fast):
     until(lambda: len(Pairings.load(laptop.home).lenders[0].addresses) == 2 and online(laptop).interface == fast)
     assert f"{fast_address} via {fast}" in laptop.cli("peers")
     with laptop.borrow() as gpu:
-        assert gpu.lease._channel._connection.getpeername()[0] == fast_address
+        assert lease_of(gpu)._channel._connection.getpeername()[0] == fast_address
 
 
 @pytest.mark.parametrize("address", ["10.77.0.1", "10.77.0.1:24816", "[fd77::1]:24816", "fd77::1"])

@@ -11,6 +11,7 @@ import pytest
 
 from neargpu.api import actions
 from neargpu.client.exact.record import accuse
+from neargpu.client.gpu import lease_of
 from testbed.crowd import gather
 from testbed.user import until
 
@@ -70,7 +71,7 @@ def test_a_failed_check_stays_on_the_card_until_it_is_dismissed(drive, pair):
         card = await until(lambda: user.card(den.name))
         assert not card.warning.isVisible() and not card.measured.isVisible()
         with laptop.borrow() as gpu:
-            accuse(gpu.lease, "added <b>wrongly</b>")
+            accuse(lease_of(gpu), "added <b>wrongly</b>")
         await until(lambda: card.warning.isVisible() and "it added <b>wrongly</b>." in card.warning.text())
         await user.click(card.dismiss, "Dismiss")
         await until(lambda: not card.warning.isVisible())

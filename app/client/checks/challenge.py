@@ -15,7 +15,7 @@ import numpy as np
 
 from ...exact.freivalds import is_product_of_whole, whole_matrices
 from ..exact.record import accuse
-from ..gpu import Gpu
+from ..gpu import Gpu, lease_of
 from .matrices import Kept, Matrices, Matrix
 
 SPOT_CHECKS = 459  # catch a lender that gets 1% of the rows wrong, 99 times in 100
@@ -72,7 +72,7 @@ class Challenge:
     def check_whole_product(self) -> None:
         found = self._there.download(self._there.matmul(self._sent, self._kept_right))
         if not is_product_of_whole(self._left, self._right, found):
-            raise accuse(self._gpu.lease, "multiplied two matrices wrongly")
+            raise accuse(lease_of(self._gpu), "multiplied two matrices wrongly")
 
     def set_rows(self, rows: int) -> None:
         there, (sent_rows, side) = self._there, self._left.shape
@@ -93,7 +93,7 @@ class Challenge:
         seconds = perf_counter() - started
         maxima = there.download(kept).reshape(rounds, -1)
         if hashlib.sha256(maxima.data).digest() != promised:
-            raise accuse(self._gpu.lease, "sent other results than those that it had vouched for")
+            raise accuse(lease_of(self._gpu), "sent other results than those that it had vouched for")
         claimed_s = max(done.busy_total_s - before.busy_total_s, done.device_total_s - before.device_total_s)
         self.spot_check(run := Run(signs, maxima, seconds, claimed_s), spot_checks)
         return run
@@ -104,7 +104,7 @@ class Challenge:
         copies, originals = np.divmod(rows, len(self._left))
         left = self._left[originals] * self._copy_signs[copies] * run.signs[rounds]
         if not np.array_equal((left @ self._right).max(1), run.maxima[rounds, rows]):
-            raise accuse(self._gpu.lease, "gave wrong answers to timed work")
+            raise accuse(lease_of(self._gpu), "gave wrong answers to timed work")
 
 
 def doubt_about(runs: list[Run], link: Link) -> str | None:

@@ -16,7 +16,7 @@ from ...control.client import Control
 from ...errors import CheckFailed, Error, SetupError, StoreError, Unsupported
 from ...protocol.devices import ARRAYS, WEBGPU
 from ..exact.record import accuse, record_speed
-from ..gpu import Gpu
+from ..gpu import Gpu, lease_of
 from ..opening import open_lease
 from .challenge import Link, measure_speed
 from .known_answers import check_known_answers
@@ -65,7 +65,7 @@ def _measure(gpu: Gpu, trial: Trial) -> Iterator[None]:
     deadline = perf_counter() + _WAITS_S
     timely = itertools.takewhile(lambda count: count < 5 or perf_counter() < deadline, range(_WAITS))
     waits = sorted(1000 * _timed(there.wait) for _ in timely)
-    trial.round_trip_ms = 1000 * gpu.lease.meter.round_trip_s
+    trial.round_trip_ms = 1000 * lease_of(gpu).meter.round_trip_s
     trial.wait_median_ms, trial.wait_p99_ms = statistics.median(waits), waits[int(0.99 * len(waits))]
     yield
 
@@ -84,7 +84,7 @@ def _measure(gpu: Gpu, trial: Trial) -> Iterator[None]:
     down_s = _each_s(fetch, lambda: None, _TRANSFER_S)
     del fetch  # and with it the matrix on the device
     if not np.array_equal(returned, block):
-        raise accuse(gpu.lease, "sent back other bytes than it was given")
+        raise accuse(lease_of(gpu), "sent back other bytes than it was given")
     trial.down_bytes_per_s = block.nbytes / down_s
     yield
 
@@ -109,7 +109,7 @@ def _measure(gpu: Gpu, trial: Trial) -> Iterator[None]:
     speed = measure_speed(gpu, there, sides, room, link)
     trial.checked_flops, trial.challenge_size, trial.spot_checks, trial.doubt = speed
     try:
-        trial.warning = failure_words(record_speed(gpu.lease, speed.flops, speed.doubt))
+        trial.warning = failure_words(record_speed(lease_of(gpu), speed.flops, speed.doubt))
     except StoreError as error:
         trial.warning = f"The speed was not stored. {error}"
     yield
@@ -119,7 +119,7 @@ def test_drive(target: str | None) -> Iterator[Trial]:
     """Yield the trial once the lease is open, and with each new figure. A failed check is yielded, then raised."""
     failure = None
     with Gpu(open_lease(target, None, None, TEST_DRIVE)) as gpu:
-        lease = gpu.lease
+        lease = lease_of(gpu)
         trial = Trial(peer_id=lease.lender.id, device=gpu.device.id, label=lease.label)
         yield trial
         try:
@@ -127,7 +127,7 @@ def test_drive(target: str | None) -> Iterator[Trial]:
                 yield trial
         except CheckFailed as error:
             failure, trial.failure = error, str(error)
-            gpu.lease.close(finish=False)
+            lease_of(gpu).close(finish=False)
             yield trial
     with contextlib.suppress(Error):  # the panel sets a program's throughput against it
         Control()(PostTrial(trial), 1)

@@ -6,7 +6,7 @@ import numpy as np
 
 from ... import exact
 from ..exact.record import accuse
-from ..gpu import Gpu
+from ..gpu import Gpu, lease_of
 
 Floats = np.ndarray[Any, np.dtype[np.float32]]
 
@@ -59,5 +59,5 @@ def check_known_answers(gpu: Gpu, side: int = SIDE, edges: Floats = _EDGES) -> i
     expected = {name: apply(exact, name, *asked[name]).get() for name in asked}
     for name, result in results.items():
         if result.get().tobytes() != expected[name].tobytes():
-            raise accuse(gpu.lease, f"gave a wrong answer for exact.{name}")
+            raise accuse(lease_of(gpu), f"gave a wrong answer for exact.{name}")
     return sum(each.size for each in expected.values())

@@ -9,7 +9,7 @@ from ...protocol.devices import ARRAYS, TORCH, WEBGPU
 from ...protocol.lease import Define, Fetch, Reply, Spec
 from ...protocol.ops import arguments, services, tensors
 from ..arrays.services import Services
-from ..gpu import Gpu
+from ..gpu import Gpu, lease_of
 from ..lease.lease import Held
 from ..lease.templates import Template
 from ..lease.uploads import chunks_of
@@ -42,7 +42,7 @@ _ON_TENSORS: dict[str, tuple[str, list[Any], dict[str, Any]]] = {
 
 class Matrices:
     def __init__(self, gpu: Gpu) -> None:
-        self._lease = gpu.lease
+        self._lease = lease_of(gpu)
         self.engine = next((each for each in (ARRAYS, TORCH) if each in gpu.device.engines), WEBGPU)
         self._services = Services(self._lease, self.engine)
         self._templates: dict[Hashable, Template] = {}

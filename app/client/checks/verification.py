@@ -12,7 +12,7 @@ from ...store.files import home
 from ...store.targets import attached_devices
 from ..exact.record import accuse
 from ..exact.remote import Remote
-from ..gpu import Gpu, open_gpu
+from ..gpu import Gpu, dispatcher_of, lease_of, open_gpu
 
 
 class Disputed(CheckFailed):
@@ -37,7 +37,7 @@ def _two_devices(on: Sequence[Gpu | str] | None, stack: contextlib.ExitStack) ->
     if len(targets) != 2:
         raise BadInput(f"Verifying takes two devices, and on= has {len(targets)}. Give two targets, or two leases.")
     gpus = [each if isinstance(each, Gpu) else stack.enter_context(open_gpu(each, None, ARRAYS)) for each in targets]
-    if len({(gpu.lease.lender.id, gpu.device.id, gpu.engine) for gpu in gpus}) < 2:
+    if len({(lease_of(gpu).lender.id, gpu.device.id, gpu.engine) for gpu in gpus}) < 2:
         raise BadInput(
             f"Both are {gpus[0].device.name} on {gpus[0].peer}, which would agree with itself. Name another."
         )
@@ -52,8 +52,8 @@ def verify(function: Callable[..., Any], *inputs: Any, on: Sequence[Gpu | str] |
     traced = trace(function, inputs)
     with contextlib.ExitStack() as stack:
         gpus = _two_devices(on, stack)
-        verdict = settle(traced, [Remote(gpu.dispatcher) for gpu in gpus])
-        errors = [accuse(gpus[at].lease, what) for at, what in verdict.wrong.items()]
+        verdict = settle(traced, [Remote(dispatcher_of(gpu)) for gpu in gpus])
+        errors = [accuse(lease_of(gpus[at]), what) for at, what in verdict.wrong.items()]
     result = verdict.results and (tuple(verdict.results) if traced.several else verdict.results[0])
     if not errors:
         return result

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from ...client.gpu import Gpu
+from ...client.gpu import Gpu, lease_of
 from ...client.lease.slot import Retry
 from ...client.opening import parse_grace
 from ...errors import Error, LenderLost, SetupError
@@ -46,7 +46,7 @@ class _Borrower:
     def prepare(self) -> Gpu | None:
         """Make "cuda" mean this worker's device in the calling thread, and return it if it has one."""
         with self._lock:
-            if self._gpu is not None and self._gpu.lease.over:
+            if self._gpu is not None and lease_of(self._gpu).over:
                 self._let_go()
             if self._gpu is None and not self._closed:
                 self._borrow()
@@ -72,8 +72,8 @@ class _Borrower:
     def _let_go(self) -> None:
         gpu, self._gpu = self._gpu, None
         if gpu is not None:
-            self._retries[self._index].put_off(gpu.lease.ending)
-            self._registry.slots[self._index].release(gpu.lease)
+            self._retries[self._index].put_off(lease_of(gpu).ending)
+            self._registry.slots[self._index].release(lease_of(gpu))
             forget_ended_leases()
 
     def run(self, task: Callable[[Gpu], T]) -> T:
@@ -88,7 +88,7 @@ class _Borrower:
                 result: T = run_on(gpu, task)
             except Exception as error:
                 losses += 1
-                if not gpu.lease.over:
+                if not lease_of(gpu).over:
                     raise
                 if losses >= ATTEMPTS:
                     raise gave_up(error) from None

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import neargpu
 from neargpu.api import actions, records
 from neargpu.client.exact.record import accuse
+from neargpu.client.gpu import lease_of
 from neargpu.protocol.devices import Device
 from neargpu.store.checks import Checks
 
@@ -13,7 +14,7 @@ def test_a_warning_needs_no_node_outlives_restarts_and_ends_with_the_pairing(pai
     den, laptop = pair
     laptop.stop()
     with laptop.borrow() as gpu:
-        fingerprint, path = gpu.lease.lender.fingerprint, laptop.home / Checks.FILE
+        fingerprint, path = lease_of(gpu).lender.fingerprint, laptop.home / Checks.FILE
 
     def write(number):
         with Checks.edit(laptop.home) as checks:
@@ -21,21 +22,21 @@ def test_a_warning_needs_no_node_outlives_restarts_and_ends_with_the_pairing(pai
 
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(write, range(8)))
-    assert type(accuse(gpu.lease, "added wrongly")) is neargpu.CheckFailed
+    assert type(accuse(lease_of(gpu), "added wrongly")) is neargpu.CheckFailed
     laptop.start()
     assert [each.failure for each in laptop.peer(den.name).checks] == ["erred"] * 8 + ["added wrongly"]
     assert [each.device for each in laptop.ask(actions.DismissWarnings(f"{den.name}/cuda:3"))] == ["cuda:3"]
 
     stored = path.read_text()
     path.write_text("{")
-    said = str(accuse(gpu.lease, "added wrongly"))
+    said = str(accuse(lease_of(gpu), "added wrongly"))
     assert f"on {den.name} added wrongly" in said and "No warning could be stored" in said
     assert path.read_text() == "{" and "is damaged" in laptop.peer(den.name).problem
     path.write_text(stored)
 
     laptop.ask(actions.Unpair(den.name))
     assert not Checks.load(laptop.home).lenders
-    accuse(gpu.lease, "added wrongly")  # by a program that outlived the pairing
+    accuse(lease_of(gpu), "added wrongly")  # by a program that outlived the pairing
     laptop.pair_with(den)
     assert laptop.peer(den.name).checks == []
 

@@ -12,6 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import neargpu
+from neargpu.client.gpu import lease_of
 from neargpu.exact.dispute import settle
 from neargpu.exact.local import Local
 from neargpu.exact.trace import trace
@@ -133,7 +134,7 @@ def test_a_liar_does_not_escape_by_hanging_up():
 
 
 def test_by_default_two_devices_of_one_machine_are_not_two_lenders(room, monkeypatch):
-    den = room.gpus[0].lease.lender
+    den = lease_of(room.gpus[0]).lender
     monkeypatch.setattr(
         "neargpu.client.checks.verification.attached_devices", lambda home: [(den, "one"), (den, "other")]
     )

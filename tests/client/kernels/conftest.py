@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from neargpu.api import actions
+from neargpu.client.gpu import dispatcher_of
 from neargpu.client.kernels import kernel_classes
 from testbed.workers import Rig
 
@@ -48,4 +49,4 @@ def gpu(borrower):
 
 @pytest.fixture(scope="module")
 def cp(gpu):
-    return SimpleNamespace(**kernel_classes(lambda: gpu.dispatcher), asarray=gpu.xp.asarray, zeros=gpu.xp.zeros)
+    return SimpleNamespace(**kernel_classes(lambda: dispatcher_of(gpu)), asarray=gpu.xp.asarray, zeros=gpu.xp.zeros)

@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given, settings
 
 import neargpu
+from neargpu.client.gpu import dispatcher_of, lease_of
 from neargpu.client.kernels import kernel_classes
 from neargpu.client.kernels.remote import _printable
 from neargpu.protocol.lease import Call, Define, Spec
@@ -22,14 +23,14 @@ COPY = wire.Elementwise("k", (X,), (Y,), True, "", "y = x", "", "", options=())
 
 def ask(gpu, operation, *args, inputs=(), results=()):
     define = Define(4000, "arrays", operation, [*args], {}, [*results], [])
-    return exchange(gpu.lease, [define], Call(4000, [array._handle for array in inputs], [], 2**40))
+    return exchange(lease_of(gpu), [define], Call(4000, [array._handle for array in inputs], [], 2**40))
 
 
 @pytest.mark.parametrize("laptop", ["cpu"], indirect=True)
 def test_a_lender_without_cuda_says_so_before_it_speaks_of_grants(laptop):
     den = laptop.lender
     with laptop.borrow() as gpu:
-        cp = SimpleNamespace(**kernel_classes(lambda: gpu.dispatcher))
+        cp = SimpleNamespace(**kernel_classes(lambda: dispatcher_of(gpu)))
         copy = cp.ElementwiseKernel("T x", "T y", "y = x")
         attempts = cp.RawModule(code="").compile, lambda: copy(gpu.xp.ones(1)), lambda: ask(gpu, wire.ADD, 0, COPY)
         for attempt in attempts:
@@ -68,7 +69,7 @@ def test_the_lender_checks_names_and_results_for_itself(borrower):
 
 def test_a_lease_holds_only_so_many_kernels(borrower):
     with borrower.borrow() as gpu:
-        lease, empty = gpu.lease, wire.Module("", (), False, False, options=())
+        lease, empty = lease_of(gpu), wire.Module("", (), False, False, options=())
         for number in range(MAX_KERNELS - 1):
             exchange(lease, [Define(0, "arrays", wire.ADD, [number, empty], {}, [], []), Call(0, [], [], 0)])
         ask(gpu, wire.ADD, -1, COPY)
@@ -83,7 +84,7 @@ def test_a_lease_holds_only_so_many_kernels(borrower):
 def test_hostile_arguments_fail_cleanly(borrower):
     outcomes = []
     with borrower.borrow() as gpu:
-        lease = gpu.lease
+        lease = lease_of(gpu)
 
         @settings(max_examples=150)
         @given(kernel_calls())

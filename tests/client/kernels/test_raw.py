@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import neargpu
+from neargpu.client.gpu import dispatcher_of
 from neargpu.client.kernels import kernel_classes
 from neargpu.protocol.limits import MAX_KERNEL_BYTES
 
@@ -19,7 +20,7 @@ extern "C" __global__ void scale(const float* from, float* to, float by) {
 
 
 def classes_of(gpu):
-    return SimpleNamespace(**kernel_classes(lambda: gpu.dispatcher))
+    return SimpleNamespace(**kernel_classes(lambda: dispatcher_of(gpu)))
 
 
 def waits(gpu):

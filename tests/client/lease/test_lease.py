@@ -15,6 +15,7 @@ import pytest
 
 import neargpu
 from neargpu.api import actions
+from neargpu.client.gpu import lease_of
 from neargpu.client.lease.channel import Channel
 from neargpu.protocol.addresses import Address
 from neargpu.protocol.limits import CONNECT_S, MAX_GRACE_S, SILENCE_S
@@ -229,7 +230,7 @@ def test_a_lease_outlives_connections_cut_in_mid_transfer(pair):
     host = np.arange(3_000_000)
 
     def cut_repeatedly():
-        channel = gpu.lease._channel
+        channel = lease_of(gpu)._channel
         for turn in range(25):
             time.sleep(0.04)
             before = channel._connection

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from neargpu.api import actions
+from neargpu.client.gpu import lease_of
 from neargpu.client.lease.meter import Meter
 from neargpu.protocol.addresses import Address
 from neargpu.protocol.lease import Reply
@@ -85,7 +86,7 @@ def test_waits_that_overlap_count_once(pair):
         threading.Timer(0.5, worker.resume).start()
         started = time.perf_counter()
         list(threads.map(lambda _: gpu.synchronize(), range(4)))
-        elapsed, meter = time.perf_counter() - started, gpu.lease.meter
+        elapsed, meter = time.perf_counter() - started, lease_of(gpu).meter
         assert meter.inside_s - meter.blocked.startup <= elapsed
         assert gpu.report().seconds.lender == pytest.approx(elapsed, rel=0.15)
 

@@ -10,6 +10,7 @@ from torch import nn
 
 import neargpu
 from neargpu.api import actions
+from neargpu.client.gpu import lease_of
 from neargpu.protocol.limits import DISK_RESERVE_BYTES
 from testbed.machine import until
 from testbed.wire import exchange
@@ -113,7 +114,7 @@ def test_the_owner_sees_and_sizes_it_and_another_pairing_sees_none_of_it(lender,
     other.attach_to(lender, borrower.device)
     try:
         with other.borrow() as gpu:
-            assert exchange(gpu.lease, [], neargpu.protocol.lease.Hints()).value == b""
+            assert exchange(lease_of(gpu), [], neargpu.protocol.lease.Hints()).value == b""
         assert "up to 2 MB" in lender.cli("cache", "--size", "2", "MB") and cached(lender) == 2 * MB
         moved(lambda: model(4).cuda())  # by a worker that began under the old size
         until(lambda: cached(lender) <= 2 * MB)
