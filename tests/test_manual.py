@@ -81,6 +81,12 @@ def test_links_lead_somewhere(page):
     assert page == "README.md" or f"(docs/{page})" in text_of("README.md")
 
 
+def test_the_paths_that_the_developers_pages_name_exist():
+    text = text_of("architecture.md") + text_of("development.md")
+    for path in re.findall(r"`([a-z_]+/[a-z_/]*(?:\.py)?)`", text):
+        assert any(ROOT.glob(path)) or any(any((ROOT / top).rglob(path)) for top in ("app", "tests")), path
+
+
 @pytest.mark.parametrize("page", PAGES)
 def test_commands_options_and_scripts_that_are_named_exist(page):
     lines = [line for example in examples_of(page, "sh") for line in example.splitlines()]
