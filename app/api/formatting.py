@@ -5,7 +5,7 @@ import time
 from ..protocol.devices import Device
 from ..sizes import format_size
 from ..text import counted, plain_text
-from .records import Checked, Loan, PoolDevice, PoolFigures, Trial
+from .records import Checked, Loan, Pairing, PoolDevice, PoolFigures, Trial
 from .report import Report
 
 MISSING_GPU = "A GPU that is shared is no longer listed by its driver. It will be lent again when it returns."
@@ -67,6 +67,10 @@ def loan_row(loan: Loan) -> tuple[str, ...]:
     lasted = UNKNOWN if loan.ended is None else duration(max(0.0, loan.ended - loan.started))
     device = loan.device_name if loan.device == "cpu" else f"{loan.device_name} ({loan.device})"
     return began, plain_text(loan.peer), loan.peer_id, device, lasted, plain_text(loan.outcome or "Still running", 200)
+
+
+def unpaired(gone: Pairing) -> str:
+    return f"Unpaired from {gone.name}." + (f" {UNTOLD}" if gone.told is False else "")
 
 
 def speed(flops: float) -> str:

@@ -58,7 +58,21 @@ class WaitSite(msgspec.Struct):
     seconds: float
 
 
-class Report(msgspec.Struct, kw_only=True):
+class PlainData(msgspec.Struct):
+    """A report that a program can also read by key, as a dict, or as JSON."""
+
+    def __getitem__(self, key: str) -> Any:
+        return self.to_dict()[key]
+
+    def to_dict(self) -> dict[str, Any]:
+        record: dict[str, Any] = msgspec.to_builtins(self)
+        return record
+
+    def to_json(self) -> str:
+        return msgspec.json.format(msgspec.json.encode(self)).decode()
+
+
+class Report(PlainData, kw_only=True):
     version: int = REPORT_VERSION
     devices: list[str]  # each as "NAME on PEER"
     wall_s: float
@@ -73,9 +87,6 @@ class Report(msgspec.Struct, kw_only=True):
     bytes_behind: int = 0  # of bytes_up: sent while the device had work to do
     round_trip_s: float | None = None  # a recent one
     wait_sites: list[WaitSite]
-
-    def __getitem__(self, key: str) -> Any:
-        return self.to_dict()[key]
 
     def __iter__(self) -> Iterator[str]:
         """Without it, `in` and `for` would index by number."""
@@ -97,13 +108,6 @@ class Report(msgspec.Struct, kw_only=True):
         opening_s = len(self.devices) * _OPENING_TRIPS * (round_trip_s - (self.round_trip_s or 0.0))
         unchanged_s = self.wall_s - parts.network - parts.transfer + hidden_before_s
         return unchanged_s + max(opening_s, -parts.startup) + self.waits * round_trip_s + transfer_s - hidden_s
-
-    def to_dict(self) -> dict[str, Any]:
-        record: dict[str, Any] = msgspec.to_builtins(self)
-        return record
-
-    def to_json(self) -> str:
-        return msgspec.json.format(msgspec.json.encode(self)).decode()
 
     def __str__(self) -> str:
         lines = [

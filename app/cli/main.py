@@ -148,8 +148,7 @@ def invite(minutes: Annotated[int, typer.Option(help="How long it stays valid.")
 @app.command()
 def unpair(peer: PeerName) -> None:
     """Forget a lender or a borrower. Its leases end at once."""
-    gone = node()(actions.Unpair(peer))
-    print(f"Unpaired from {gone.name}.", *[formatting.UNTOLD] * (gone.told is False))
+    print(formatting.unpaired(node()(actions.Unpair(peer))))
 
 
 @app.command()

@@ -27,6 +27,7 @@ from .output import note, print_json, print_table
 commands = typer.Typer()
 
 Target = Annotated[str | None, typer.Argument(metavar="[TARGET]", help="The first attached device by default.")]
+InSteps = Annotated[bool, typer.Option("--progress", help="Print a line of JSON at each step.")]
 
 _POLL_S = 0.2
 _BYTES_PER_MBIT = 0.95e6 / 8  # less the packets' headers
@@ -61,7 +62,7 @@ def identity(
 def bench(
     target: Target = None,
     as_json: AsJson = False,
-    progress: Annotated[bool, typer.Option("--progress", help="Print a line of JSON at each step.")] = False,
+    progress: InSteps = False,
     report: Annotated[
         Path | None, typer.Option(metavar="FILE", help="From `run --report`: predict that program's time on this link.")
     ] = None,
@@ -166,7 +167,7 @@ def selftest(
     device: DeviceName = None,
     report: Annotated[Path | None, typer.Option(metavar="FILE", help="Where to save the report.")] = None,
     as_json: AsJson = False,
-    progress: Annotated[bool, typer.Option("--progress", help="Print a line of JSON at each step.")] = False,
+    progress: InSteps = False,
 ) -> None:
     """Lend a device to this machine alone, and compare its results with direct use and with the CPU."""
     from .selftest import run_selftest

@@ -1,10 +1,8 @@
 """What each of a pool's devices has done."""
 
-from typing import Any
-
 import msgspec
 
-from ..api.report import Report
+from ..api.report import PlainData, Report
 from ..client.lease.meter import combine
 from ..sizes import format_size
 from ..store.targets import alias
@@ -28,10 +26,8 @@ class DeviceReport(msgspec.Struct, kw_only=True):
     @classmethod
     def of(cls, member: Member, all_tasks: int) -> "DeviceReport":
         memberships = [*member.memberships]
-        tasks, meters = (
-            sum(membership.done for membership in memberships),
-            [membership.lease.meter for membership in memberships],
-        )
+        tasks = sum(membership.done for membership in memberships)
+        meters = [membership.lease.meter for membership in memberships]
         return cls(
             alias=alias(member.index),
             peer=member.target[0].name,
@@ -55,7 +51,7 @@ class DeviceReport(msgspec.Struct, kw_only=True):
         )
 
 
-class PoolReport(msgspec.Struct, kw_only=True):
+class PoolReport(PlainData, kw_only=True):
     version: int = POOL_REPORT_VERSION
     wall_s: float
     tasks: int  # given to the pool
@@ -64,16 +60,6 @@ class PoolReport(msgspec.Struct, kw_only=True):
     repeated: int  # on a second lender, and compared
     unrepeated: int  # chosen for that, with no second lender at hand
     devices: list[DeviceReport]
-
-    def __getitem__(self, key: str) -> Any:
-        return self.to_dict()[key]
-
-    def to_dict(self) -> dict[str, Any]:
-        record: dict[str, Any] = msgspec.to_builtins(self)
-        return record
-
-    def to_json(self) -> str:
-        return msgspec.json.format(msgspec.json.encode(self)).decode()
 
     def __str__(self) -> str:
         counts = {
