@@ -1,6 +1,7 @@
 """The card under the panel that shows a script's output as it comes, and stops it."""
 
 import asyncio
+import contextlib
 
 from PySide6.QtCore import QRegularExpression
 from PySide6.QtGui import QTextCursor, QTextDocument
@@ -43,22 +44,18 @@ class Console(Card):
         self._model.spawn(self._follow(job))
 
     async def _follow(self, job: Job) -> None:
-        ending, shown = asyncio.ensure_future(job.wait()), ""
-        try:
+        shown = ""
+        async with contextlib.aclosing(job):
             while self.job is job:
-                over = ending.done()
                 lines, partial = job.take(_CHARACTERS_AT_A_TIME)
                 if lines or partial != shown:
                     self._write(lines, shown := partial or "")
-                if over and partial is not None:
+                if job.code is not None and partial is not None:
                     self._show_state(job)
                     if job.code and not job.stopped:
                         self._show_cause()
                     return
                 await asyncio.sleep(_BEHIND_S if partial is None else _QUIET_S)
-        finally:
-            ending.cancel()
-            await asyncio.wait([ending])
 
     def _write(self, lines: list[str], partial: str) -> None:
         """The last line of the view is the unfinished one, and is written over."""

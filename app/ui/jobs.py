@@ -9,16 +9,23 @@ import sys
 import threading
 import time
 from collections import deque
+from collections.abc import AsyncIterator, Callable
 from pathlib import Path
+from typing import TypeVar
+
+import msgspec
 
 from ..errors import SetupError
 from ..system import start_apart, stop_group
+
+T = TypeVar("T")
 
 KEPT_LINES = 5000
 
 _LONGEST_LINE = 2000  # characters; a longer one is broken
 _BREATHER_S = 0.01  # between reads, so that a flood of output leaves the interpreter to the window
 _POLL_S = 0.05
+_STEPS_S = 0.1  # between looks for new steps
 _GENTLY_S = 3.0
 _ESCAPES = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(?:\x07|\x1b\\)|[@-_])|[\0-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -33,6 +40,7 @@ class Job:
         self._longest = sys.maxsize if whole_lines else _LONGEST_LINE
         self.code: int | None = None  # set once it has ended and its output has been read
         self.stopped = False
+        self.last_words = ""  # the latest line that `steps` could not decode
         self._lines: deque[str] = deque(maxlen=KEPT_LINES)
         self._partial = ""
         self._lock = threading.Lock()
@@ -44,6 +52,7 @@ class Job:
             raise SetupError(f"Cannot start {error.filename or 'the program'}: {error.strerror}.") from None
         self._reader = threading.Thread(target=self._read, name="neargpu-output", daemon=True)
         self._reader.start()
+        self._ending = asyncio.ensure_future(self._wait())
 
     def _read(self) -> None:
         decode = codecs.getincrementaldecoder("utf-8")("replace").decode
@@ -72,8 +81,21 @@ class Job:
                 characters -= len(taken[-1]) + 80  # a line costs something, however short
             return taken, None if self._lines else _visible(self._partial)
 
-    async def wait(self) -> int:
-        """Return the exit code. If this is cancelled, the job is killed."""
+    async def steps(self, kind: type[T], abandoned: Callable[[], bool]) -> AsyncIterator[T]:
+        """Yield each line of JSON that a `--progress` command prints, until it ends or is abandoned."""
+        while not abandoned():
+            over = self.code is not None
+            for line in self.take()[0]:
+                try:
+                    yield msgspec.json.decode(line, type=kind)
+                except msgspec.MsgspecError:
+                    self.last_words = line.removeprefix("neargpu: ")
+            if over:
+                return
+            await asyncio.sleep(_STEPS_S)
+
+    async def _wait(self) -> None:
+        """Set `code` when the job ends. If this is cancelled, the job is killed."""
         try:
             while self._process.poll() is None:  # noqa: ASYNC110 (asyncio cannot watch a Popen)
                 await asyncio.sleep(_POLL_S)
@@ -82,7 +104,11 @@ class Job:
             if self.stopped or self._process.poll() is None:
                 stop_group(self._process, gently=False)
             self.code = self._process.wait()
-        return self.code
+
+    async def aclose(self) -> None:
+        """Kill it unless it has ended, and wait until it has gone."""
+        self.kill()
+        await asyncio.wait([self._ending])
 
     def kill(self) -> None:
         if self.code is None:
@@ -93,8 +119,7 @@ class Job:
         if self.code is not None:
             return
         stop_group(self._process, gently=not self.stopped)
-        self.stopped, deadline = True, time.monotonic() + _GENTLY_S
-        while self.code is None and self._process.poll() is None:
-            await asyncio.sleep(_POLL_S)
-            if time.monotonic() > deadline:
-                stop_group(self._process, gently=False)
+        self.stopped = True
+        await asyncio.wait([self._ending], timeout=_GENTLY_S)
+        self.kill()
+        await asyncio.wait([self._ending])

@@ -1,8 +1,7 @@
 """The test drive, with its progress."""
 
-import asyncio
+import contextlib
 
-import msgspec
 from PySide6.QtWidgets import QWidget
 
 from ...api import formatting
@@ -15,8 +14,6 @@ from ..model import Model
 from ..nearby import Nearby
 from ..widgets import Text
 from .base import Dialog
-
-_POLL_S = 0.1
 
 
 class DriveDialog(Dialog):
@@ -31,30 +28,21 @@ class DriveDialog(Dialog):
 
     async def _confirmed(self) -> None:
         job = Job(self._model.home, ["bench", "--progress", self._target], whole_lines=True)
-        trial, last_words = None, ""
-        ending = asyncio.ensure_future(job.wait())
+        trial = None
         self.cancel.setText("Cancel")
         self._say("Opening a lease…", "blue")
-        try:
-            while not self.closed:
-                over = ending.done()
-                for line in job.take()[0]:
-                    try:
-                        trial = msgspec.json.decode(line, type=Trial)
-                        self._say("Measuring…", "blue")
-                    except msgspec.MsgspecError:
-                        last_words = line.removeprefix("neargpu: ")
-                self._show_trial(trial, over)
-                if over:
-                    self.cancel.setText("Close")
-                    if job.code or trial is None:
-                        raise Error(last_words or f"The test drive stopped with exit code {job.code}. Try again.")
-                    self._say(formatting.trial_verdict(trial) or "", "amber" if trial.doubt or trial.warning else "")
-                    return
-                await asyncio.sleep(_POLL_S)
-        finally:
-            ending.cancel()
-            await asyncio.wait([ending])
+        self._show_trial(None, over=False)
+        async with contextlib.aclosing(job):
+            async for trial in job.steps(Trial, lambda: self.closed):
+                self._say("Measuring…", "blue")
+                self._show_trial(trial, over=False)
+        if self.closed:
+            return
+        self._show_trial(trial, over=True)
+        self.cancel.setText("Close")
+        if job.code or trial is None:
+            raise Error(job.last_words or f"The test drive stopped with exit code {job.code}. Try again.")
+        self._say(formatting.trial_verdict(trial) or "", "amber" if trial.doubt or trial.warning else "")
 
     def _show_trial(self, trial: Trial | None, over: bool) -> None:
         rows = formatting.trial_rows(trial)

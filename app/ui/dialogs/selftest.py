@@ -1,9 +1,7 @@
 """The self-test of one of this machine's devices, with its progress."""
 
-import asyncio
 from pathlib import Path
 
-import msgspec
 from PySide6.QtCore import Qt
 from PySide6.QtWidgets import QComboBox, QWidget
 
@@ -20,7 +18,6 @@ from ..widgets import Button, Text
 from .base import Dialog
 from .files import choose_file
 
-_POLL_S = 0.1
 _WIDTHS = (None, 120, 120, 100)
 _INTRODUCTION = (
     "This lends a device to this machine alone, and compares its results with direct use and with the CPU. "
@@ -70,25 +67,15 @@ class SelfTestDialog(Dialog):
 
     async def _confirmed(self) -> None:
         chosen = filter(None, [self.device.currentData()])
-        job, last_words = Job(self._model.home, ["selftest", "--progress", *chosen], whole_lines=True), ""
-        ending = asyncio.ensure_future(job.wait())
+        job = Job(self._model.home, ["selftest", "--progress", *chosen], whole_lines=True)
         self._show_progress(Progress("Starting", 0.0, SelfTest()))
         try:
-            while not self.closed:
-                over = ending.done()
-                for line in job.take()[0]:
-                    try:
-                        self._show_progress(msgspec.json.decode(line, type=Progress))
-                    except msgspec.MsgspecError:
-                        last_words = line.removeprefix("neargpu: ")
-                if over:
-                    if self._found.seconds is None:
-                        raise Error(last_words or f"The self-test stopped with exit code {job.code}. Try again.")
-                    return
-                await asyncio.sleep(_POLL_S)
+            async for progress in job.steps(Progress, lambda: self.closed):
+                self._show_progress(progress)
         finally:
             await job.stop()  # gently, so that it removes its two homes
-            await ending
+        if self._found.seconds is None and not self.closed:
+            raise Error(job.last_words or f"The self-test stopped with exit code {job.code}. Try again.")
 
     def _show_progress(self, progress: Progress) -> None:
         found = self._found = progress.found
