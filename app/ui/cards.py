@@ -19,7 +19,7 @@ from .gauges import Bar, Sparkline
 from .layouts import Stack, column, holder, row
 from .model import Model, Work
 from .nearby import Nearby
-from .widgets import Button, Card, Name, Text, restyle, show_if
+from .widgets import Button, Card, Name, Text, WorkButton, restyle, show_if
 
 _SLOW_MS = 3.0  # Wi-Fi rather than a cable
 _SPARK_SAMPLES = 30
@@ -59,7 +59,7 @@ class LeaseRow(QWidget):
     def __init__(self, model: Model, lease_id: str) -> None:
         super().__init__()
         self.who, self.amount = Name(), Text(style="muted")
-        self.end = Button("End", lambda: self.end.work(model, model.ask(actions.EndLease(lease_id))), "link")
+        self.end = WorkButton("End", model, lambda: model.ask(actions.EndLease(lease_id)), "link")
         self.setLayout(row(self.who, self.amount, self.end, stretch=[0]))
 
     def show_lease(self, lease: records.Lease) -> None:
@@ -74,10 +74,10 @@ class OwnCard(_DeviceCard):
         super().__init__(model)
         self.limit, self.step = Text(style="muted", wrap=True), Name(style="muted")
         self.sandbox, self.engines = Text(style="muted", wrap=True), Name(style="muted")
-        self.review = Button("Review", lambda: self.review.work(model, self._share()), "link")
+        self.review = WorkButton("Review", model, self._share, "link")
         self.change = Button("Change", lambda: TermsDialog(self.window(), model, self._device), "link")
-        self.install = Button("", lambda: self.install.work(model, model.ask(actions.InstallEngines(device.uuid))))
-        self.cancel = Button("Cancel", lambda: self.cancel.work(model, model.ask(actions.CancelInstallation())), "link")
+        self.install = WorkButton("", model, lambda: model.ask(actions.InstallEngines(device.uuid)))
+        self.cancel = WorkButton("Cancel", model, lambda: model.ask(actions.CancelInstallation()), "link")
         self.progress = Bar(6)
         self.leases = Stack(lambda lease_id: LeaseRow(model, lease_id), spacing=6)
         self._device = device
@@ -163,7 +163,7 @@ class NearbyCard(_DeviceCard):
         self.latency, self.engines = Text(style="muted"), Name(style="muted")
         self.troubleshoot = Button("Troubleshoot", self._troubleshoot, "link")
         self.measured, self.warning = Name(), Text(style="muted", wrap=True)
-        self.dismiss = Button("Dismiss", lambda: self.dismiss.work(model, self._dismiss()), "link")
+        self.dismiss = WorkButton("Dismiss", model, self._dismiss, "link")
         self.sparkline = Sparkline()
         self.latency.setAlignment(Qt.AlignmentFlag.AlignRight)
         self.latency.setFixedWidth(self.sparkline.width())

@@ -41,13 +41,15 @@ def holder(layout: QLayout) -> QWidget:
     return made
 
 
-def scrolling(layout: QLayout) -> QScrollArea:
+def scrolling(layout: QLayout, name: str = "") -> QScrollArea:
+    """Put a layout in an area that scrolls. With a `name` for screen readers, Tab stops there."""
     area, inside = QScrollArea(), holder(layout)
     area.setWidget(inside)
     inside.setAutoFillBackground(False)
     area.setWidgetResizable(True)
     area.setHorizontalScrollBarPolicy(Qt.ScrollBarPolicy.ScrollBarAlwaysOff)
-    area.setFocusPolicy(Qt.FocusPolicy.NoFocus)
+    area.setFocusPolicy(Qt.FocusPolicy.TabFocus if name else Qt.FocusPolicy.NoFocus)
+    area.setAccessibleName(name)
     return area
 
 

@@ -18,7 +18,7 @@ from .model import Model
 from .nearby import Nearby
 from .plots import Plot
 from .pools import PoolCard
-from .widgets import Button, Card, CopyButton, Name, Text, show_if
+from .widgets import Button, Card, CopyButton, Name, Text, WorkButton, show_if
 
 _RECENT_STEPS = 4  # a tile averages two seconds, so that it can be read
 _FORMATS = {"CSV, for a spreadsheet (*.csv)": "csv", "JSON (*.json)": "json"}
@@ -42,7 +42,7 @@ class Panel(QWidget):
         self.heading, self.path = Name(style="heading"), Name(style="muted")
         self.drive = Button("Test drive", lambda: DriveDialog(self.window(), model, self._nearby), keys="Ctrl+T")
         self.copy = CopyButton("Copy command", self._command, "Ctrl+Shift+C")
-        self.export = Button("Export…", lambda: self.export.work(model, self._export()), keys="Ctrl+E")
+        self.export = WorkButton("Export…", model, self._export, keys="Ctrl+E")
         self.run = Button("Run a script…", lambda: run_script(self._nearby), "primary", "Ctrl+R")
         self.round_trip, self.throughput = Tile("Round trip"), Tile("Throughput")
         self.calls, self.overhead = Tile("Calls"), Tile("Overhead")

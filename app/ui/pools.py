@@ -1,5 +1,6 @@
 """The card of a pool: its progress, and its devices together, each with its share of the work."""
 
+import functools
 from collections.abc import Callable
 
 from PySide6.QtCore import Qt
@@ -92,11 +93,8 @@ class PoolCard(Card):
             self._placed, height = (keys, columns), -(-len(keys) // columns)
             for position, key in enumerate(keys):
                 if key not in self.rows:
-                    self.rows[key] = self._row(key)
+                    self.rows[key] = DeviceRow(functools.partial(self._model.select, key))
                 self._grid.removeWidget(self.rows[key])
                 self._grid.addWidget(self.rows[key], position % height, position // height)
             self._grid.setColumnStretch(0, 1)
             self._grid.setColumnStretch(1, columns - 1)
-
-    def _row(self, key: str) -> DeviceRow:
-        return DeviceRow(lambda: self._model.select(key))

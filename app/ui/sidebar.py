@@ -10,12 +10,12 @@ from ..api.formatting import MISSING_GPU
 from ..text import folded
 from .cards import NearbyCard, OwnCard
 from .dialogs.address import AddressDialog
-from .dialogs.loans import LoansDialog
+from .dialogs.loans import open_loans
 from .dialogs.troubleshoot import TroubleshootDialog
 from .layouts import Stack, column, row, scrolling
 from .model import Model
 from .nearby import Nearby
-from .widgets import Button, Card, Text, field, show_if
+from .widgets import Button, Card, Text, WorkButton, field, show_if
 
 _SEARCH_FROM = 8
 
@@ -38,10 +38,10 @@ class Sidebar(QWidget):
         self.nearby = Stack(lambda key: NearbyCard(model, key), spacing=10)
         self.nobody = Nobody(model)
         self.add = Button("Add by address", lambda: AddressDialog(self.window(), model), "link", "Ctrl+N")
-        self.log = Button("Who has borrowed", lambda: self.log.work(model, self._show_log()), "link")
+        self.log = WorkButton("Who has borrowed", model, lambda: open_loans(self.window(), model), "link")
         self.search = field("Search the neighbours", hint="Search by machine or GPU")
         self.heading, self.waiting = Text("NEARBY", "section"), Text("Starting…", "muted")
-        self.forget = Button("Stop sharing it", lambda: self.forget.work(model, self._unshare_missing()), "link")
+        self.forget = WorkButton("Stop sharing it", model, self._unshare_missing, "link")
         self.missing = Card().fill(Text(MISSING_GPU, "muted", wrap=True), self.forget)
         self._model = model
         self._soon = QTimer(self, singleShot=True, interval=5)
@@ -62,9 +62,6 @@ class Sidebar(QWidget):
     def _own_card(self, device_id: str) -> OwnCard:
         gpus = self._model.snapshot.gpus if self._model.snapshot else []
         return OwnCard(self._model, next(device for device in gpus if (device.uuid or device.id) == device_id))
-
-    async def _show_log(self) -> None:
-        await LoansDialog.open_on(self.window(), self._model)
 
     async def _unshare_missing(self) -> None:
         for uuid in self._model.snapshot.status.missing if self._model.snapshot else ():

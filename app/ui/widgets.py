@@ -119,6 +119,13 @@ class Button(QPushButton):
             super().keyPressEvent(event)
 
 
+class WorkButton(Button):
+    """A button whose click starts `work`, and which is busy until that is done."""
+
+    def __init__(self, text: str, model: Model, work: Callable[[], Work], style: str = "", keys: str = "") -> None:
+        super().__init__(text, lambda: self.work(model, work()), style, keys)
+
+
 class CopyButton(Button):
     def __init__(self, text: str, content: Callable[[], str], keys: str = "") -> None:
         super().__init__(text, self._copy, keys=keys)

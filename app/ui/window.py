@@ -13,7 +13,7 @@ from .console import Console
 from .dialogs.identity import IdentityDialog
 from .dialogs.leave import LeaveDialog
 from .dialogs.script import ScriptDialog
-from .dialogs.settings import SettingsDialog
+from .dialogs.settings import open_settings
 from .dialogs.troubleshoot import TroubleshootDialog
 from .icons import icon
 from .layouts import column, holder, order_tabs, row, scrolling
@@ -25,7 +25,7 @@ from .sidebar import Sidebar
 from .theme import Theme
 from .tray import Tray
 from .welcome import Welcome
-from .widgets import Button, Card, Name, Text, restyle, show_if
+from .widgets import Button, Card, Name, Text, WorkButton, restyle, show_if
 
 _COPIED = "Another machine may have the identity of this one, since NearGPU's folder has been copied."
 _NARROW = 720  # pixels of panel
@@ -43,9 +43,9 @@ class Window(QMainWindow):
         self.theme = Theme(self, model.memory.remembered.theme)
         self.identity, self.message = Name(style="muted"), Text(wrap=True)
         self.troubleshoot = Button("Troubleshoot", lambda: TroubleshootDialog(self, model), keys="F1")
-        self.settings = Button("Settings", lambda: self.settings.work(model, self._open_settings()), keys="Ctrl+,")
+        self.settings = WorkButton("Settings", model, lambda: open_settings(self, model, self.theme), keys="Ctrl+,")
         self.dismiss = Button("Dismiss", lambda: model.tell(None), "link")
-        self.restart = Button("Start it again", lambda: self.restart.work(model, model.restart_node()), "link")
+        self.restart = WorkButton("Start it again", model, model.restart_node, "link")
         self.settle = Button("Decide…", lambda: IdentityDialog(self, model), "link")
         self.sidebar, self.welcome, self.console = Sidebar(model), Welcome(), Console(model)
         self.panel = Panel(model, self._run_script)
@@ -136,9 +136,6 @@ class Window(QMainWindow):
             self._model.tell("A script is already running here. Stop it first, or use Copy command in a terminal.")
         else:
             ScriptDialog(self, self._model, nearby, self.console.follow)
-
-    async def _open_settings(self) -> None:
-        await SettingsDialog.open_on(self, self._model, self.theme.choose)
 
     def bring_forward(self) -> None:
         self.setWindowState(self.windowState() & ~Qt.WindowState.WindowMinimized)

@@ -6,7 +6,7 @@ from PySide6.QtWidgets import QDialog, QLayout, QWidget
 from ...errors import Error
 from ..layouts import Item, column, order_tabs, row
 from ..model import Model, Work
-from ..widgets import Button, Name, Text
+from ..widgets import Button, Name, Text, WorkButton
 
 
 class Dialog(QDialog):
@@ -21,7 +21,7 @@ class Dialog(QDialog):
         self.setFixedWidth(width)
         self.heading = Name(heading, "heading")
         self.message = Text(style="muted", wrap=True)
-        self.confirm = Button(confirm, lambda: self.confirm.work(model, self._guarded(self._confirmed())), "primary")
+        self.confirm = WorkButton(confirm, model, lambda: self._guarded(self._confirmed()), "primary")
         self.confirm.setDefault(True)
         self.cancel = Button(cancel, self.reject)
         self.closed = False

@@ -9,41 +9,30 @@ from ...api.formatting import KERNELS_WARNING
 from ...api.records import Pairing
 from ...errors import NeedsConsent
 from ...protocol.devices import Device, find_device
-from ...protocol.terms import Sandbox
 from ..model import Model, Work
 from ..widgets import Text
 from .base import Dialog
 
 
 class ConsentDialog(Dialog):
-    def __init__(self, parent: QWidget, model: Model, device: Device, sandbox: Sandbox) -> None:
-        super().__init__(parent, model, "Share without the whole sandbox?", "Share anyway", "Cancel", width=520)
-        self.text = Text(str(sandbox), wrap=True)
-        self._device, self._gaps = device, sandbox.gaps
+    def __init__(
+        self, parent: QWidget, model: Model, question: str, yes: str, risk: str, advice: str, agreed: Callable[[], Work]
+    ) -> None:
+        super().__init__(parent, model, question, yes, "Cancel", width=520)
+        self.text = Text(risk, wrap=True)
+        self._agreed = agreed
         self.confirm.setDefault(False)  # so that a reflex Enter agrees to nothing
-        advice = f"Only machines that you pair with can use {device.name}. Pair only with people you trust."
         self._show(self.text, Text(advice, "muted", wrap=True))
         self.cancel.setFocus()
 
     async def _confirmed(self) -> None:
-        await self._model.share(self._device, self._gaps)
+        await self._agreed()
         self._done()
 
 
-class KernelsDialog(Dialog):
-    def __init__(self, parent: QWidget, model: Model, borrower: Pairing, allow: Callable[[], Work]) -> None:
-        super().__init__(parent, model, f"Let {borrower.name} send kernels?", "Allow kernels", "Cancel", width=520)
-        self.text = Text(KERNELS_WARNING, wrap=True)
-        self._allow = allow
-        self.confirm.setDefault(False)
-        self._show(
-            self.text, Text("You can take this back at any time, from running programs too.", "muted", wrap=True)
-        )
-        self.cancel.setFocus()
-
-    async def _confirmed(self) -> None:
-        await self._allow()
-        self._done()
+def ask_about_kernels(parent: QWidget, model: Model, borrower: Pairing, allow: Callable[[], Work]) -> None:
+    advice = "You can take this back at any time, from running programs too."
+    ConsentDialog(parent, model, f"Let {borrower.name} send kernels?", "Allow kernels", KERNELS_WARNING, advice, allow)
 
 
 async def offer(parent: QWidget, model: Model, device: Device) -> None:
@@ -53,4 +42,6 @@ async def offer(parent: QWidget, model: Model, device: Device) -> None:
         tried = find_device(await model.ask(GetGpus()), device.uuid)
         if tried is None or tried.sandbox is None:
             raise
-        ConsentDialog(parent, model, device, tried.sandbox)
+        question, risk, gaps = "Share without the whole sandbox?", str(tried.sandbox), tried.sandbox.gaps
+        advice = f"Only machines that you pair with can use {device.name}. Pair only with people you trust."
+        ConsentDialog(parent, model, question, "Share anyway", risk, advice, lambda: model.share(device, gaps))

@@ -4,7 +4,7 @@ from PySide6.QtWidgets import QWidget
 
 from ...api.formatting import NEW_IDENTITY
 from ..model import Model
-from ..widgets import Button, Text
+from ..widgets import Text, WorkButton
 from .base import Dialog
 
 _WHY = (
@@ -16,7 +16,7 @@ _WHY = (
 class IdentityDialog(Dialog):
     def __init__(self, parent: QWidget, model: Model) -> None:
         super().__init__(parent, model, "Is this machine a copy?", "Give it a new identity", "Not now", width=560)
-        self.keep = Button("Keep this one", lambda: self.keep.work(model, self._guarded(self._settle(new=False))))
+        self.keep = WorkButton("Keep this one", model, lambda: self._guarded(self._settle(new=False)))
         self._show(Text(_WHY, wrap=True), Text(NEW_IDENTITY, "muted", wrap=True), others=(self.keep,))
         self.cancel.setFocus()
 

@@ -1,7 +1,5 @@
 """Shows who borrowed what from this machine, and when."""
 
-from typing import Self
-
 from PySide6.QtCore import Qt
 from PySide6.QtWidgets import QWidget
 
@@ -17,10 +15,6 @@ _SHOWN = 100
 
 
 class LoansDialog(Dialog):
-    @classmethod
-    async def open_on(cls, parent: QWidget, model: Model) -> Self:
-        return cls(parent, model, await model.ask(GetLoans(_SHOWN + 1)))
-
     def __init__(self, parent: QWidget, model: Model, loans: list[Loan]) -> None:
         super().__init__(parent, model, "Who has borrowed", "Close", "", width=620)
         entries = [
@@ -32,7 +26,12 @@ class LoansDialog(Dialog):
             for when, who, _, what, lasted, end in map(loan_row, loans[:_SHOWN])
         ]
         more = "Nobody has borrowed from this machine." if not loans else "`neargpu log -n 0` has the older ones."
-        area = scrolling(column(*entries, *[Text(more, "muted")] * (not 0 < len(loans) <= _SHOWN), None, spacing=12))
+        remark = [] if 0 < len(loans) <= _SHOWN else [Text(more, "muted")]
+        area = scrolling(column(*entries, *remark, None, spacing=12))
         area.setFocusPolicy(Qt.FocusPolicy.TabFocus)
         self._show(area, height=460)
         self.cancel.hide()
+
+
+async def open_loans(parent: QWidget, model: Model) -> None:
+    LoansDialog(parent, model, await model.ask(GetLoans(_SHOWN + 1)))

@@ -18,7 +18,7 @@ from ..jobs import Job
 from ..layouts import column, row
 from ..model import Model
 from ..nearby import Nearby
-from ..widgets import Button, Text, field
+from ..widgets import Text, WorkButton, field
 from .base import Dialog
 from .files import choose_file, choose_folder
 
@@ -52,8 +52,8 @@ class ScriptDialog(Dialog):
         self.python.addItems(list(dict.fromkeys(filter(None, [last.python, *pythons.known()]))))
         self.deterministic = QCheckBox("Use PyTorch's deterministic algorithms")
         self.deterministic.setChecked(last.deterministic)
-        self.browse = Button("Browse…", lambda: self.browse.work(model, self._choose_script()))
-        self.browse_python = Button("Browse…", lambda: self.browse_python.work(model, self._choose_python()))
+        self.browse = WorkButton("Browse…", model, self._choose_script)
+        self.browse_python = WorkButton("Browse…", model, self._choose_python)
         self.browse.setAccessibleName("Browse for the script")
         self.browse_python.setAccessibleName("Browse for the environment")
         self._target, self._started = nearby.key, started

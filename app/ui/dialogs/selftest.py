@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-from PySide6.QtCore import Qt
 from PySide6.QtWidgets import QComboBox, QWidget
 
 from ...api.actions import GetGpus
@@ -12,9 +11,9 @@ from ...protocol.devices import best_device
 from ...store.files import write_atomically
 from ..gauges import Bar
 from ..jobs import Job
-from ..layouts import Stack, column, order_tabs, row, scrolling
+from ..layouts import Stack, column, holder, order_tabs, row, scrolling
 from ..model import Model
-from ..widgets import Button, Text
+from ..widgets import Text, WorkButton
 from .base import Dialog
 from .files import choose_file
 
@@ -31,9 +30,7 @@ def _line(cells: tuple[str, ...], style: str, tone: str = "") -> QWidget:
         text.say(cell, tone)
         if width:
             text.setFixedWidth(width)
-    line = QWidget()
-    line.setLayout(row(*texts, spacing=8, stretch=[0]))
-    return line
+    return holder(row(*texts, spacing=8, stretch=[0]))
 
 
 class CheckRow(QWidget):
@@ -51,11 +48,9 @@ class SelfTestDialog(Dialog):
         self.device.setAccessibleName("The device to test")
         self.progress = Bar(6)
         self.rows = Stack(lambda at: CheckRow(self._found.rows[int(at)]), spacing=5)
-        self.save = Button("Save the report…", lambda: self.save.work(model, self._guarded(self._save())))
+        self.save = WorkButton("Save the report…", model, lambda: self._guarded(self._save()))
         self._found = SelfTest()
-        area = scrolling(column(_line(COLUMNS, "muted"), self.rows, None, spacing=6))
-        area.setFocusPolicy(Qt.FocusPolicy.TabFocus)
-        area.setAccessibleName("Checks")
+        area = scrolling(column(_line(COLUMNS, "muted"), self.rows, None, spacing=6), "Checks")
         self._show(Text(_INTRODUCTION, wrap=True), self.device, self.progress, area, others=(self.save,), height=720)
         self.save.setEnabled(False)
         self.confirm.work(model, self._guarded(self._list_devices()))

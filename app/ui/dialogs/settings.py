@@ -2,7 +2,7 @@
 
 import html
 from collections.abc import Callable
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 from PySide6.QtGui import QGuiApplication
 from PySide6.QtWidgets import QBoxLayout, QCheckBox, QComboBox, QWidget
@@ -14,10 +14,11 @@ from ...sizes import format_size
 from ...system.login import start_at_login, starts_at_login
 from ...text import MAX_NAME
 from ..layouts import Stack, column, row, scrolling
-from ..model import Model
-from ..widgets import Button, Name, Text, field, show_if
+from ..model import Model, Work
+from ..theme import Theme
+from ..widgets import Name, Text, WorkButton, field, show_if
 from .base import Dialog
-from .consent import KernelsDialog
+from .consent import ask_about_kernels
 
 _THEMES: dict[str, Literal["system", "light", "dark"]] = {"As the system": "system", "Light": "light", "Dark": "dark"}
 _ROLES = {"lender": "lends to this machine", "borrower": "may borrow from this machine"}
@@ -26,14 +27,15 @@ _ROLES = {"lender": "lends to this machine", "borrower": "may borrow from this m
 class PairingRow(QWidget):
     def __init__(
         self,
+        model: Model,
         pairing: records.Pairing,
-        unpair: Callable[[Button], None],
+        unpair: Callable[[], Work],
         permit: Callable[[bool], None],
-        clear: Callable[[Button], None],
+        clear: Callable[[], Work],
     ) -> None:
         super().__init__()
         self.name = Name(pairing.name)
-        self.unpair = Button("Unpair", lambda: unpair(self.unpair), "link")
+        self.unpair = WorkButton("Unpair", model, unpair, "link")
         self.unpair.setAccessibleName(f"Unpair {pairing.name}")
         role = Text(f"{_ROLES[pairing.role]} · {pairing.id[:6]}", "muted")
         self.kernels = QCheckBox("May send kernels of its own")
@@ -42,7 +44,7 @@ class PairingRow(QWidget):
         self.kernels.clicked.connect(self._on_click)
         self._permit = permit
         self.kept = Text("Asking what it keeps…", "muted", wrap=True)
-        self.clear = Button("Clear it", lambda: clear(self.clear), "link")
+        self.clear = WorkButton("Clear it", model, clear, "link")
         self.clear.setAccessibleName(f"Clear what {pairing.name} keeps")
         details = row(self.kernels, self.kept, self.clear, stretch=[0, 1])
         self.setLayout(column(row(self.name, role, self.unpair, stretch=[0]), details, spacing=4))
@@ -62,11 +64,6 @@ class PairingRow(QWidget):
 
 
 class SettingsDialog(Dialog):
-    @classmethod
-    async def open_on(cls, parent: QWidget, model: Model, set_theme: Callable[[str], None]) -> Self:
-        now, status = await model.ask(actions.GetPreferences()), await model.ask(actions.GetStatus())
-        return cls(parent, model, now, status, await model.ask(actions.GetCache()), set_theme)
-
     def __init__(
         self,
         parent: QWidget,
@@ -74,7 +71,7 @@ class SettingsDialog(Dialog):
         now: records.Preferences,
         status: records.Status,
         cached: list[records.CacheUse],
-        set_theme: Callable[[str], None],
+        theme: Theme,
     ) -> None:
         super().__init__(parent, model, "Settings", "Save", "Cancel", width=600)
         self.name, self.port = field("Name", now.name, "The host name"), field("Port", str(now.port))
@@ -82,7 +79,7 @@ class SettingsDialog(Dialog):
         size = format_size(now.cache_size) if now.cache_size else "off"
         self.cache_size = field("Upload cache for each borrower", size, format_size(DEFAULT_CACHE_BYTES))
         self.cached = Text(style="muted", wrap=True)
-        self.clear = Button("Clear it", lambda: self.clear.work(model, self._guarded(self._clear())), "link")
+        self.clear = WorkButton("Clear it", model, lambda: self._guarded(self._clear()), "link")
         self.theme = QComboBox()
         self.theme.setAccessibleName("Theme")
         self.theme.addItems(list(_THEMES))
@@ -102,11 +99,11 @@ class SettingsDialog(Dialog):
             box.setChecked(name in now.interfaces)
             self.everywhere.toggled.connect(box.setDisabled)
         self.everywhere.setChecked(not now.interfaces)
-        self.invite = Button("Copy an invitation", lambda: self._try(self.invite, actions.Invite()), "link")
+        self.invite = WorkButton("Copy an invitation", model, lambda: self._guarded(self._invite()), "link")
         self.paired = Stack(self._pairing_row, spacing=12)
         self._nobody = Text("None yet.", "muted")
         self._pairings = {pairing.id: pairing for pairing in status.pairings}
-        self._set_theme = set_theme
+        self._set_theme = theme.choose
         self._as_opened = self._values()
         self._show_pairings()
         notes = []
@@ -160,43 +157,41 @@ class SettingsDialog(Dialog):
 
         def permit(allowed: bool) -> None:
             if allowed:
-                KernelsDialog(self, self._model, pairing, lambda: self._permit(pairing, True))
+                ask_about_kernels(self, self._model, pairing, lambda: self._permit(pairing, True))
             else:
                 self._model.spawn(self._guarded(self._permit(pairing, False)))
 
-        def clear(button: Button) -> None:
-            button.work(self._model, self._guarded(self._show_kept(pairing_id)))
+        return PairingRow(
+            self._model,
+            pairing,
+            unpair=lambda: self._guarded(self._unpair(pairing_id)),
+            permit=permit,
+            clear=lambda: self._guarded(self._show_kept(pairing_id)),
+        )
 
-        return PairingRow(pairing, lambda button: self._try(button, actions.Unpair(pairing_id)), permit, clear)
+    # Permitting, inviting and unpairing take effect at once, with or without Save.
 
     async def _permit(self, pairing: records.Pairing, allowed: bool) -> None:
-        """It takes effect at once, with or without Save."""
         await self._model.ask(actions.PermitKernels(pairing.id, allowed))
         self._say(f"{pairing.name} may {'now' if allowed else 'no longer'} send kernels.", "green")
         if not self.closed and (shown := self.paired.widgets.get(pairing.id)):
             shown.kernels.setChecked(allowed)
 
+    async def _invite(self) -> None:
+        QGuiApplication.clipboard().setText(await self._model.ask(actions.Invite()))
+        how = f"Copied. Pasted into Add by address, it pairs one machine, within {INVITATION_MINUTES} minutes."
+        self._say(f"{how} {formatting.PAIRING_WARNING}", "blue")
+
+    async def _unpair(self, pairing_id: str) -> None:
+        gone = await self._model.ask(actions.Unpair(pairing_id))
+        del self._pairings[gone.id]
+        self._say(formatting.unpaired(gone), "green")
+        if not self.closed:
+            self._show_pairings()
+
     def _show_pairings(self) -> None:
         self.paired.arrange(list(self._pairings))
         show_if(self._nobody, not self._pairings)
-
-    def _try(self, button: Button, action: actions.Invite | actions.Unpair) -> None:
-        """These two take effect at once, with or without Save."""
-
-        async def act() -> None:
-            if isinstance(action, actions.Invite):
-                QGuiApplication.clipboard().setText(await self._model.ask(action))
-                how = f"Copied. Pasted into Add by address, it pairs one machine, within {INVITATION_MINUTES} minutes."
-                self._say(f"{how} {formatting.PAIRING_WARNING}", "blue")
-            else:
-                del self._pairings[(gone := await self._model.ask(action)).id]
-                self._say(
-                    " ".join([f"Unpaired from {gone.name}.", *[formatting.UNTOLD] * (gone.told is False)]), "green"
-                )
-                if not self.closed:
-                    self._show_pairings()
-
-        button.work(self._model, self._guarded(act()))
 
     def _values(self) -> dict[str, Any]:
         chosen = [name for name, box in self.interfaces.items() if box.isChecked() and not self.everywhere.isChecked()]
@@ -216,3 +211,8 @@ class SettingsDialog(Dialog):
         self._model.remember()
         self._set_theme(theme)
         self._done()
+
+
+async def open_settings(parent: QWidget, model: Model, theme: Theme) -> None:
+    now, status = await model.ask(actions.GetPreferences()), await model.ask(actions.GetStatus())
+    SettingsDialog(parent, model, now, status, await model.ask(actions.GetCache()), theme)

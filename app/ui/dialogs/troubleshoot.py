@@ -37,9 +37,7 @@ class TroubleshootDialog(Dialog):
         self.address = field("The machine to check", peer, "Another machine's address or name; empty for this one")
         self.rows = Stack(lambda at: FindingRow(self._findings[int(at)]), spacing=14)
         self._findings: list[Finding] = []
-        area = scrolling(column(self.rows, None))
-        area.setFocusPolicy(Qt.FocusPolicy.TabFocus)
-        area.setAccessibleName("Findings")
+        area = scrolling(column(self.rows, None), "Findings")
         self.selftest = Button("Self-test a device…", lambda: SelfTestDialog(self, model))
         self._show(self.address, area, others=(self.selftest,), height=560)
         self.address.setFocus()
