@@ -68,7 +68,7 @@ class GetPreferences(Action[Preferences]):
 
 
 class ChangePreferences(Action[Preferences]):
-    """None leaves a setting as it is, and an empty value restores its default."""
+    """Changes the settings. None leaves one as it is, and an empty value restores its default."""
 
     name: str | None = None
     port: str | None = None
@@ -82,7 +82,7 @@ class GetCache(Action[list[CacheUse]]):
 
 
 class ClearCache(Action[list[CacheUse]]):
-    """Answered with what it held."""
+    """Empties the upload cache here, and is answered with what it held."""
 
     peer: str | None = None
 
@@ -92,13 +92,13 @@ class GetKept(Action[list[Kept]]):
 
 
 class ClearKept(Action[Kept]):
-    """Answered with what it held."""
+    """Has a lender delete what it keeps of this machine's, and is answered with what it held."""
 
     peer: str
 
 
 class SettleIdentity(Action[None]):
-    """For a `new` one the node starts afresh, just after it has answered."""
+    """Keeps or replaces a copied home's identity. For a `new` one the node restarts, just after it has answered."""
 
     new: bool
 
@@ -120,7 +120,7 @@ class CancelInstallation(Action[None]):
 
 
 class Share(Action[Device]):
-    """Terms are as people type them. None leaves one as it is, and an empty one restores its default."""
+    """Offers a device, on terms as people type them. None leaves one as it is; an empty one restores its default."""
 
     device: str | None = None
     memory: str | None = None
@@ -134,7 +134,7 @@ class Share(Action[Device]):
 
 
 class GetLoans(Action[list[Loan]]):
-    """The newest first."""
+    """Lists this machine's loans, the newest first."""
 
     count: int | None = None
 
@@ -195,7 +195,7 @@ class Detach(Action[list[Attached]]):
 
 
 class DismissWarnings(Action[list[Checked]]):
-    """Answered with the records that had one, as they were."""
+    """Drops the warnings about a target, and is answered with the records that had one, as they were."""
 
     target: str
 

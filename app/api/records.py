@@ -46,7 +46,7 @@ class Peer(msgspec.Struct, kw_only=True):
     checks: list[Checked] = []
 
     def checked(self, device: Device) -> Checked | None:
-        """A warning follows a device's id once its UUID is no longer offered, so that a new UUID does not shed it."""
+        """Find a device's checks. A warning follows its id once its UUID is gone, so a new UUID does not shed it."""
         offered = {each.uuid for each in self.devices}
         for each in self.checks:
             if each.failure and each.device == device.id and each.uuid not in offered:

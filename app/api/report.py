@@ -89,7 +89,7 @@ class Report(PlainData, kw_only=True):
     wait_sites: list[WaitSite]
 
     def __iter__(self) -> Iterator[str]:
-        """Without it, `in` and `for` would index by number."""
+        # Without this, `in` and `for` would index by number.
         return iter(self.__struct_fields__)
 
     def predict(self, round_trip_s: float, up_bytes_per_s: float, down_bytes_per_s: float | None = None) -> float:

@@ -15,7 +15,7 @@ commands = typer.Typer()
 
 
 def _clear(control: Control, peer: str | None, lender: str | None) -> int:
-    """Return the bytes freed. A PEER means a borrower if there is one by that name."""
+    """Clear a cache, and return the bytes freed. A PEER means a borrower if there is one by that name."""
     if lender is None:
         try:
             return sum(each.size for each in control(actions.ClearCache(peer)))

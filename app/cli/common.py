@@ -19,7 +19,7 @@ Port = Annotated[int | None, typer.Option(min=0, max=65535, help="The TCP port t
 
 
 def start_node(control: Control) -> bool:
-    """Return whether one had to be started. It takes up stored shares, which must not happen unseen."""
+    """Start a node if need be, and return whether it was. It takes up stored shares, which must not go unseen."""
     started = control.start() is not None
     if started and Choices.load(control.home).shares:
         note("NearGPU has started in the background, and is sharing as before. `neargpu unshare` ends that.")

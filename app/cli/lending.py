@@ -22,7 +22,7 @@ Grant = Annotated[str, typer.Argument(metavar="kernels", help="CUDA or WGSL code
 
 
 def _with_units(words: list[str], values: list[str | None]) -> tuple[str | None, list[str | None]]:
-    """In `--memory 8 GB`, without quotes, the unit arrives among the device's words. Give it back to its number."""
+    """Give each unit back to its number. In `--memory 8 GB`, without quotes, it arrives among the device's words."""
     units = [word for word in words if UNIT.fullmatch(word)]
     device = " ".join(word for word in words if word not in units) or None
     sizes = [at for at, value in enumerate(values[:-1]) if value and value[-1].isdigit()]
@@ -80,9 +80,8 @@ def share(
 def unshare(device: DeviceName = None) -> None:
     """Stop sharing a device, or all of them. Its leases end at once."""
     names = node()(actions.Unshare(device))
-    print(
-        f"Stopped sharing {', '.join(names)}." if names else f"{device or 'Nothing'} was {'not ' * bool(device)}shared."
-    )
+    nothing = f"{device} was not shared." if device else "Nothing was shared."
+    print(f"Stopped sharing {', '.join(names)}." if names else nothing)
 
 
 @commands.command()

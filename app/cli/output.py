@@ -26,7 +26,7 @@ def print_json(value: object) -> None:
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    """Cells are never cut or wrapped, so that ids and addresses can be copied."""
+    """Print aligned columns. Cells are never cut or wrapped, so that ids and addresses can be copied."""
     table = [header, *rows]
     widths = [max(map(cell_len, column)) for column in zip(*table, strict=True)]
     for row in table:
@@ -94,7 +94,9 @@ def print_peers(peers: list[Peer]) -> None:
 def print_status(status: Status) -> None:
     print(f"{status.name} (id {status.id}) at {', '.join(status.addresses)}")
     sections = {
-        "Shared": [f"{each.id}  {each.name}: {each.terms}{' (paused now)' * each.paused}" for each in status.shared],
+        "Shared": [
+            f"{each.id}  {each.name}: {each.terms}{' (paused now)' if each.paused else ''}" for each in status.shared
+        ],
         "Leases": [_lease(each) for each in status.leases],
         "Attached": [
             f"{each.alias}  {each.name} on {each.peer}{'' if each.online else ' (not available)'}"

@@ -1,4 +1,4 @@
-"""`neargpu selftest`."""
+"""`neargpu selftest`: runs the self-test in a terminal, and saves its report."""
 
 import signal
 import sys
@@ -30,7 +30,7 @@ def _print(found: SelfTest) -> None:
 
 
 def run_selftest(device: str | None, report: Path | None, as_json: bool, progress: bool) -> bool:
-    """Return whether it passed."""
+    """Run the self-test, print and save what it finds, and return whether it passed."""
     kind, marks = "a self-test's report", ('"software"', '"NearGPU"')
     path = checked_output(report, kind, *marks) if report else home() / SelfTest.FILE
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that the nodes are stopped

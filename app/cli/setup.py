@@ -63,7 +63,7 @@ def firewall() -> None:
 
     if not (port := Settings.load(Control().home).port):
         raise SetupError("The port is 0, so it changes at each start. Choose one: `neargpu settings --port 24816`.")
-    where = " in an administrator's terminal" * (sys.platform == "win32")
+    where = " in an administrator's terminal" if sys.platform == "win32" else ""
     note(f"To lend on TCP port {port}, and to hear announcements on UDP port {MDNS_PORT}, run{where}:")
     print("\n".join(dict.fromkeys([own_firewall_command(port, "tcp"), own_firewall_command(MDNS_PORT, "udp")])))
 

@@ -27,7 +27,7 @@ _POLL_S = 0.02
 
 
 class Control:
-    """Each call stands alone, so this is safe in any thread and outlives a restart of the node."""
+    """Sends actions to a home's node. Each call stands alone, so it is safe in any thread and outlives a restart."""
 
     def __init__(self, folder: Path | None = None) -> None:
         self.home = folder or home()
@@ -97,7 +97,7 @@ class Control:
         return process if process.poll() is None else None
 
     def renew_identity(self) -> Status:
-        """Return once the node runs again, as another."""
+        """Give the node a new identity, and return once it runs again."""
         before, deadline = self(GetStatus()).id, time.monotonic() + _START_S
         self(SettleIdentity(new=True))
         while time.monotonic() < deadline:

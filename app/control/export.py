@@ -78,7 +78,7 @@ def _as_csv(record: dict[str, Any], peer: Peer) -> bytes:
 
 
 def export(snapshot: Snapshot, peer: Peer, device: str, path: Path) -> None:
-    """The file's suffix chooses the format."""
+    """Write a device's figures to `path`, whose suffix chooses the format."""
     path, suffix = expanded(path), path.suffix.lower()
     if suffix not in (".csv", ".json"):
         raise BadInput(f"{path.name} ends in neither .csv nor .json. Add the one that you want.")

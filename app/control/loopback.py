@@ -19,7 +19,7 @@ _POLL_S = 0.05
 
 @contextlib.contextmanager
 def two_nodes(purpose: str) -> Iterator[tuple[Control, Control]]:
-    """The lender has the engines that this user's own node has."""
+    """Run a lender and a borrower on loopback. The lender has the engines that this user's own node has."""
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="neargpu-", ignore_cleanup_errors=True)))
         lender, borrower = Control(folder / f"{purpose}-lender"), Control(folder / f"{purpose}-borrower")

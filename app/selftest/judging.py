@@ -21,7 +21,7 @@ def _compare_results(found: Result, right: Result, tolerance: float, same_device
         return SAME, None
     with np.errstate(all="ignore"):
         gap = np.linalg.norm(ours - theirs) / np.linalg.norm(theirs)
-    return (SAME, None) if gap <= tolerance * (not found.exact) else (_WRONG, f"off by {gap:.2g} of its length")
+    return (SAME, None) if gap <= (0 if found.exact else tolerance) else (_WRONG, f"off by {gap:.2g} of its length")
 
 
 def _compare(found: Record, right: Record) -> Verdict:

@@ -69,7 +69,7 @@ class _Run:
         return variables
 
     def _run(self, sides: dict[str, str], memory: bool = False) -> None:
-        """A check that its program did not live to record has failed, with that program's last words."""
+        """Run the checks of `sides` in a program. One that it did not live to record fails, with its last words."""
         device, path = self._device, self._borrower.home / "records"
         engines = [each for each in (TORCH, device.engine_for(ARRAYS)) if each in device.engines]
         path.write_bytes(b"")
@@ -114,7 +114,7 @@ def _steps(found: SelfTest, wanted: str | None) -> Generator[tuple[str, float], 
 
 
 def self_test(wanted: str | None, version: str) -> Iterator[Progress]:
-    """The last is the whole outcome. No text in any of them names this machine or its user."""
+    """Run the self-test, yielding its progress and last its outcome. No text names this machine or its user."""
     started, names = time.monotonic(), [Settings.load(home()).shown_name]
     system = f"{platform.system()} {platform.release()} {platform.machine()}"
     found = SelfTest(software={"NearGPU": version, "System": system, "Python": platform.python_version()})

@@ -117,7 +117,7 @@ def _operators(place: Any, work: Callable[[Any, Any], list[Any]]) -> list[Any]:
 
 
 def _random_numbers(place: Any) -> list[Any]:
-    """Each kind of device has its own, so the CPU can vouch only for their moments."""
+    """Draw random numbers. Each kind of device has its own, so the CPU can vouch only for their moments."""
 
     def draw() -> Any:
         torch.manual_seed(1)
@@ -140,7 +140,7 @@ def _out_of_memory(place: Any, direct: bool) -> list[str]:
 
 
 def checks(device: str, large: bool) -> list[Check]:
-    """A `large` batch is timed on a GPU, whose time would otherwise be all launches."""
+    """List the checks. A `large` batch is timed on a GPU, whose time would otherwise be all launches."""
     place = torch.device(device)
     torch.backends.cudnn.allow_tf32 = False  # or convolutions would keep only three digits
 

@@ -112,7 +112,7 @@ class OwnCard(_DeviceCard):
         state = next((words for words, holds in states.items() if holds), "Shared")
         guarded = "sandboxed" if shared and device.sandbox and not device.sandbox.gaps else None
         self.title.setText(device.name)
-        self.state.say(formatting.joined(state, guarded, aside), "green" * (state == "Shared"))
+        self.state.say(formatting.joined(state, guarded, aside), "green" if state == "Shared" else "")
         self.engines.setText(", ".join(device.libraries(device.engines)))
         show_if(self.engines, device.engines)
         self._show_usage(device, "green" if shared else "grey")
@@ -126,8 +126,8 @@ class OwnCard(_DeviceCard):
         else:
             best = device.is_gpu or (no_gpu and not device.software)
             self._offer("Share", self._share, primary=best)
-        latest = snapshot.installation
-        self._show_engines(device, latest if latest and latest.device == device.id else None, shared and status.problem)
+        latest, problem = snapshot.installation, status.problem if shared else None
+        self._show_engines(device, latest if latest and latest.device == device.id else None, problem)
         for line, lease in zip(self.leases.arrange([lease.id for lease in leases]), leases, strict=True):
             line.show_lease(lease)
 
@@ -137,13 +137,11 @@ class OwnCard(_DeviceCard):
             show_if(self.review, not sandbox.agreed)
             self.sandbox.say(str(sandbox), "" if sandbox.agreed else "amber")
 
-    def _show_engines(
-        self, device: Device, installation: records.Installation | None, other: str | bool | None
-    ) -> None:
+    def _show_engines(self, device: Device, installation: records.Installation | None, other: str | None) -> None:
         installing = installation is not None and installation.state == "running"
         failure = installation.step if installation and installation.state == "failed" and device.installable else None
         problems = [device.problem and f"{device.problem}.", failure, other]
-        self.problem.say_or_hide("\n".join(each for each in problems if isinstance(each, str)), "amber")
+        self.problem.say_or_hide("\n".join(filter(None, problems)), "amber")
         self.install.setText(f"Install {' and '.join(device.libraries(device.installable))}")
         what = "wgpu, a few MB" if device.installable == [WEBGPU] else "the builds that suit the driver, a few GB"
         self.install.setToolTip(f"Downloads {what}, into NearGPU's own folder.")
@@ -177,7 +175,7 @@ class NearbyCard(_DeviceCard):
         self._select(False)
 
     def _select(self, selected: bool) -> None:
-        """Tab stops only at the selected card, so that it goes on to that card's panel. Arrows reach the others."""
+        # Tab stops only at the selected card, so that it goes on to that card's panel. Arrows reach the others.
         self._selected = selected
         restyle(self, "selected", selected)
         self.setFocusPolicy(Qt.FocusPolicy.StrongFocus if selected else Qt.FocusPolicy.ClickFocus)
@@ -214,7 +212,7 @@ class NearbyCard(_DeviceCard):
             model.select(nearby.key)
 
     def show_nearby(self, nearby: Nearby, selected: bool, in_sight: bool) -> None:
-        """Out of sight, it skips news that is only of figures."""
+        """Bring the card up to date. Out of sight, it skips news that is only of figures."""
         if selected != self._selected:
             self._select(selected)
         if self._shown and (nearby is self._shown or (not in_sight and nearby.standing == self._shown.standing)):
@@ -225,7 +223,8 @@ class NearbyCard(_DeviceCard):
         self.title.setText(nearby.title)
         where = peer.name if nearby.title != peer.name else peer.address if peer.address != peer.name else None
         standing = f"attached as {attached.alias}" if attached else "paired" if peer.paired else "not paired yet"
-        self.state.say(formatting.joined(where, standing if device or peer.paired else None), "blue" * bool(attached))
+        state = formatting.joined(where, standing if device or peer.paired else None)
+        self.state.say(state, "blue" if attached else "")
         show_if(self._figures, device)
         self._show_checks(nearby.checked)
         absent = None if device else f"{peer.name} is not sharing this now."

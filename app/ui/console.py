@@ -58,7 +58,7 @@ class Console(Card):
                 await asyncio.sleep(_BEHIND_S if partial is None else _QUIET_S)
 
     def _write(self, lines: list[str], partial: str) -> None:
-        """The last line of the view is the unfinished one, and is written over."""
+        """Append output, writing over the last line of the view, which is the unfinished one."""
         bar = self.output.verticalScrollBar()
         at_end = bar.value() == bar.maximum()
         cursor = QTextCursor(self.output.document())
@@ -69,7 +69,7 @@ class Console(Card):
             bar.setValue(bar.maximum())
 
     def _show_cause(self) -> None:
-        """A failure's last words come just before the summary, which would push them out of sight."""
+        """Scroll to a failure's last words, which the summary after them would push out of sight."""
         document = self.output.document()
         summary = document.find(_SUMMARY, document.characterCount() - 1, QTextDocument.FindFlag.FindBackward)
         if not summary.isNull():

@@ -13,7 +13,7 @@ _SIZES = (16, 22, 24, 32, 48, 64, 128, 256)
 
 @functools.cache
 def icon(badge: str | None = None) -> QIcon:
-    """`badge` is the colour of a dot in the corner."""
+    """Draw the icon, with a dot of the colour `badge` in its corner."""
     renderer, made, colours = QSvgRenderer(resource("icon.svg")), QIcon(), SCHEMES["dark"]
     for size in _SIZES:
         picture = QPixmap(size, size)

@@ -32,7 +32,7 @@ def _no_qt() -> str:
 
 
 def check_screen() -> None:
-    """For a caller that can do without the window. Qt aborts when it cannot start, so another process finds out."""
+    """Raise SetupError if no window can open. Qt aborts when it cannot start, so another process finds out."""
     if not has_display():
         raise SetupError(_NO_SCREEN)
     trial = [sys.executable, "-P", "-c", _TRY_QT]
@@ -64,7 +64,7 @@ async def run_window(window: "Window", model: Model, in_tray: bool = False) -> N
 
 
 def _abandon(window: "Window") -> None:
-    """Qt stops its loop when the screen goes, so nothing can be awaited. The node sees this process end."""
+    """Exit at once when the screen goes: Qt stops its loop, so nothing can be awaited. The node sees the exit."""
     try:
         if window.console.job is not None:
             window.console.job.kill()
@@ -74,7 +74,7 @@ def _abandon(window: "Window") -> None:
 
 
 def open_window(control: Control, in_tray: bool = False) -> None:
-    """Return when the window has closed. A node that the window started stops with it, so nothing is lent unseen."""
+    """Run the window until it closes. A node that the window started stops with it, so nothing is lent unseen."""
     if not has_display():
         raise SetupError(_NO_SCREEN)
     if (lock := claim_window(control.home)) is None:

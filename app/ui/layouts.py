@@ -27,7 +27,7 @@ def _fill(layout: QBoxLayout, items: Sequence[Item], spacing: int, stretch: Sequ
 
 
 def row(*items: Item, spacing: int = 12, stretch: Sequence[int] = ()) -> QBoxLayout:
-    """`stretch` lists the positions of the items that share any spare room."""
+    """Lay items out side by side. `stretch` lists the positions of those that share any spare room."""
     return _fill(QHBoxLayout(), items, spacing, stretch)
 
 
@@ -95,6 +95,6 @@ def _in_reading_order(item: QWidget | QLayout | None) -> Iterator[QWidget]:
 
 
 def order_tabs(root: QWidget) -> None:
-    """Qt's own order is that of making, which puts a new card after everything else."""
+    """Make Tab follow the reading order. Qt's own is that of making, which puts a new card after everything else."""
     for first, second in itertools.pairwise(_in_reading_order(root)):
         QWidget.setTabOrder(first, second)

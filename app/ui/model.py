@@ -66,7 +66,7 @@ class Model:
 
     @property
     def selected(self) -> Nearby | None:
-        """What the panel shows: the card last clicked or computed on, else the first."""
+        """The card that the panel shows: the one last clicked or computed on, else the first."""
         chosen = [each for each in self.nearby if each.key == self._chosen]
         same_peer = [each for each in self.nearby if each.key.partition("/")[0] == self._chosen.partition("/")[0]]
         return next(iter(chosen + same_peer + self.nearby), None)
@@ -109,7 +109,7 @@ class Model:
         self.publish()
 
     def set_seen(self, seen: bool) -> None:
-        """A window that nobody sees asks for less, and less often."""
+        """Note whether anybody sees the window. If not, it asks for less, and less often."""
         if seen and not self._seen:
             self._stale.set()
         self._seen = seen
@@ -145,7 +145,7 @@ class Model:
         task.add_done_callback(lambda _: work.close())  # in case it was cancelled before it began
 
     def terms(self, device: Device) -> Terms:
-        """Return those in force, or those that the next click on Share will set."""
+        """Return the terms in force, or those that the next click on Share will set."""
         return device.terms or self.memory.remembered.terms.get(device.uuid or "") or Terms()
 
     async def set_terms(self, device: Device, terms: Terms) -> None:
@@ -159,7 +159,7 @@ class Model:
         self.remember()
 
     async def share(self, device: Device, gaps: list[str] | None = None) -> None:
-        """`gaps` are those in the sandbox that the owner has just agreed to."""
+        """Offer a device on its terms. `gaps` are those in the sandbox that the owner has just agreed to."""
         asked, uuid = _sharing(device, self.terms(device)), device.uuid or ""
         asked.agree = gaps or []
         asked.tied_to = None if self.service.own else os.getpid()  # in case this window dies before it can withdraw

@@ -23,7 +23,7 @@ class Nearby:
 
     @property
     def key(self) -> str:
-        """Also the target that names it to the node."""
+        """The card's identity, which is also the target that names it to the node."""
         return f"{self.peer.id or self.peer.address}/{self.device_id}"
 
     @property
@@ -54,7 +54,7 @@ class Nearby:
 
     @property
     def standing(self) -> tuple[object, ...]:
-        """All but its figures."""
+        """All that its card shows, apart from the figures."""
         peer = self.peer
         return self.label, peer.problem, peer.paired, self.attached, self.device is None, self.held_up, self.checked
 

@@ -66,7 +66,7 @@ class Panel(QWidget):
         self.setLayout(column(self.pools, *self._rows[:3], self.split, self._rows[3], spacing=12, stretch=[3, 5]))
 
     def set_narrow(self, narrow: bool) -> None:
-        """On a small screen, what stood side by side goes one above the other."""
+        """Stack what stood side by side, for a small screen, or put it back."""
         if narrow != self._narrow:
             self._narrow = narrow
             self.split.set_narrow(narrow)

@@ -26,7 +26,7 @@ def _round_up(value: float) -> float:
 
 
 class Plot(Card):
-    """`series` maps each name to its colour. The first is filled."""
+    """A card that plots `series`, which maps each name to its colour. The first is filled."""
 
     def __init__(self, title: str, series: dict[str, str], least_top: float) -> None:
         super().__init__()

@@ -18,7 +18,7 @@ _ONE_COLUMN = 4  # devices at most, on a wide panel
 
 
 def _cell(widest: str, style: str = "") -> Text:
-    """Rows line up, and stand still while their figures change."""
+    """Make a cell with room for `widest`, so that rows line up and stand still while their figures change."""
     cell = Text(style=style)
     cell.setAlignment(Qt.AlignmentFlag.AlignRight | Qt.AlignmentFlag.AlignVCenter)
     cell.ensurePolished()
@@ -27,7 +27,7 @@ def _cell(widest: str, style: str = "") -> Text:
 
 
 class DeviceRow(QWidget):
-    """A click turns the panel to the device, as its card does for the keyboard."""
+    """One device's share of the work. A click turns the panel to it, as its card does for the keyboard."""
 
     def __init__(self, clicked: Callable[[], None]) -> None:
         super().__init__()
@@ -40,8 +40,8 @@ class DeviceRow(QWidget):
 
     def show_device(self, device: PoolDevice, title: str, most: int, selected: bool) -> None:
         trouble = formatting.pool_trouble(device)
-        self.title.say(title, "blue" * selected)
-        self.state.say(trouble or formatting.pool_pace(device) or "", "amber" * bool(trouble))
+        self.title.say(title, "blue" if selected else "")
+        self.state.say(trouble or formatting.pool_pace(device) or "", "amber" if trouble else "")
         self.bar.show_shares([(device.done / (most or 1), "grey" if trouble else "blue")])
         self.done.setText(f"{device.done:,}")
         self.share.setText(f"{device.share:.0%}")
@@ -88,7 +88,7 @@ class PoolCard(Card):
             self.rows[key].show_device(device, title, most, key == selected)
 
     def _place(self, keys: list[str], columns: int) -> None:
-        """A device never leaves a pool's account, so rows are only added."""
+        """Put the rows in the grid. A device never leaves a pool's account, so rows are only added."""
         if (keys, columns) != self._placed:
             self._placed, height = (keys, columns), -(-len(keys) // columns)
             for position, key in enumerate(keys):

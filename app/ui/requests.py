@@ -17,7 +17,7 @@ class Requests:
         self._ended: set[str] | None = None
 
     def refresh(self, seen: bool) -> None:
-        """A stranger's request must not put a window over the owner's game, so a hidden window only notifies."""
+        """Show new requests. A hidden window only notifies, so that a stranger cannot cover the owner's game."""
         snapshot = self._model.snapshot
         requests = snapshot.requests if snapshot else []
         pending = next((request for request in requests if request.state in ("asking", "waiting")), None)

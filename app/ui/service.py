@@ -23,7 +23,7 @@ _STOP_S = 3.0
 
 
 def _in_thread(work: Callable[[], T]) -> Future[T]:
-    """Not in a pool, which would be waited for at exit for as long as a frozen node keeps it waiting."""
+    """Run `work` in a daemon thread. A pool would hold up the exit for as long as a frozen node keeps it waiting."""
     outcome = Future[T]()
     outcome.set_running_or_notify_cancel()
 

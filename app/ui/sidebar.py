@@ -84,7 +84,7 @@ class Sidebar(QWidget):
         self._show_neighbours()
 
     def _show_neighbours(self) -> None:
-        """A card takes milliseconds to make, so a crowd gets one in each turn of the event loop."""
+        """Update the neighbours' cards. A new one takes milliseconds, so each turn of the event loop makes only one."""
         listed = self._listed()
         fresh = [each.key for each in listed if each.key not in self.nearby.widgets]
         if later := set(fresh[1:]):

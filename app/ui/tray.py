@@ -31,7 +31,7 @@ class Tray(QObject):
 
     @property
     def available(self) -> bool:
-        """Asked each time, since a desktop's panel can start late or crash."""
+        # Asked each time, since a desktop's panel can start late or crash.
         return QSystemTrayIcon.isSystemTrayAvailable()
 
     def refresh(self) -> None:
@@ -53,7 +53,7 @@ class Tray(QObject):
             self.icon.show()
 
     def notify(self, title: str, body: str) -> None:
-        """A body may be read as markup, and a title never is: put a peer's name only in the title."""
+        """Show a notification. Its body may be read as markup, so put a peer's name only in the title."""
         if self.icon.isVisible() and self.available and QSystemTrayIcon.supportsMessages():
             self.icon.showMessage(title, body, icon())
         elif program := shutil.which("notify-send"):

@@ -30,12 +30,12 @@ def show_if(widget: QWidget, wanted: object) -> None:
 
 
 def plain_tip(text: str) -> str:
-    """A tooltip guesses whether it is HTML, so it is always given HTML that says exactly `text`."""
+    """Return HTML that says exactly `text`, since a tooltip would otherwise guess whether it is HTML."""
     return f"<qt>{html.escape(text)}</qt>"
 
 
 class Text(QLabel):
-    """Always plain text, since names come from other machines."""
+    """A label that shows only plain text, since names come from other machines."""
 
     def __init__(self, text: str = "", style: str = "", wrap: bool = False) -> None:
         super().__init__()
@@ -79,7 +79,7 @@ class Name(Text):
 
 
 class Button(QPushButton):
-    """`style` is empty, "primary" or "link"."""
+    """A push button whose `style` is empty, "primary" or "link"."""
 
     def __init__(self, text: str, clicked: Callable[[], object], style: str = "", keys: str = "") -> None:
         super().__init__(text)

@@ -150,7 +150,7 @@ class Window(QMainWindow):
         QTimer.singleShot(0, self, self._reflow)
 
     def showEvent(self, event: QShowEvent) -> None:
-        """Also sent when it is no longer minimised."""
+        # Also sent when it is no longer minimised.
         QTimer.singleShot(0, self, self._refresh)
 
     def focusNextPrevChild(self, forward: bool) -> bool:
@@ -158,7 +158,7 @@ class Window(QMainWindow):
         return super().focusNextPrevChild(forward)
 
     def closeEvent(self, event: QCloseEvent) -> None:
-        """Sharing goes on only where it can be seen: in the tray, or in a window."""
+        """Hide in the tray, or else offer to quit. Sharing goes on only where it can be seen."""
         if self.closed.is_set():
             return
         self._remember_layout()

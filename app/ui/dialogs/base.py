@@ -10,7 +10,7 @@ from ..widgets import Button, Name, Text, WorkButton
 
 
 class Dialog(QDialog):
-    """An error that `_confirmed` raises is shown in the dialog, which stays open with what was typed."""
+    """A dialog that runs `_confirmed` for its main button. It shows an error from that, and stays open."""
 
     def __init__(
         self, parent: QWidget, model: Model, heading: str, confirm: str, cancel: str, width: int = 480
@@ -30,7 +30,7 @@ class Dialog(QDialog):
         self.finished.connect(self._on_finished)
 
     def _show(self, *items: Item, others: tuple[Button, ...] = (), height: int | None = None) -> None:
-        """Without a `height`, it is as tall as its text needs."""
+        """Lay the items out and open the dialog. Without a `height`, it is as tall as its text needs."""
         buttons = row(*others, None, self.cancel, self.confirm, spacing=8)
         layout = column(self.heading, *items, self.message, buttons, spacing=12)
         layout.setContentsMargins(24, 20, 24, 20)

@@ -16,7 +16,7 @@ async def _choose(dialog: QFileDialog) -> Path | None:
 
 
 async def choose_file(parent: QWidget, title: str, start: Path, kinds: dict[str, str], save: bool) -> Path | None:
-    """`kinds` maps each filter to the suffix that a name without one gets."""
+    """Ask for a file. `kinds` maps each filter to the suffix that a name without one gets."""
     dialog = QFileDialog(parent, title, str(start), ";;".join(kinds))
     if save:
         dialog.setAcceptMode(QFileDialog.AcceptMode.AcceptSave)

@@ -99,7 +99,7 @@ class ScriptDialog(Dialog):
         if script.suffix.lower() == ".ipynb":
             raise BadInput(NOTEBOOK)
         interpreter = ["--python", await asyncio.to_thread(find_python, python)] if python else []
-        options = ["--on", self._target, *interpreter, *["--deterministic"] * deterministic]
+        options = ["--on", self._target, *interpreter, *(["--deterministic"] if deterministic else [])]
         command = ["run", *options, str(script), *_words(arguments)]
         if not self.closed:
             self._started(Job(self._model.home, command, script.parent), script.name)

@@ -37,14 +37,15 @@ class TermsDialog(Dialog):
         whole = f", of its {format_size(device.memory_total)}" if device.memory_total else ""
         ask = f"How much may all borrowers together take{whole}? Write it like 8 GB or 50%, or leave it empty."
         later = "Programs that are borrowing now keep the memory that they hold."
-        lines = [[self.limit, self.leases], *([] if cpu else [[self.host, *[self.compute] * device.mps]])]
+        for_gpu = [self.host, self.compute] if device.mps else [self.host]
+        lines = [[self.limit, self.leases]] + ([] if cpu else [for_gpu])
         rows = [row(*map(_titled, pair), stretch=range(len(pair))) for pair in lines]
         self._show(Text(ask, wrap=True), *rows, self.pause, Text(later, "muted", wrap=True))
         self.limit.setFocus()
         self.limit.selectAll()
 
     def _typed_size(self, line: QLineEdit, before: int | None, total: int | None) -> int | None:
-        """What was shown is rounded, so it counts only if it has been changed."""
+        """Return the size in a field. What was shown is rounded, so it counts only if it has been changed."""
         return before if line.text() == self._shown[line] else parse_limit(line.text(), total)
 
     async def _confirmed(self) -> None:
