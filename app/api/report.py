@@ -64,6 +64,10 @@ class PlainData(msgspec.Struct):
     def __getitem__(self, key: str) -> Any:
         return self.to_dict()[key]
 
+    def __iter__(self) -> Iterator[str]:
+        # Without this, `in` and `for` would index by number.
+        return iter(self.__struct_fields__)
+
     def to_dict(self) -> dict[str, Any]:
         record: dict[str, Any] = msgspec.to_builtins(self)
         return record
@@ -87,10 +91,6 @@ class Report(PlainData, kw_only=True):
     bytes_behind: int = 0  # of bytes_up: sent while the device had work to do
     round_trip_s: float | None = None  # a recent one
     wait_sites: list[WaitSite]
-
-    def __iter__(self) -> Iterator[str]:
-        # Without this, `in` and `for` would index by number.
-        return iter(self.__struct_fields__)
 
     def predict(self, round_trip_s: float, up_bytes_per_s: float, down_bytes_per_s: float | None = None) -> float:
         """Return the seconds that the same run would take over another link.

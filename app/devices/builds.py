@@ -1,4 +1,7 @@
-"""Which builds of PyTorch and CuPy suit an NVIDIA driver and GPU."""
+"""Which builds of PyTorch and CuPy suit an NVIDIA driver and GPU.
+
+uv's automatic choice goes by the driver alone, and so gives a GPU from before Turing a build that cannot run on it.
+"""
 
 import sys
 from typing import NamedTuple

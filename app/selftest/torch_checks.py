@@ -22,7 +22,7 @@ class _Transformer(nn.Module):
         super().__init__()
         self.embedding, self.head = nn.Embedding(_WORDS, _WIDTH), nn.Linear(_WIDTH, _WORDS)
         parts = [[nn.LayerNorm(_WIDTH), nn.Linear(_WIDTH, 3 * _WIDTH), nn.Linear(_WIDTH, _WIDTH)] for _ in range(4)]
-        self.blocks = nn.ModuleList(map(nn.ModuleList, parts))
+        self.blocks: Any = nn.ModuleList(map(nn.ModuleList, parts))
 
     def forward(self, tokens: Any, cache: dict[int, Any] | None = None) -> Any:
         hidden = self.embedding(tokens)
@@ -31,13 +31,13 @@ class _Transformer(nn.Module):
             past = heads[1:]
             if cache is not None:
                 past = cache[at] = torch.cat([cache[at], past], 3) if at in cache else past
-            attended = F.scaled_dot_product_attention(heads[0], *past, is_causal=cache is None)
+            attended = F.scaled_dot_product_attention(heads[0], past[0], past[1], is_causal=cache is None)
             hidden = hidden + F.gelu(mix(attended.transpose(1, 2).flatten(2)))
         return self.head(hidden).mT
 
 
 class _Recurrent(nn.LSTM):
-    def forward(self, steps: Any) -> Any:
+    def forward(self, steps: Any) -> Any:  # type: ignore[override]
         return super().forward(steps)[0][:, -1]
 
 
@@ -49,7 +49,7 @@ def _transformer(batch: int) -> tuple[nn.Module, Any, Any]:
 def _convolutional(batch: int) -> tuple[nn.Module, Any, Any]:
     layers = [nn.Conv2d(3, 32, 3, padding=1, bias=False), nn.BatchNorm2d(32), nn.SiLU(), nn.AvgPool2d(2)]
     layers += [nn.Conv2d(32, 64, 3, padding=1), nn.GroupNorm(8, 64), nn.SiLU(), nn.Conv2d(64, 64, 3, groups=64)]
-    model = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 10))
+    model: Any = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 10))
     return model.to(memory_format=torch.channels_last), torch.randn(batch, 3, 64, 64), torch.randint(10, (batch,))
 
 
@@ -60,7 +60,7 @@ def _recurrent(batch: int) -> tuple[nn.Module, Any, Any]:
 def _training(place: Any, make: Model, batch: int, low: Any = None) -> Callable[[], list[Any]]:
     """Return a step, which gives its scores, its loss and the first weight's gradient."""
     torch.manual_seed(0)
-    model, inputs, labels = (each.to(place) for each in make(batch))
+    model, inputs, labels = (each.to(place) for each in list[Any](make(batch)))
     optimizer, first = torch.optim.AdamW(model.parameters(), 1e-4), next(model.parameters())
     # Apple's GPUs have no float64, which the scaler uses.
     scaler = torch.amp.GradScaler(place.type, 256.0, enabled=low is torch.float16 and not torch.backends.mps.is_built())

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import IO, TypeVar
 
 if sys.platform == "win32":
-    from .windows import APART
+    from .windows import APART as APART
     from .windows import after_fork as after_fork
     from .windows import allow_descriptors as allow_descriptors
     from .windows import exec_program as exec_program
@@ -26,7 +26,7 @@ if sys.platform == "win32":
     from .windows import try_lock as try_lock
     from .windows import yield_the_foreground as yield_the_foreground
 else:
-    from .posix import APART
+    from .posix import APART as APART
     from .posix import after_fork as after_fork
     from .posix import allow_descriptors as allow_descriptors
     from .posix import exec_program as exec_program

@@ -27,7 +27,7 @@ def try_lock(file: IO[bytes]) -> bool:
     return True
 
 
-def stop_group(process: subprocess.Popen[bytes], gently: bool) -> None:
+def stop_group(process: "subprocess.Popen[bytes] | asyncio.subprocess.Process", gently: bool) -> None:
     """Interrupt, as Ctrl-C does, or kill a process from `start_apart` and all that it has started."""
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.killpg(process.pid, signal.SIGINT if gently else signal.SIGKILL)

@@ -25,10 +25,10 @@ def try_lock(file: IO[bytes]) -> bool:
     return True
 
 
-def stop_group(process: subprocess.Popen[bytes], gently: bool) -> None:
+def stop_group(process: "subprocess.Popen[bytes] | asyncio.subprocess.Process", gently: bool) -> None:
     # Ctrl-C cannot be sent to a process that has no console.
     command = ["taskkill", "/T", "/F", "/PID", str(process.pid)]
-    if process.poll() is None:
+    if process.returncode is None:  # until that is known, its handle is open, and the id cannot be another's
         subprocess.run(command, capture_output=True, creationflags=subprocess.CREATE_NO_WINDOW)
 
 

@@ -44,6 +44,7 @@ def test_results_come_in_order_and_the_report_counts_them(room, capsys):
         late = pool.submit(squares, 4)
     assert late.result(0) == 14
     report = json.loads(pool.report().to_json())
+    assert [*pool.report()] == [*report]
     assert (report["version"], report["tasks"], report["ended"], report["failed"]) == (1, 66, 66, 0)
     assert [(each["alias"], each["peer"]) for each in report["devices"]] == [
         ("cuda:0", room.den.name),

@@ -10,18 +10,18 @@ import json
 import os
 import re
 import shutil
-import subprocess
 import sys
 import tempfile
 from collections import deque
 from collections.abc import Awaitable, Callable
 from pathlib import Path
+from subprocess import DEVNULL, PIPE, STDOUT
 
 from ...api.records import Installation
 from ...errors import Busy, Error, SetupError
 from ...protocol.devices import Device
 from ...store.files import writing
-from ...system import python_in, start_apart, stop_group
+from ...system import APART, python_in, stop_group
 from ...text import plain_text
 
 _SITES = (
@@ -31,6 +31,7 @@ _SITES = (
 _PIP = ("install", "--progress-bar=raw", "--only-binary=:all:", "--no-input", "--disable-pip-version-check")
 _DOWNLOADING = re.compile(r"\s*Downloading (?:\S*/)?([^\s/-]+)-\S+\.whl( \(.*\))?")
 _PROGRESS = re.compile(r"Progress (\d+) of ([1-9]\d*)")
+_LONGEST_LINE = 2**24
 
 Packages = dict[str, list[str]]  # pip's arguments for each engine, in order
 
@@ -128,26 +129,23 @@ async def _install(python: str, arguments: list[str], library: str, folder: Path
 
 async def _call(command: list[str], what: str, follow: Callable[[str], None] | None = None, **variables: str) -> None:
     last: deque[str] = deque(maxlen=20)
+    environment = os.environ | {"PYTHONUNBUFFERED": "1"} | variables
     try:
-        process = start_apart(command, os.environ | {"PYTHONUNBUFFERED": "1"} | variables, output=subprocess.PIPE)
+        process = await asyncio.create_subprocess_exec(
+            *command, env=environment, stdin=DEVNULL, stdout=PIPE, stderr=STDOUT, limit=_LONGEST_LINE, **APART
+        )
     except OSError as error:
         raise SetupError(f"{what} failed: {command[0]} does not start ({error.strerror}).") from None
-
-    def read() -> int:
-        with process:
-            for line in process.stdout or ():
-                last.append(text := line.decode(errors="replace").rstrip())
-                if follow is not None:
-                    follow(text)
-        return process.returncode
-
-    reading = asyncio.ensure_future(asyncio.to_thread(read))
     try:
-        code = await asyncio.shield(reading)
-    except asyncio.CancelledError:
+        while process.stdout and (line := await process.stdout.readline()):
+            last.append(text := line.decode(errors="replace").rstrip())
+            if follow is not None:
+                follow(text)
+    except BaseException:
         stop_group(process, gently=False)
-        await reading
         raise
+    finally:
+        code = await process.wait()
     if code:
         cause = next((line for line in reversed(last) if line.startswith("ERROR")), last[-1] if last else "")
         raise _Failed(f"{what} failed: {plain_text(cause.removeprefix('ERROR:'), 300).rstrip('.')}.")

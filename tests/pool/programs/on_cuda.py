@@ -26,6 +26,7 @@ def where(gpu):
     ]
     before = gpu.report().ops
     array = cupy.ones(2)
+    assert (array + gpu.xp.ones(2)).get().tolist() == [2, 2] and repr(gpu.xp.ones(2)).startswith("<array of shape")
     assert (made[0] + made[1]).item() == 2 and gpu.report().ops > before
     return {tensor.device.index for tensor in made} | {array.device.id, torch.cuda.current_device()}
 
