@@ -22,8 +22,6 @@ _WORD = ctypes.sizeof(ctypes.c_void_p)
 _ALLOCATOR = "c10", "_ZN3c1028GetDefaultMobileCPUAllocatorEv", "?GetDefaultMobileCPUAllocator@c10@@YAPEAUAllocator@1@XZ"
 _CUDA_HOOKS = "torch_cpu", "_ZN2at6detail12getCUDAHooksEv", "?getCUDAHooks@detail@at@@YAAEBUCUDAHooksInterface@2@XZ"
 
-_tables: list[Any] = []  # C++ uses them for good
-
 
 def _function(library: str, name: str, on_windows: str) -> Any:
     file = {"win32": f"{library}.dll", "darwin": f"lib{library}.dylib"}.get(sys.platform, f"lib{library}.so")
@@ -37,7 +35,7 @@ def _own_table(address: int) -> Any:
     pointer, table = ctypes.c_size_t.from_address(address), (ctypes.c_void_p * (_TYPE_FACTS + _METHODS))()
     ctypes.memmove(table, pointer.value - _TYPE_FACTS * _WORD, ctypes.sizeof(table))
     pointer.value = ctypes.addressof(table) + _TYPE_FACTS * _WORD
-    _tables.append(table)
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(table))  # C++ destructors still use it after Python has ended
     return table
 
 
