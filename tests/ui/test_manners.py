@@ -229,7 +229,7 @@ def test_a_window_that_is_ended_unasked_takes_back_what_it_shared(drive, machine
 DIES = """
 import os
 from neargpu.ui import launch
-async def attend(window, model, *more, attend=launch.attend):
+async def attend(window, model, *more, attend=launch.run_window):
     from PySide6.QtWidgets import QApplication
     def act():
         if model.shared:
@@ -238,7 +238,7 @@ async def attend(window, model, *more, attend=launch.attend):
             model.spawn(model.share(model.snapshot.gpus[-1]))
     model.subscribe(act)
     await attend(window, model, *more)
-launch.attend = attend
+launch.run_window = attend
 from neargpu.cli.main import main
 main()
 """
@@ -260,11 +260,11 @@ def test_a_window_that_dies_leaves_nothing_shared_on_a_node_that_outlives_it(qt,
 
 QUITS = """
 from neargpu.ui import launch
-async def attend(window, model, *more, attend=launch.attend):
+async def attend(window, model, *more, attend=launch.run_window):
     from PySide6.QtWidgets import QApplication
     model.subscribe(lambda: model.snapshot and QApplication.quit())
     await attend(window, model, *more)
-launch.attend = attend
+launch.run_window = attend
 from neargpu.cli.main import main
 main()
 """
