@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable
 from threading import get_ident
 from time import perf_counter, sleep
 from types import FrameType
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 
 from ...errors import Error, LenderLost, ProtocolError, Unsupported
 from ...protocol.codec import encode
@@ -34,7 +34,7 @@ from ...protocol.lease import (
 from ...protocol.limits import HEARTBEAT_S, MAX_PAYLOAD
 from . import signals
 from .channel import Channel
-from .meter import Meter
+from .meter import Meter, inside_any
 from .progress import Progress
 from .templates import Template
 
@@ -219,17 +219,13 @@ class CommandStream:
             self._queue_frees()
 
     def _queue_frees(self) -> None:
-        count = min(len(self._pending_frees), _FREES_PER_COMMAND)  # finalizers may add more meanwhile
-        self._queue(encode(Free([self._pending_frees[at].handle for at in range(count)])))
-        self._forget(count)
-
-    def _forget(self, count: int) -> None:
-        """Drop pending frees once they are queued, and no sooner, so that Ctrl-C loses none."""
-        for _ in range(count):
-            ref = self._pending_frees.popleft()
-            self._refs.pop(ref.handle, None)
+        frees, refs, on_free = self._pending_frees, self._refs, self.on_free
+        count = min(len(frees), _FREES_PER_COMMAND)  # finalizers may add more meanwhile
+        self._queue(encode(Free([frees[at].handle for at in range(count)])))
+        for _ in range(count):  # only now, so that Ctrl-C loses none. A second free does no harm
+            refs.pop((ref := frees.popleft()).handle, None)
             if ref.note is not None:
-                self.on_free(ref.note)
+                on_free(ref.note)
 
     def _flush(self) -> None:
         channel = self._channel
@@ -281,10 +277,12 @@ class CommandStream:
 
 
 def metered(method: Callable[Concatenate[S, P], R]) -> Callable[Concatenate[S, P], R]:
-    """Run a method with the lease to itself and the meter running."""
+    """Run a method with the lease to itself and the meter running. Its arguments go by position."""
+
+    work: Callable[..., R] = method
 
     @functools.wraps(method)
-    def run(stream: S, /, *args: P.args, **kwargs: P.kwargs) -> R:
+    def run(stream: S, *args: Any) -> R:  # keywords would cost every call a dict
         with stream.exclusive:
             if stream._channel.lost is not None:
                 raise stream._channel.lost.with_traceback(None)
@@ -294,10 +292,10 @@ def metered(method: Callable[Concatenate[S, P], R]) -> Callable[Concatenate[S, P
                     "A borrowed device cannot be used from a finalizer, or while a wait for it is being broken off."
                 )
             try:
-                meter.enter()
+                meter.inside_any_at_entry, meter.entered = inside_any[0], perf_counter()  # `enter`, spared a call
                 if stream._interrupted or get_ident() != stream._thread:
                     stream._change_caller()
-                return method(stream, *args, **kwargs)
+                return work(stream, *args)
             finally:
                 try:
                     meter.leave()
@@ -309,7 +307,7 @@ def metered(method: Callable[Concatenate[S, P], R]) -> Callable[Concatenate[S, P
                 if signals.pending:
                     signals.run_pending()
 
-    return run
+    return cast(Callable[Concatenate[S, P], R], run)
 
 
 _METERED = metered(CommandStream._flush).__code__  # all that are metered share it

@@ -32,7 +32,7 @@ from ...protocol.lease import (
     Synchronize,
     Upload,
 )
-from ...protocol.limits import CONNECT_S, HEARTBEAT_S, INLINE_BYTES, MAX_RESULTS, WORKER_START_S
+from ...protocol.limits import CONNECT_S, HEARTBEAT_S, INLINE_BYTES, WORKER_START_S
 from ...protocol.version import FEATURES, VERSIONS
 from ...store.pairings import Lender, Pairings
 from . import signals
@@ -128,9 +128,18 @@ class Lease(CommandStream):
         began: float = 0.0,
     ) -> R:
         """Queue a call, and return what `make` makes of its first handle. The caller's own work on it `began` then."""
-        call, frees, lone_free = self._new_call(template, inputs, numbers, began), self._pending_frees, False
-        if self.sync and template.kind != "service":
-            return (make(call.output), self._ask(call))[0]
+        slot, frees, lone_free, meter = template.slot, self._pending_frees, False, self.meter
+        if slot is None or template.kind != "work" or self.sync or self.observer is not None:
+            call = self._new_call(template, inputs, numbers, began)
+            if self.sync and template.kind != "service":
+                return (make(call.output), self._ask(call))[0]
+        else:  # the usual call, spared one of its own
+            call = Call(slot, inputs, numbers, self.next_handle)
+            self.next_handle += template.handles
+            self.calls += 1
+            meter.ops += 1
+            if began > meter.left:
+                meter.entered = began
         if frees and (not template.small or len(frees) > _FREES_TOGETHER):
             if lone_free := len(frees) == 1:  # the call carries it, which spares a command
                 call.frees = (frees[0].handle,)
@@ -144,9 +153,15 @@ class Lease(CommandStream):
             self._queue(encode(Free([each for each in range(call.output, self.next_handle) if each not in self._refs])))
             raise
         if not template.urgent:
-            self._send(call)
+            if self._batch_bytes + len(encoded := encode(call)) < self._batch_limit:  # as in `_send`, spared a call
+                self._batch_bytes += len(encoded)
+                self._batch.append(encoded)
+            else:
+                self._send(call)
         if lone_free:
-            self._forget(1)
+            self._refs.pop((ref := frees.popleft()).handle, None)
+            if ref.note is not None:
+                self.on_free(ref.note)
         return results
 
     @metered
@@ -207,7 +222,7 @@ class Lease(CommandStream):
         self._ask(fetch, into)
 
     @metered
-    def synchronize(self, every_thread: bool = False) -> Reply:
+    def synchronize(self, every_thread: bool = False, /) -> Reply:
         return self._ask(Synchronize(every_thread))
 
     @metered
@@ -231,13 +246,13 @@ class Lease(CommandStream):
         return slot
 
     def _new_call(self, template: Template, inputs: list[int], numbers: list[Any], began: float) -> Call:
-        meter, slot, results = self.meter, template.slot, template.define.results
+        meter, slot = self.meter, template.slot
         if began > meter.left:
             meter.entered = began
         if slot is None:  # it was never sent, or has lost its slot since the caller looked it up
             slot = self._define(template, {}, None)
         call = Call(slot, inputs, numbers, self.next_handle)
-        self.next_handle += MAX_RESULTS if results is None else len(results) or 1  # a service may hold one unsaid
+        self.next_handle += template.handles
         if (kind := template.kind) != "service":
             self.calls += 1
             meter.ops += 1
@@ -274,7 +289,7 @@ class Lease(CommandStream):
         self._closed = True
         try:
             if finish and (self._turns > 1 or not self.settled) and not self.over:
-                self.synchronize(every_thread=True)
+                self.synchronize(True)
         finally:
             # Another thread may be deep in a wait. Closing the connection under it ends the lease as well.
             locked = self.exclusive.acquire(timeout=HEARTBEAT_S)

@@ -28,12 +28,12 @@ _SITES_SHOWN = 10
 
 
 # Not a class attribute: setting one of those empties the interpreter's caches for the class, at every call.
-_inside_any = [0.0]
+inside_any = [0.0]
 
 
 def inside_any_s() -> float:
     """Return the seconds during which any thread of this process was inside any lease."""
-    return _inside_any[0]
+    return inside_any[0]
 
 
 class Meter:
@@ -52,7 +52,7 @@ class Meter:
         self.entered: float | None = None  # when the call that is under way began
         self.left = self._started = started  # when the last one ended
         self._ended: float | None = None
-        self._inside_any_at_entry = 0.0
+        self.inside_any_at_entry = 0.0
         self.round_trips: deque[float] = deque(maxlen=15)
         self._bytes_at_reply = 0
         self._device_at_reply_s = 0.0
@@ -61,7 +61,7 @@ class Meter:
         self.sites: dict[tuple[str, int], list[float]] = {}
 
     def enter(self) -> None:
-        self._inside_any_at_entry = _inside_any[0]
+        self.inside_any_at_entry = inside_any[0]
         self.entered = perf_counter()
 
     def leave(self) -> None:
@@ -71,8 +71,8 @@ class Meter:
             self.inside_s += elapsed
             self.entered = None
             # What other leases booked meanwhile overlaps this call.
-            if self._inside_any_at_entry + elapsed > _inside_any[0]:
-                _inside_any[0] = self._inside_any_at_entry + elapsed
+            if self.inside_any_at_entry + elapsed > inside_any[0]:
+                inside_any[0] = self.inside_any_at_entry + elapsed
 
     def opened(self, device_label: str, round_trip_s: float) -> None:
         self.device_label = device_label

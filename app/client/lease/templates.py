@@ -1,7 +1,7 @@
 """A call's signature, which is sent once and then named by a slot."""
 
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from ...errors import Unsupported
@@ -19,6 +19,11 @@ class Template:
     small: bool = False  # it can do without the memory that the program has just dropped, so frees may gather
     urgent: bool = False  # it is sent at once, and the lender computes while its results are made
     slot: int | None = None  # while the lender has it
+    handles: int = field(init=False)  # that each call takes
+
+    def __post_init__(self) -> None:
+        results = self.define.results
+        self.handles = MAX_RESULTS if results is None else len(results) or 1  # a service may hold one unsaid
 
 
 class Slots:

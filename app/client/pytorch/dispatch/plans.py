@@ -21,7 +21,7 @@ class Plan(Template):
     repeatable: bool = False  # whether a recorded graph may hold it
     needs: int = 0  # bytes that it may take while it runs
     hidden: int = 0  # bytes that its tape goes on holding
-    make_single: Callable[[int], torch.Tensor] | None = None  # if there is just one result
+    make: Callable[[int], list[torch.Tensor]] | None = None  # the quick way, if there is just one result
     backward: Backward | None = None  # if it leaves a tape
     doubt: Doubt | None = None
     trial: tuple[Hashable, Doubt | None] | None = None  # its untried family, and the doubt that is left afterwards

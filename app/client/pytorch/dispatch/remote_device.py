@@ -105,9 +105,7 @@ class RemoteDevice:
             or (plan.doubt is not None and plan.doubt(args, kwargs, inputs))
         ):
             return self._run_waiting(plan, inputs, numbers, began)
-        if plan.make_single is not None:
-            return [lease.submit(plan, inputs, numbers, plan.make_single, began)]
-        return lease.submit(plan, inputs, numbers, functools.partial(self._make, plan), began)
+        return lease.submit(plan, inputs, numbers, plan.make or functools.partial(self._make, plan), began)
 
     def run_graph(self, plan: Plan, inputs: list[int], numbers: list[Any]) -> Any:
         """Run a graph. Equal graphs, such as those of a model's layers, share one template."""
@@ -209,7 +207,8 @@ class RemoteDevice:
         if any(leaves):
             plan.backward, plan.hidden = Backward(family, scratch), scratch if operator.tuned == "all" else 0
         elif layouts and len(layouts) == 1 and (single := layouts[0]):
-            plan.make_single = functools.partial(self.memory.tensor, single)
+            tensor, layout = self.memory.tensor, single
+            plan.make = lambda first: [tensor(layout, first)]  # quicker than a partial, which goes through C
         if layouts is not None:
             plan.doubt = doubt_of(operator, named, single and single.dtype)
         return plan
