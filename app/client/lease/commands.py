@@ -34,7 +34,7 @@ from ...protocol.lease import (
 from ...protocol.limits import HEARTBEAT_S, MAX_PAYLOAD
 from . import signals
 from .channel import Channel
-from .meter import Meter, inside_any
+from .meter import Meter
 from .progress import Progress
 from .templates import Template
 
@@ -110,6 +110,20 @@ class CommandStream:
         ref.handle = handle
         ref.note = note
         self._refs[handle] = ref
+
+    def _refusal(self) -> Error:
+        if self._channel.lost is not None:
+            return self._channel.lost.with_traceback(None)
+        return Unsupported(
+            "A borrowed device cannot be used from a finalizer, or while a wait for it is being broken off."
+        )
+
+    def _after_call(self) -> None:
+        if self._idle and self._batch:
+            self._idle = False
+            self._wake.set()
+        if signals.pending:
+            signals.run_pending()
 
     def _change_caller(self) -> None:
         if self._interrupted:
@@ -282,40 +296,30 @@ def metered(method: Callable[Concatenate[S, P], R]) -> Callable[Concatenate[S, P
     work: Callable[..., R] = method
 
     @functools.wraps(method)
-    def run(stream: S, *args: Any) -> R:  # keywords would cost every call a dict
-        with stream.exclusive:
-            if stream._channel.lost is not None:
-                raise stream._channel.lost.with_traceback(None)
-            meter = stream.meter
-            if meter.entered is not None:
-                raise Unsupported(
-                    "A borrowed device cannot be used from a finalizer, or while a wait for it is being broken off."
-                )
+    def run(self: S, *args: Any) -> R:  # keywords would cost every call a dict
+        with self.exclusive:
+            if self._channel.lost is not None or self.meter.entered is not None:
+                raise self._refusal()
             try:
-                meter.inside_any_at_entry, meter.entered = inside_any[0], perf_counter()  # `enter`, spared a call
-                if stream._interrupted or get_ident() != stream._thread:
-                    stream._change_caller()
-                return work(stream, *args)
+                self.meter.enter()
+                self._change_caller()
+                return work(self, *args)
             finally:
                 try:
-                    meter.leave()
+                    self.meter.leave()
                 finally:
-                    meter.entered = None  # even if Ctrl-C struck in the line above
-                if stream._idle and stream._batch:
-                    stream._idle = False
-                    stream._wake.set()
-                if signals.pending:
-                    signals.run_pending()
+                    self.meter.entered = None  # even if Ctrl-C struck in the line above
+                self._after_call()
 
     return cast(Callable[Concatenate[S, P], R], run)
 
 
-_METERED = metered(CommandStream._flush).__code__  # all that are metered share it
+METERED = {metered(CommandStream._flush).__code__}  # all that are decorated share this code
 
 
 def _in_mid_call(frame: FrameType | None) -> bool:
     while frame is not None:
-        if frame.f_code is _METERED and frame.f_locals["stream"].in_mid_call:
+        if frame.f_code in METERED and frame.f_locals["self"].in_mid_call:
             return True
         frame = frame.f_back
     return False

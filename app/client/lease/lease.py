@@ -11,6 +11,7 @@ import ssl
 import threading
 from collections.abc import Callable, Hashable, Iterable
 from pathlib import Path
+from threading import get_ident
 from time import perf_counter
 from typing import Any, TypeVar
 
@@ -37,9 +38,9 @@ from ...protocol.version import FEATURES, VERSIONS
 from ...store.pairings import Lender, Pairings
 from . import signals
 from .channel import Channel
-from .commands import CommandStream, metered
+from .commands import METERED, CommandStream, metered
 from .dial import dial, upgrade
-from .meter import Meter
+from .meter import Meter, inside_any
 from .panel import Panel
 from .templates import Slots, Template
 from .uploads import Cached, chunks_of
@@ -118,7 +119,6 @@ class Lease(CommandStream):
             self.meter.entered = began
         self._define(template, cache, key)
 
-    @metered
     def submit(
         self,
         template: Template,
@@ -127,42 +127,70 @@ class Lease(CommandStream):
         make: Callable[[int], R] = _no_results,
         began: float = 0.0,
     ) -> R:
-        """Queue a call, and return what `make` makes of its first handle. The caller's own work on it `began` then."""
-        slot, frees, lone_free, meter = template.slot, self._pending_frees, False, self.meter
-        if slot is None or template.kind != "work" or self.sync or self.observer is not None:
-            call = self._new_call(template, inputs, numbers, began)
-            if self.sync and template.kind != "service":
-                return (make(call.output), self._ask(call))[0]
-        else:  # the usual call, spared one of its own
-            call = Call(slot, inputs, numbers, self.next_handle)
-            self.next_handle += template.handles
-            self.calls += 1
-            meter.ops += 1
-            if began > meter.left:
-                meter.entered = began
-        if frees and (not template.small or len(frees) > _FREES_TOGETHER):
-            if lone_free := len(frees) == 1:  # the call carries it, which spares a command
-                call.frees = (frees[0].handle,)
-            else:
-                self._collect()
-        try:
-            if template.urgent:
-                self._send(call, now=True)
+        """Queue a call, and return what `make` makes of its first handle. The caller's own work on it `began` then.
+
+        Nearly every call comes here, so `metered`, `_new_call` and `_send` are written out. That saves some 4%.
+        """
+        with self.exclusive:
+            meter, slot, frees = self.meter, template.slot, self._pending_frees
+            if slot is None or template.kind != "work" or template.urgent or self.sync or self.observer is not None:
+                return self._submit_unusual(template, inputs, numbers, make, began)
+            if self._channel.lost is not None or meter.entered is not None:
+                raise self._refusal()
+            try:
+                meter.inside_any_at_entry, meter.entered = (
+                    inside_any[0],
+                    began if began > meter.left else perf_counter(),
+                )
+                if self._interrupted or get_ident() != self._thread:
+                    self._change_caller()
+                call = Call(slot, inputs, numbers, self.next_handle)
+                self.next_handle += template.handles
+                self.calls += 1
+                meter.ops += 1
+                if frees and (not template.small or len(frees) > _FREES_TOGETHER):
+                    if len(frees) == 1:  # the call carries it, which spares a command
+                        call.frees = (frees[0].handle,)
+                    else:
+                        self._collect()
+                results = make(call.output)
+                if self._batch_bytes + len(encoded := encode(call)) < self._batch_limit:
+                    self._batch_bytes += len(encoded)
+                    self._batch.append(encoded)
+                else:
+                    self._send(call)
+                if call.frees:
+                    self._refs.pop((ref := frees.popleft()).handle, None)
+                    if ref.note is not None:
+                        self.on_free(ref.note)
+                return results
+            finally:
+                try:
+                    meter.leave()
+                finally:
+                    meter.entered = None
+                if self._idle or signals.pending:
+                    self._after_call()
+
+    @metered
+    def _submit_unusual(
+        self, template: Template, inputs: list[int], numbers: list[Any], make: Callable[[int], R], began: float
+    ) -> R:
+        call = self._new_call(template, inputs, numbers, began)
+        if self.sync and template.kind != "service":
+            return (make(call.output), self._ask(call))[0]
+        if not template.small:
+            self._collect()
+        if not template.urgent:
             results = make(call.output)
-        except BaseException:
+            self._send(call)
+            return results
+        try:
+            self._send(call, now=True)
+            return make(call.output)
+        except BaseException:  # free the results that an interruption has left with no owner
             self._queue(encode(Free([each for each in range(call.output, self.next_handle) if each not in self._refs])))
             raise
-        if not template.urgent:
-            if self._batch_bytes + len(encoded := encode(call)) < self._batch_limit:  # as in `_send`, spared a call
-                self._batch_bytes += len(encoded)
-                self._batch.append(encoded)
-            else:
-                self._send(call)
-        if lone_free:
-            self._refs.pop((ref := frees.popleft()).handle, None)
-            if ref.note is not None:
-                self.on_free(ref.note)
-        return results
 
     @metered
     def request(
@@ -311,3 +339,6 @@ class Lease(CommandStream):
             self._channel.retire()
         self.progress.end()
         self.meter.stop()
+
+
+METERED.add(Lease.submit.__code__)
