@@ -12,12 +12,13 @@ import typer
 from .. import __version__
 from ..api import actions, formatting
 from ..control.client import Control
-from ..environments.variables import DEBUG
+from ..environments.variables import ACTIVE, BORROWING, DEBUG, TARGET
 from ..errors import AlreadyRunning, Error, NotPaired
 from ..protocol.addresses import split_target
 from ..protocol.invitation import is_invitation
 from ..protocol.limits import INVITATION_MINUTES, MAX_GRACE_S
 from ..store.running import BoundedLog
+from ..system.shells import Syntax
 from ..system.streams import prepare_streams, report_failure
 from ..text import quoted
 from . import cache, lending, output, pairing, setup, upkeep
@@ -35,6 +36,16 @@ app.add_typer(cache.commands)
 app.add_typer(upkeep.commands)
 app.add_typer(setup.commands)
 
+On = Annotated[str | None, typer.Option(metavar="TARGET", help="In place of the attached devices.")]
+Python = Annotated[str | None, typer.Option(metavar="PATH", help="An interpreter or its environment.")]
+Grace = Annotated[
+    float | None, typer.Option(metavar="SECONDS", min=0, max=MAX_GRACE_S, help="How long to wait for a lost link.")
+]
+Sync = Annotated[bool, typer.Option("--sync", help="Wait for every call, to pin an error to its line.")]
+Deterministic = Annotated[
+    bool, typer.Option("--deterministic", help="Use PyTorch's deterministic algorithms, here and on the lender.")
+]
+
 
 @app.callback(invoke_without_command=True)
 def window(
@@ -46,6 +57,9 @@ def window(
     if version:
         print(f"neargpu {__version__}")
         raise typer.Exit
+    if ACTIVE in os.environ and context.invoked_subcommand not in ("run", "shell", "env"):
+        for name in BORROWING:  # a node, a demo or a self-test that starts in `neargpu shell` borrows nothing by it
+            os.environ.pop(name, None)
     if context.invoked_subcommand is None:
         from ..ui.launch import open_window
 
@@ -176,22 +190,48 @@ def detach(target: Annotated[str | None, typer.Argument(help="PEER, PEER/DEVICE 
 
 @app.command(context_settings={"allow_interspersed_args": False, "ignore_unknown_options": True})
 def run(
-    arguments: Annotated[list[str] | None, typer.Argument(metavar="SCRIPT|-m MODULE [ARGS]...")] = None,
-    on: Annotated[str | None, typer.Option(metavar="TARGET", help="In place of the attached devices.")] = None,
-    python: Annotated[str | None, typer.Option(metavar="PATH", help="An interpreter or its environment.")] = None,
+    arguments: Annotated[list[str] | None, typer.Argument(metavar="COMMAND|SCRIPT|-m MODULE [ARGS]...")] = None,
+    on: On = None,
+    python: Python = None,
     report: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the overhead report as JSON.")] = None,
-    grace: Annotated[
-        float | None, typer.Option(metavar="SECONDS", min=0, max=MAX_GRACE_S, help="How long to wait for a lost link.")
-    ] = None,
-    sync: Annotated[bool, typer.Option("--sync", help="Wait for every call, to pin an error to its line.")] = False,
-    deterministic: Annotated[
-        bool, typer.Option("--deterministic", help="Use PyTorch's deterministic algorithms, here and on the lender.")
-    ] = False,
+    grace: Grace = None,
+    sync: Sync = False,
+    deterministic: Deterministic = False,
 ) -> None:
-    """Run a Python program with the attached GPUs as its "cuda" devices, and summarise its overhead."""
-    from .run import run as run_program
+    """Run a command with the attached GPUs as "cuda" in every Python beneath it, and summarise the overhead."""
+    from . import run as running
 
-    run_program(arguments or [], on, python, report, grace, sync, deterministic)
+    running.run(arguments or [], running.Options(_target(on), grace, sync, deterministic), python, report)
+
+
+@app.command()
+def shell(
+    on: On = None, python: Python = None, grace: Grace = None, sync: Sync = False, deterministic: Deterministic = False
+) -> None:
+    """Open a shell in which every Python has the attached GPUs as "cuda"."""
+    from . import run as running
+
+    running.shell(running.Options(_target(on), grace, sync, deterministic), python)
+
+
+@app.command()
+def env(
+    syntax: Annotated[Syntax | None, typer.Option("--format", help="The default is your shell's.")] = None,
+    as_json: AsJson = False,
+    on: On = None,
+    grace: Grace = None,
+    sync: Sync = False,
+    deterministic: Deterministic = False,
+) -> None:
+    """Print the variables that do what `neargpu shell` does, for an IDE or this shell."""
+    from . import run as running
+
+    running.env(running.Options(on, grace, sync, deterministic), syntax, as_json)
+
+
+def _target(on: str | None) -> str | None:
+    """Beneath `neargpu shell --on`, that choice is the default."""
+    return (os.environ.get(TARGET) or None) if on is None else on
 
 
 def main() -> None:

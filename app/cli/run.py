@@ -1,59 +1,125 @@
-"""`neargpu run`: checks that the program can start, then becomes it."""
+"""`neargpu run`, `shell` and `env`: three ways to give programs the variables that activate NearGPU."""
 
 import contextlib
+import os
+import shutil
 import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
+from time import perf_counter
 from typing import NoReturn
 
 from ..api.actions import GetStatus
 from ..control.client import Control
-from ..environments.interpreters import activated_python, environment_for, find_python
-from ..environments.variables import ACTIVE, DETERMINISTIC, GRACE, MAIN, NOTEBOOK, REPORT, SYNC, TARGET
+from ..environments import runs
+from ..environments.interpreters import activated_python, environment_for, find_python, startup_path
+from ..environments.variables import ACTIVE, DETERMINISTIC, GRACE, LIBRARIES, MAIN, PYTHON, REPORT, SYNC, TARGET
 from ..errors import BadInput, Error
+from ..store.files import home
 from ..store.outputs import checked_output
 from ..store.targets import resolve_target
-from ..system import exec_program
+from ..system import end_as, exec_program, run_in_front
+from ..system.shells import Syntax, assignment, command_folders, user_shell, user_syntax
+from .command import find_command
 from .common import start_node
+from .output import note, print_json
 
 
-def run(
-    arguments: list[str],
-    target: str | None,
-    python: str | None,
-    report: Path | None,
-    grace: float | None,
-    sync: bool,
-    deterministic: bool,
-) -> NoReturn:
-    if not arguments or arguments == ["-m"]:
-        raise BadInput("Name a script to run: `neargpu run train.py`, or `neargpu run -m MODULE`.")
-    if arguments[0].startswith("--"):
-        raise BadInput(f"`neargpu run` has no option {arguments[0]}. See `neargpu run --help`.")
-    if not arguments[0].startswith("-") and not Path(arguments[0]).exists():
-        advice = "Check the path, or use -m for a module."
-        if arguments[0].startswith("python"):
-            advice = "Name only the script, and choose its interpreter with --python."
-        raise BadInput(f"There is no file {arguments[0]}. {advice}")
-    if arguments[0].lower().endswith(".ipynb"):
-        raise BadInput(NOTEBOOK)
+@dataclass(frozen=True)
+class Options:
+    target: str | None
+    grace: float | None
+    sync: bool
+    deterministic: bool
+
+    def variables(self) -> dict[str, str]:
+        resolve_target(home(), self.target)
+        chosen = {
+            "NEARGPU_HOME": str(home()),
+            "PYTHONPATH": startup_path(),
+            PYTHON: sys.executable,
+            ACTIVE: self.target or " ",  # never empty, since Windows would then delete the variable
+            TARGET: self.target,
+            GRACE: None if self.grace is None else str(self.grace),
+            SYNC: "1" if self.sync else None,
+            DETERMINISTIC: "1" if self.deterministic else None,
+        }
+        return {name: value for name, value in chosen.items() if value}
+
+
+def run(arguments: list[str], options: Options, python: str | None, report: Path | None) -> NoReturn:
+    """Become a Python program, which prints the summary itself. Wait for any other command, and print it here."""
+    interpreter = find_python(python) if python else None
+    variables = _inherited(interpreter)
+    command = find_command(arguments, variables.get("PATH", os.defpath), interpreter)
     if report is not None:
         report = checked_output(report, "an overhead report", '"wall_s"', '"wait_sites"')
-    control = Control()
-    resolve_target(control.home, target)
-    interpreter = find_python(python) if python else activated_python() or sys.executable
-    variables = environment_for(interpreter, control.home)
-    variables |= {MAIN: "1", REPORT: str(report or ""), ACTIVE: target or ""}
-    if sync:
-        variables[SYNC] = "1"
-    if deterministic:
-        variables[DETERMINISTIC] = "1"
-    if target is not None:
-        variables[TARGET] = target
-    if grace is not None:
-        variables[GRACE] = str(grace)
-    # A program needs no node, but one finds a lender whose address has changed.
+    variables |= options.variables()
+    if command is None:
+        interpreter = interpreter or activated_python() or sys.executable
+        if libraries := environment_for(interpreter, home()).get(LIBRARIES):
+            variables[LIBRARIES] = libraries
+        _start_node()
+        runs.begin(variables)
+        with _starting(interpreter):
+            exec_program([interpreter, *arguments], variables | {MAIN: "1", REPORT: str(report or "")})
+    _start_node()
+    folder, began = runs.begin(variables), perf_counter()
+    try:
+        with _starting(command[0]):
+            code = run_in_front(command, variables)
+    finally:
+        wall_s, processes = perf_counter() - began, runs.collect(folder)
+    runs.summarise([*processes.values()], wall_s, report)
+    end_as(code)
+
+
+def shell(options: Options, python: str | None) -> NoReturn:
+    variables = _inherited(find_python(python) if python else None) | options.variables()
+    if (program := shutil.which(user_shell())) is None:
+        raise BadInput(f"There is no shell at {user_shell()}. Set SHELL to the path of yours.")
+    _start_node()
+    note(f'In this shell, "cuda" stands for {options.target or "the attached devices"}. Leave it with `exit`.')
+    with _starting(program):
+        exec_program([program], variables)
+
+
+def env(options: Options, syntax: Syntax | None, as_json: bool) -> None:
+    if syntax and as_json:
+        raise BadInput("--format and --json are two ways to print the same. Give one of them.")
+    earlier = {name: "" for name in (TARGET, GRACE, SYNC, DETERMINISTIC) if os.environ.get(name)}
+    variables = earlier | options.variables()
+    _start_node()
+    if as_json:
+        print_json(variables)
+    else:
+        print("\n".join(assignment(syntax or user_syntax(), name, value) for name, value in variables.items()))
+
+
+def _inherited(python: str | None) -> dict[str, str]:
+    """Return this process's variables, as they would be with the environment of `python` activated."""
+    variables = dict(os.environ)
+    if python:
+        variables["PATH"] = os.pathsep.join([*map(str, command_folders(Path(python))), *os.get_exec_path()])
+        variables.pop("VIRTUAL_ENV", None)
+        if ((environment := Path(python).parent.parent) / "pyvenv.cfg").is_file():
+            variables["VIRTUAL_ENV"] = str(environment)
+    return variables
+
+
+def _start_node() -> None:
+    """A program needs no node, but one finds a lender whose address has changed."""
     with contextlib.suppress(Error):
-        if start_node(control):
+        if start_node(control := Control()):
             control(GetStatus(settled=True))
+
+
+@contextlib.contextmanager
+def _starting(program: str) -> Iterator[None]:
     sys.stderr.flush()
-    exec_program([interpreter, *arguments], variables)
+    try:
+        yield
+    except OSError as error:
+        advice = "Check that it is a program for this machine, and that any interpreter on its first line exists."
+        raise BadInput(f"Cannot start {program}: {error.strerror}. {advice}") from None

@@ -32,7 +32,7 @@ if os.environ.get(DEBUG):
 
 def parse_grace(value: float | str | None) -> float:
     """None stands for what `neargpu run --grace` gave, or else the default."""
-    value = os.environ.get(GRACE, DEFAULT_GRACE_S) if value is None else value
+    value = (os.environ.get(GRACE) or DEFAULT_GRACE_S) if value is None else value
     try:
         seconds = msgspec.convert(value, float, strict=False)
     except msgspec.ValidationError:
@@ -47,9 +47,9 @@ def open_lease(target: str | Target | None, grace: float | None, engine: str | N
 
     `name` replaces the program's own in the window.
     """
+    program.begin_borrowing()
     meter = Meter(perf_counter())
     meter.enter()
-    program.begin_borrowing()
     folder = home()
     grace_s = parse_grace(grace)
     lender, device = target if isinstance(target, tuple) else resolve_target(folder, target)

@@ -1,13 +1,15 @@
 """A program under `neargpu run`: its name, how its errors are shown, and the report that it leaves behind."""
 
+import atexit
 import contextlib
 import functools
 import os
 import sys
+import threading
 from pathlib import Path
 from types import TracebackType
 
-from ..api.formatting import advice
+from ..environments import runs
 from ..environments.variables import REPORT
 from ..errors import (
     Busy,
@@ -20,14 +22,16 @@ from ..errors import (
     Unreachable,
     VersionMismatch,
 )
+from ..system import after_fork
 from ..text import plain_text
-from .lease.meter import Meter, combine, inside_any_s
+from .lease.meter import Meter
+from .tally import Tally
 
 ABOUT_THE_LENDER = (Busy, IdentityChanged, LenderLost, NotPaired, NotShared, SetupError, Unreachable, VersionMismatch)
 
-_meters: list[Meter] = []
-_under_run = REPORT in os.environ
-_tried = False
+_runs = runs.folders(os.environ)
+_tally: Tally | None = None
+_beginning = threading.RLock()
 
 
 def name() -> str:
@@ -36,15 +40,17 @@ def name() -> str:
 
 
 def begin_borrowing() -> None:
-    global _tried
-    _tried = True
+    global _tally
+    with _beginning:
+        if _runs and _tally is None:
+            _tally = Tally(_runs)
     explain_errors()
 
 
 @functools.cache
 def explain_errors() -> None:
     """Under `run`, a missing lender ends the program with a message. Errors in its own code keep their traceback."""
-    if _under_run:
+    if _runs:
         previous = sys.excepthook
 
         def explain(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
@@ -57,8 +63,8 @@ def explain_errors() -> None:
 
 
 def count(meter: Meter) -> None:
-    if _under_run:
-        _meters.append(meter)
+    if _tally is not None:
+        _tally.add(meter)
 
 
 def end_in_failure() -> None:
@@ -67,15 +73,29 @@ def end_in_failure() -> None:
         vars(sys)["_neargpu_failure"] = type("Failure", (), {"__del__": staticmethod(functools.partial(os._exit, 1))})()
 
 
+@atexit.register
+def _close_tally() -> None:
+    """Leave the last report. This runs after the leases have closed, whose handler is registered later."""
+    if isinstance(getattr(sys, "last_value", None), Error):  # then "opened no lease" would only distract
+        begin_borrowing()
+    if _tally is not None:
+        _tally.close()
+
+
+def _forget_tally() -> None:
+    global _tally, _beginning
+    _tally, _beginning = None, threading.RLock()
+
+
+after_fork(_forget_tally)
+
+
 def finish(wall_s: float) -> None:
-    report = combine(_meters, wall_s, inside_any_s())
-    if path := os.environ.get(REPORT):
-        try:
-            Path(path).write_text(report.to_json() + "\n", "utf-8")
-        except OSError as error:
-            print(f"neargpu: Cannot write the report to {path}: {error.strerror}.", file=sys.stderr)
+    """Sum up the run, in the program that `neargpu run` became."""
+    _close_tally()
+    processes = runs.collect(_runs[0]) if _runs else {}
+    if _tally is not None:
+        processes[_tally.name] = _tally.report()  # even if the disk is full
     with contextlib.suppress(OSError, ValueError, AttributeError):  # its reader may have gone, as `head` does
         sys.stdout.flush()
-    unused = 'NearGPU: this process opened no lease. Use PyTorch\'s "cuda" device, CuPy, or neargpu.borrow().'
-    if _meters or not (_tried or isinstance(getattr(sys, "last_value", None), Error)):
-        print(f"{report}\n  {advice(report)}" if _meters else unused, file=sys.stderr)
+    runs.summarise([*processes.values()], wall_s, os.environ.get(REPORT))

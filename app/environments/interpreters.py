@@ -4,7 +4,6 @@ import importlib.metadata
 import importlib.util
 import json
 import os
-import re
 import shutil
 import subprocess
 import sys
@@ -16,11 +15,9 @@ from ..errors import Error, SetupError
 from ..protocol.ops.tensors import REQUIREMENT, failed_self_check
 from ..store.files import writing
 from ..system import expanded, pip_command, python_in
-from .variables import ACTIVE
+from .startup.neargpu_needs import OLDEST_MSGSPEC, OLDEST_NUMPY, OLDEST_PYTHON, release, too_old
+from .variables import ACTIVE, LIBRARIES
 
-_OLDEST_PYTHON = (3, 11)
-_OLDEST_NUMPY = (1, 26)  # for PyTorch. Arrays need NumPy 2, and say so
-_OLDEST_MSGSPEC = (0, 19)
 _FETCH_S = 180
 
 # Runs on any Python, however old, so that the error can name its version.
@@ -70,20 +67,16 @@ def environment_for(python: str, home: Path) -> dict[str, str]:
     if python == sys.executable:
         return variables
     version, suffix, numpy, msgspec = _survey(python)
-    if version < _OLDEST_PYTHON:
-        raise SetupError(f"{python} is Python {version[0]}.{version[1]}. Use an environment with Python 3.11 or later.")
-    if _release(numpy) < _OLDEST_NUMPY:
+    if version < OLDEST_PYTHON:
+        raise SetupError(too_old(python, version))
+    if release(numpy) < OLDEST_NUMPY:
         has = f"NumPy {numpy}" if numpy else "no NumPy"
         raise SetupError(
             f"{python} has {has}, and NearGPU needs 1.26 or later. Run `{python} -m pip install -U numpy`."
         )
-    if _release(msgspec) < _OLDEST_MSGSPEC:
-        variables["NEARGPU_LIBRARIES"] = os.pathsep.join([suffix, str(_supply_msgspec(python, suffix, home))])
+    if release(msgspec) < OLDEST_MSGSPEC:
+        variables[LIBRARIES] = os.pathsep.join([suffix, str(_supply_msgspec(python, suffix, home))])
     return variables
-
-
-def _release(version: str | None) -> tuple[int, ...]:
-    return tuple(map(int, re.findall(r"\d+", version or "0")[:2]))
 
 
 def untested_refusal(version: str, cause: object) -> Error:

@@ -7,6 +7,11 @@ DEBUG = "NEARGPU_DEBUG"
 SYNC = "NEARGPU_SYNC"
 DETERMINISTIC = "NEARGPU_DETERMINISTIC"
 ACTIVE = "NEARGPU_ACTIVE"  # the targets that "cuda" stands for, one to a line; empty for all that are attached
-MAIN = "NEARGPU_MAIN"  # startup/sitecustomize.py takes it away, so that child processes print no summary
+MAIN = "NEARGPU_MAIN"  # startup/neargpu_startup.py takes it away, so that child processes print no summary
+RUNS = "NEARGPU_RUNS"  # the folders where a process leaves its report
+PYTHON = "NEARGPU_PYTHON"  # NearGPU's own, which supplies another with what it lacks
+LIBRARIES = "NEARGPU_LIBRARIES"  # the suffix of one Python's compiled modules, then the folders supplied for it
+
+BORROWING = (ACTIVE, TARGET, GRACE, SYNC, DETERMINISTIC, REPORT, RUNS)  # what NearGPU's own processes must not inherit
 
 NOTEBOOK = "A notebook runs in Jupyter. Put `%load_ext neargpu` in its first cell."

@@ -18,10 +18,12 @@ if sys.platform == "win32":
     from .windows import APART as APART
     from .windows import after_fork as after_fork
     from .windows import allow_descriptors as allow_descriptors
+    from .windows import end_as as end_as
     from .windows import exec_program as exec_program
     from .windows import hold_child as hold_child
     from .windows import name_the_application as name_the_application
     from .windows import on_termination as on_termination
+    from .windows import run_in_front as run_in_front
     from .windows import stop_group as stop_group
     from .windows import try_lock as try_lock
     from .windows import yield_the_foreground as yield_the_foreground
@@ -29,10 +31,12 @@ else:
     from .posix import APART as APART
     from .posix import after_fork as after_fork
     from .posix import allow_descriptors as allow_descriptors
+    from .posix import end_as as end_as
     from .posix import exec_program as exec_program
     from .posix import hold_child as hold_child
     from .posix import name_the_application as name_the_application
     from .posix import on_termination as on_termination
+    from .posix import run_in_front as run_in_front
     from .posix import stop_group as stop_group
     from .posix import try_lock as try_lock
     from .posix import yield_the_foreground as yield_the_foreground

@@ -1,6 +1,7 @@
 """Locks, signals and processes on Linux and macOS. windows.py has the same names."""
 
 import contextlib
+import ctypes
 import fcntl
 import os
 import resource
@@ -16,6 +17,9 @@ if TYPE_CHECKING:
 assert sys.platform != "win32"  # so that mypy skips the rest on Windows
 
 APART: dict[str, Any] = {"start_new_session": True}  # Popen's options for `start_apart`
+
+_PASSED_ON = {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2}
+_SET_PARENT_DEATH_SIGNAL = 1
 
 
 def try_lock(file: IO[bytes]) -> bool:
@@ -43,7 +47,44 @@ def name_the_application() -> None:
 
 def exec_program(command: Sequence[str], env: Mapping[str, str]) -> NoReturn:
     """Run a program in place of this one, so that its streams, signals and exit code are its own."""
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and a shell would inherit that
+        signal.signal(number, signal.SIG_DFL)
     os.execve(command[0], list(command), env)
+
+
+def run_in_front(command: Sequence[str], env: Mapping[str, str]) -> int:
+    """Run a command with this process's streams and signals, and return its exit code. Signals stay held back."""
+    watched = {*_PASSED_ON, signal.SIGCHLD}
+    signal.signal(signal.SIGCHLD, lambda *_: None)  # or macOS would drop it
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, watched)
+
+    def prepare() -> None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        if sys.platform == "linux":  # SIGKILL cannot be passed on
+            ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL, 0, 0, 0)
+
+    process = subprocess.Popen(command, env=env, close_fds=False, preexec_fn=prepare)
+    while process.poll() is None:
+        if sys.platform == "darwin":  # which does not say who sent it
+            number, typed = int(signal.sigwait(watched)), os.isatty(0)
+        else:
+            received = signal.sigwaitinfo(watched)
+            number, typed = received.si_signo, received.si_code > 0
+        # The terminal sends its keys to the command too.
+        if number in _PASSED_ON and not (typed and number in (signal.SIGINT, signal.SIGQUIT)):
+            process.send_signal(number)
+    return process.returncode
+
+
+def end_as(code: int) -> NoReturn:
+    """End as a command did: with its exit code, or by its signal."""
+    if code < 0:
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # ours would replace the command's
+        if -code != signal.SIGKILL:
+            signal.signal(-code, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [-code])
+        signal.raise_signal(-code)
+    sys.exit(code)
 
 
 def on_termination(loop: "asyncio.AbstractEventLoop", stop: Callable[[], object]) -> None:

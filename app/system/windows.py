@@ -42,9 +42,17 @@ def name_the_application() -> None:
 
 
 def exec_program(command: Sequence[str], env: Mapping[str, str]) -> NoReturn:
-    # Windows cannot replace a process. Ctrl-C reaches the child through the console.
-    signal.signal(signal.SIGINT, lambda *_: None)
-    sys.exit(subprocess.call(command, env=env))
+    end_as(run_in_front(command, env))  # Windows cannot replace a process
+
+
+def run_in_front(command: Sequence[str], env: Mapping[str, str]) -> int:
+    for number in (signal.SIGINT, signal.SIGBREAK):  # they reach the child through the console
+        signal.signal(number, lambda *_: None)
+    return subprocess.call(command, env=env)
+
+
+def end_as(code: int) -> NoReturn:
+    sys.exit(ctypes.c_int32(code).value)  # a crash's code has its top bit set
 
 
 def on_termination(loop: "asyncio.AbstractEventLoop", stop: Callable[[], object]) -> None:
