@@ -20,10 +20,13 @@ from ..store.files import home
 from ..store.outputs import checked_output
 from ..store.targets import resolve_target
 from ..system import end_as, exec_program, run_in_front
-from ..system.shells import Syntax, assignment, command_folders, user_shell, user_syntax
+from ..system.shells import Syntax, assignment, command_folders, user_shell, user_syntax, write_command
 from .command import find_command
 from .common import start_node
 from .output import note, print_json
+
+# Dask would poll our pynvml from its event loop, and under WSL would fail for want of a driver's version.
+_DASK_NVML = "DASK_DISTRIBUTED__DIAGNOSTICS__NVML"
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,7 @@ class Options:
             GRACE: None if self.grace is None else str(self.grace),
             SYNC: "1" if self.sync else None,
             DETERMINISTIC: "1" if self.deterministic else None,
+            _DASK_NVML: os.environ.get(_DASK_NVML, "False"),
         }
         return {name: value for name, value in chosen.items() if value}
 
@@ -89,7 +93,7 @@ def env(options: Options, syntax: Syntax | None, as_json: bool) -> None:
     if syntax and as_json:
         raise BadInput("--format and --json are two ways to print the same. Give one of them.")
     earlier = {name: "" for name in (TARGET, GRACE, SYNC, DETERMINISTIC) if os.environ.get(name)}
-    variables = earlier | options.variables()
+    variables = earlier | options.variables() | {"PATH": _inherited(None)["PATH"]}
     _start_node()
     if as_json:
         print_json(variables)
@@ -98,13 +102,16 @@ def env(options: Options, syntax: Syntax | None, as_json: bool) -> None:
 
 
 def _inherited(python: str | None) -> dict[str, str]:
-    """Return this process's variables, as they would be with the environment of `python` activated."""
-    variables = dict(os.environ)
+    """Return this process's variables, with our `nvidia-smi` and the environment of `python` first on the PATH."""
+    variables, folders = dict(os.environ), [home() / "commands"]
+    with contextlib.suppress(OSError):  # a home that cannot be written to can still borrow
+        write_command(folders[0], "nvidia-smi", [sys.executable, "-P", "-m", "neargpu.client.nvml.smi"])
     if python:
-        variables["PATH"] = os.pathsep.join([*map(str, command_folders(Path(python))), *os.get_exec_path()])
+        folders += command_folders(Path(python))
         variables.pop("VIRTUAL_ENV", None)
         if ((environment := Path(python).parent.parent) / "pyvenv.cfg").is_file():
             variables["VIRTUAL_ENV"] = str(environment)
+    variables["PATH"] = os.pathsep.join(dict.fromkeys([*map(str, folders), *os.get_exec_path()]))
     return variables
 
 

@@ -5,6 +5,7 @@ import os
 import re
 import shlex
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -56,6 +57,20 @@ def script_runner(file: Path, shebang: list[str]) -> list[str] | None:
     if shebang and sys.platform == "win32":  # which has no such paths
         shebang = [name for word in shebang if (name := Path(word).name) not in ("env", "-S")]
     return shebang or _RUNNERS.get(file.suffix.lower())
+
+
+def write_command(folder: Path, name: str, command: list[str]) -> None:
+    """Make a command that passes its arguments on to another."""
+    if sys.platform == "win32":
+        path, text = folder / f"{name}.cmd", f"@{subprocess.list2cmdline(command)} %*\r\n"
+    else:
+        path, text = folder / name, f'#!/bin/sh\nexec {shlex.join(command)} "$@"\n'
+    if not path.is_file() or path.read_bytes() != os.fsencode(text):
+        folder.mkdir(exist_ok=True)
+        draft = folder / f".{name}.{os.getpid()}"
+        draft.write_bytes(os.fsencode(text))
+        draft.chmod(0o700)
+        draft.replace(path)
 
 
 def command_folders(python: Path) -> list[Path]:

@@ -90,11 +90,11 @@ def after_whole_import(name: str, callback: "Callable[[], object]") -> None:
 
 
 class _StandIn:
-    def __init__(self, packages: "tuple[str, ...]", make: "Callable[[str], ModuleType]") -> None:
-        self.packages, self._make = packages, make
+    def __init__(self, packages: "tuple[str, ...]", make: "Callable[[str], ModuleType]", unless: str) -> None:
+        self.packages, self._make, self._unless = packages, make, unless
 
     def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "ModuleSpec | None":
-        if name.partition(".")[0] not in self.packages:
+        if name.partition(".")[0] not in self.packages or self._unless in sys.modules:
             return None
         from importlib.util import find_spec
 
@@ -114,6 +114,9 @@ class _StandIn:
         """Do nothing, since the module is whole when it is made."""
 
 
-def stand_in(packages: "tuple[str, ...]", make: "Callable[[str], ModuleType]") -> None:
-    """Have these packages, and all within them, come from `make`, even where they are installed."""
-    sys.meta_path.insert(0, _StandIn(packages, make))
+def stand_in(packages: "tuple[str, ...]", make: "Callable[[str], ModuleType]", unless: str = "") -> None:
+    """Have these packages, and all within them, come from `make`, even where they are installed.
+
+    A process that has imported the module `unless` gets the real ones.
+    """
+    sys.meta_path.insert(0, _StandIn(packages, make, unless))

@@ -11,6 +11,7 @@ import sys
 
 _HERE = os.path.dirname(os.path.abspath(__file__))  # noqa: PTH100, PTH120 (pathlib is slow to import)
 _ACTIVATION = "neargpu.client.activation"
+_NVML = "neargpu.client.nvml.library"
 
 
 class _Fallback:
@@ -58,6 +59,9 @@ def _arrange_activation() -> None:
     imports.before_import("torch", needs.meet)
     imports.after_import("torch", lambda: importlib.import_module(_ACTIVATION).activate_inherited())
     imports.stand_in(imports.CUPY, lambda name: importlib.import_module(_ACTIVATION).cupy_module(name))
+    if "NEARGPU_PYTHON" in os.environ and sys.version_info >= needs.OLDEST_PYTHON:  # not for a mere activate()
+        # A node lists this machine's own GPUs, wherever it was started.
+        imports.stand_in(("pynvml",), lambda name: importlib.import_module(_NVML).module(name), "neargpu.devices")
 
 
 def _run_shadowed() -> None:
