@@ -18,6 +18,7 @@ MAIN, OTHER = ROOT / ".venv", CACHE / "other-python"
 
 TORCH_VERSIONS = ["2.10", "2.11", "2.12", "2.13", "2.14", "2.15", "2.16"]  # a test holds it to the supported range
 NEWEST = TORCH_VERSIONS[-1]
+OUTSIDE_LIBRARIES = {"torchvision": "0.29", "bitsandbytes": "0.51"}  # tried beside that one
 _MAIN_TORCH = "torch==2.13.0"
 
 # A confined worker cannot write bytecode, so what it imports is compiled beforehand, by importing it.

@@ -50,6 +50,7 @@ class Index(ThreadingHTTPServer):
         arrays = {"cupy/__init__.py": cupy, "cupyx.py": (_GPU / "cupyx.py").read_text()}
         pinned = (each.partition("==") for each in Builds((13, 0)).pip_arguments("arrays")[1:])
         libraries = [(name.replace("-", "_"), version.replace("*", "0"), {}) for name, _, version in pinned]
+        libraries.append(("torchvision", "0.28.0", {}))
         for name, version, files in (("cupy_cuda13x", "14.0.0", arrays), ("torch", "2.13.0", torch), *libraries):
             self.wheels[f"{name}-{version}-py3-none-any.whl"] = _wheel(name, version, files)
 

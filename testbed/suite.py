@@ -29,7 +29,8 @@ from .environments import CACHE, MAIN, NEWEST, ROOT, TORCH_VERSIONS, python_of, 
 _LOGS = CACHE / "logs"
 _PACKAGES = ROOT / "testbed" / "debian-packages.txt"
 _PROGRAMS = [
-    f"tests/client/pytorch/test_{name}.py" for name in ("errors", "libraries", "processes", "saving", "versions")
+    f"tests/client/pytorch/test_{name}.py"
+    for name in ("distributed", "errors", "libraries", "outside_libraries", "processes", "saving", "versions")
 ]
 _IN_PROCESS = ["tests/client/pytorch", *(f"--ignore={path}" for path in _PROGRAMS)]
 _QUICK_SLICE = [f"tests/client/pytorch/test_{name}.py" for name in ("training", "cuda_functions")]
@@ -100,6 +101,8 @@ def _set_up(for_everything: bool) -> list[str]:
     def cuda() -> None:
         python = python_of(torch_environment(NEWEST))
         if not hollow.unsupported():
+            for package, release in environments.OUTSIDE_LIBRARIES.items():
+                environments.unpacked(package, release)
             hollow.build_cuda(str(python))
 
     steps: dict[str, Callable[[], object]] = {

@@ -1,17 +1,18 @@
 """Makes one overhead report of those that a command's processes leave."""
 
 import statistics
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
-from .report import Parts, Report, WaitSite
+from .report import LocalOperator, Parts, Report, WaitSite
 
 _SUMMED = ("device_busy_s", "ops", "waits", "bytes_up", "bytes_down", "bytes_cached", "bytes_behind")
-_BY_NAME = ("wait_sites",)
 _SITES_KEPT = 10
+
+T = TypeVar("T", WaitSite, LocalOperator)
 
 
 class ProcessReport(msgspec.Struct):
@@ -37,13 +38,14 @@ def merge(processes: Sequence[ProcessReport], wall_s: float) -> Report:
     reports = [process.report for process in sorted(processes, key=lambda process: process.began)]
     trips = [report.round_trip_s for report in reports if report.round_trip_s is not None]
     fields: dict[str, Any] = {name: sum(getattr(report, name) for report in reports) for name in _SUMMED}
-    fields |= {name: _by_name(site for report in reports for site in getattr(report, name)) for name in _BY_NAME}
     return Report(
         devices=list(dict.fromkeys(device for report in reports for device in report.devices)),
         wall_s=wall_s,
         seconds=parts,
         overhead=max(0.0, inside_s - parts.device) / wall_s if wall_s > 0 else 0.0,
         round_trip_s=statistics.fmean(trips) if trips else None,
+        wait_sites=_by_name(WaitSite, (site for report in reports for site in report.wait_sites)),
+        local_operators=_by_name(LocalOperator, (each for report in reports for each in report.local_operators)),
         **fields,
     )
 
@@ -73,10 +75,11 @@ def _within(limit_s: float, seconds: dict[str, float]) -> dict[str, float]:
     return {part: value * scale for part, value in seconds.items()}
 
 
-def _by_name(sites: Iterable[WaitSite]) -> list[WaitSite]:
-    merged: dict[str, WaitSite] = {}
-    for site in sites:
-        total = merged.setdefault(site.site, WaitSite(site.site, 0, 0.0))
-        total.waits += site.waits
-        total.seconds += site.seconds
-    return sorted(merged.values(), key=lambda site: -site.seconds)[:_SITES_KEPT]
+def _by_name(kind: type[T], records: Iterable[T]) -> list[T]:
+    """Add up records of a name, a count and seconds."""
+    counts, seconds = Counter[str](), defaultdict[str, float](float)
+    for name, count, taken_s in map(msgspec.structs.astuple, records):
+        counts[name] += count
+        seconds[name] += taken_s
+    longest = sorted(seconds, key=seconds.__getitem__, reverse=True)[:_SITES_KEPT]
+    return [kind(name, counts[name], seconds[name]) for name in longest]

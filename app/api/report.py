@@ -58,6 +58,14 @@ class WaitSite(msgspec.Struct):
     seconds: float
 
 
+class LocalOperator(msgspec.Struct):
+    """An operator that the lender cannot run, and that ran on the borrower."""
+
+    name: str
+    calls: int
+    seconds: float  # with its copies both ways, which are also in the report's parts
+
+
 class PlainData(msgspec.Struct):
     """A report that a program can also read by key, as a dict, or as JSON."""
 
@@ -91,6 +99,7 @@ class Report(PlainData, kw_only=True):
     bytes_behind: int = 0  # of bytes_up: sent while the device had work to do
     round_trip_s: float | None = None  # a recent one
     wait_sites: list[WaitSite]
+    local_operators: list[LocalOperator] = msgspec.field(default_factory=list)
 
     def predict(self, round_trip_s: float, up_bytes_per_s: float, down_bytes_per_s: float | None = None) -> float:
         """Return the seconds that the same run would take over another link.
@@ -124,4 +133,6 @@ class Report(PlainData, kw_only=True):
             f"{format_size(self.bytes_down)} down; the device was busy for {self.device_busy_s:.3f} s"
         )
         lines += [f"  waited {site.seconds:.3f} s at {site.site} ({site.waits:,}x)" for site in self.wait_sites[:3]]
+        for each in self.local_operators[:3]:
+            lines.append(f"  {each.name} ran on this machine for {each.seconds:.3f} s ({each.calls:,}x)")
         return "\n".join(lines)

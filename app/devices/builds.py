@@ -50,7 +50,7 @@ class Builds(NamedTuple):
             ]
             return [f"cupy-cuda{major}x>=14", *libraries]
         # Whatever PyTorch is there may meet the requirement and still lack CUDA.
-        arguments = ["--ignore-installed", REQUIREMENT]
+        arguments = ["--ignore-installed", REQUIREMENT, "torchvision"]
         if sys.platform == "linux" and major == 13:  # the ordinary wheel
             return arguments
         return [*arguments, "--index-url", f"{_TORCH_INDEX}/cu{major}{minor}"]

@@ -258,6 +258,12 @@ class Lease(CommandStream):
         """Free what the program has dropped."""
         self._collect()
 
+    def note_local(self, operator: str, seconds: float) -> None:
+        """Count an operator that had to run on this machine."""
+        with self.exclusive:
+            calls, before = self.meter.local.get(operator, (0, 0.0))
+            self.meter.local[operator] = calls + 1, before + seconds
+
     def answer(self, reply: Reply, shape: type[R]) -> R:
         """Return a reply's value, checked."""
         try:

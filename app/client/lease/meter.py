@@ -16,7 +16,7 @@ from types import FrameType
 
 import msgspec
 
-from ...api.report import Parts, Report, WaitSite
+from ...api.report import LocalOperator, Parts, Report, WaitSite
 from ...protocol.lease import Reply
 from ...protocol.limits import INLINE_BYTES
 
@@ -59,6 +59,7 @@ class Meter:
         self.device_busy_s = 0.0
         self._stalled_s = 0.0
         self.sites: dict[tuple[str, int], list[float]] = {}
+        self.local: dict[str, tuple[int, float]] = {}  # calls and seconds, by operator
 
     def enter(self) -> None:
         self.inside_any_at_entry = inside_any[0]
@@ -146,7 +147,12 @@ def combine(meters: Sequence[Meter], wall_s: float, inside_s: float | None = Non
     """Report on several leases. `inside_s` is the time inside any of them, where threads made them overlap."""
     seconds = Counter[str]()
     sites: dict[str, WaitSite] = {}
+    local: dict[str, LocalOperator] = {}
     for meter in meters:
+        for name, (calls, local_s) in meter.local.copy().items():
+            operator = local.setdefault(name, LocalOperator(name, 0, 0.0))
+            operator.calls += calls
+            operator.seconds += local_s
         blocked = msgspec.structs.asdict(meter.blocked)
         seconds.update(blocked | {"dispatch": max(0.0, meter.inside_s - sum(blocked.values()))})
         for (file, line), (waits, waited_s) in meter.sites.copy().items():
@@ -172,6 +178,7 @@ def combine(meters: Sequence[Meter], wall_s: float, inside_s: float | None = Non
         bytes_behind=sum(meter.bytes_behind for meter in meters),
         round_trip_s=statistics.fmean(trips) if trips else None,
         wait_sites=sorted(sites.values(), key=lambda site: -site.seconds)[:_SITES_SHOWN],
+        local_operators=sorted(local.values(), key=lambda each: -each.seconds)[:_SITES_SHOWN],
     )
 
 

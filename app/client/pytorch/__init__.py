@@ -11,11 +11,13 @@ from ..registry import Registry
 from . import self_check
 from .compat import (
     autocast,
+    collectives,
     cuda,
     encoder,
     foreign,
     hugging_face,
     parallel,
+    plain_path,
     recurrent,
     saving,
     scripting,
@@ -25,7 +27,7 @@ from .compat import (
 from .compat.storages import Storages
 from .compat.transfers import Transfers
 from .compile import compiler
-from .dispatch import attention, generators, guard, kernels, layers
+from .dispatch import attention, generators, guard, kernels, layers, outside
 from .dispatch.devices import Devices
 
 
@@ -47,11 +49,14 @@ def install(registry: Registry) -> None:
     transfers.install()
     special = transfers.kernels() | storages.kernels() | attention.kernels(devices)
     kernels.install(devices, special | layers.install(devices) | encoder.install())
+    outside.install(devices)
     recurrent.install(devices)
     autocast.install(devices)
     scripting.install()
     parallel.install()
+    collectives.install()
     foreign.install()
+    plain_path.install()
     saving.install(devices)
     hugging_face.install(devices, transfers)
     compiler.install(devices)

@@ -127,9 +127,9 @@ def operator_names() -> list[str]:
     return [name[6:] for name in _C._dispatch_get_all_op_names() if name.startswith("aten::")]
 
 
-def overload(name: str) -> Any:
+def overload(name: str, namespace: str = "aten") -> Any:
     base, _, variant = name.partition(".")
-    return getattr(getattr(torch.ops.aten, base), variant or "default")
+    return getattr(getattr(getattr(torch.ops, namespace), base), variant or "default")
 
 
 def schema_of(operator: Any) -> Any:
@@ -138,6 +138,23 @@ def schema_of(operator: Any) -> Any:
 
 def has_kernel(name: str, key: str) -> bool:
     return bool(_C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", key))
+
+
+def kernel_for(operator: Any, key: str) -> bool:
+    return bool(_C._dispatch_has_kernel_for_dispatch_key(operator.name(), key))
+
+
+def python_kernel_for_cuda(operator: Any) -> Callable[..., Any] | None:
+    """Return the kernel that a library has registered from Python under the key of PyTorch's own CUDA back end."""
+    registered = operator.namespace != "aten" and f"{operator.name().replace('::', '/')}/CUDA" in torch.library._impls
+    return functools.partial(operator._op_dk, _Key.CUDA) if registered else None
+
+
+def finished_work(results: Any) -> Any:
+    """Return a collective's Work that is already done."""
+    future: Any = torch.futures.Future()
+    future.set_result(results)
+    return _C._distributed_c10d._create_work_from_future(future).boxed()
 
 
 def register(name: str, kernel: Callable[..., Any], key: str = "PrivateUse1", with_keys: bool = False) -> None:
@@ -149,13 +166,17 @@ def override(name: str, kernel: Callable[..., Any], key: str, with_keys: bool = 
         register(name, kernel, key, with_keys)
 
 
-def override_collectives(kernel: Callable[..., Any]) -> None:
-    library: Any = torch.library.Library("c10d", "IMPL")
+def operators_of(namespace: str) -> list[Any]:
+    names = [name.partition("::")[2] for name in _C._dispatch_get_all_op_names() if name.startswith(f"{namespace}::")]
+    return [overload(name, namespace) for name in names]
+
+
+def override_outside(operator: Any, kernel: Callable[..., Any], key: str) -> None:
+    """Register a kernel for an operator that is not ATen's."""
+    library: Any = torch.library.Library(operator.namespace, "IMPL")
     _kept.append(library)
-    with warnings.catch_warnings(action="ignore"):
-        for name in _C._dispatch_get_all_op_names():
-            if name.startswith("c10d::"):
-                library.m.impl(name[6:], "PrivateUse1", kernel, False)
+    with warnings.catch_warnings(action="ignore"):  # that there was one already
+        library.m.impl(operator.name().partition("::")[2], key, hide_from_compiler(kernel), False)
 
 
 def register_fallback(kernel: Callable[..., Any], key: str) -> None:
@@ -167,8 +188,28 @@ def on_metadata(name: str) -> Callable[..., torch.Tensor]:
     return functools.partial(overload(name)._handle.redispatch_boxed, _CPU)
 
 
-def decomposition(operator: Any) -> Callable[..., Any]:
-    return functools.partial(operator._op_dk, _Key.CompositeImplicitAutograd)
+def decomposition(operator: Any, explicit: bool = False) -> Callable[..., Any]:
+    key = _Key.CompositeExplicitAutograd if explicit else _Key.CompositeImplicitAutograd
+    return functools.partial(operator._op_dk, key)
+
+
+def untraced(kernel: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap a kernel that the tracer calls without pausing. Every size that it read would be a traced tensor."""
+
+    def set_state(state: Any) -> None:
+        with _C._SetExcludeDispatchKeyGuard(_C._dispatch_key_parse("Tracer"), False):  # which PyTorch insists on
+            _C._set_tracing_state(state)
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        if (state := _C._get_tracing_state()) is None:
+            return kernel(*args, **kwargs)
+        try:
+            set_state(None)
+            return kernel(*args, **kwargs)
+        finally:
+            set_state(state)
+
+    return run
 
 
 def outside_autocast() -> Any:

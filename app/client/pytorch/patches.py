@@ -25,7 +25,7 @@ TABLE = {
         cuda.is_available cuda.device_count cuda.init cuda.get_device_properties cuda.get_arch_list cuda.cudart
         cuda.is_bf16_supported cuda.can_device_access_peer cuda.get_allocator_backend cuda.memory_summary
         cuda.host_memory_stats cuda.get_per_process_memory_fraction cuda.get_sync_debug_mode
-        cuda.is_current_stream_capturing cuda._initialized version.cuda""",
+        cuda.is_current_stream_capturing cuda.utilization cuda.device_memory_used cuda._initialized version.cuda""",
     _BENEATH: """
         cuda._lazy_init cuda._lazy_call cuda._is_in_bad_fork cuda._exchange_device cuda._maybe_exchange_device
         _C._cuda_getDevice? _C._cuda_setDevice? _C._cuda_synchronize? _C._cuda_memoryStats? _C._cuda_emptyCache?
@@ -39,10 +39,10 @@ TABLE = {
         cuda.ipc_collect cuda.set_per_process_memory_fraction cuda.set_sync_debug_mode cuda.nvtx.range_push
         cuda.nvtx.range_pop cuda.nvtx.range_start cuda.nvtx.range_end cuda.nvtx.mark _C._accelerator_emptyHostCache?""",
     "They cannot work on a borrowed device, and say what to do": """
-        cuda.make_graphed_callables cuda.graph_pool_handle cuda.CUDAGraph.__new__ cuda.utilization cuda.memory_usage
-        cuda.device_memory_used cuda.temperature cuda.power_draw cuda.clock_rate cuda.list_gpu_processes
+        cuda.make_graphed_callables cuda.graph_pool_handle cuda.CUDAGraph.__new__ cuda.memory_usage
+        cuda.temperature cuda.power_draw cuda.clock_rate cuda.list_gpu_processes
         cuda.caching_allocator_alloc cuda.change_current_allocator cuda.memory_snapshot
-        cuda.memory._record_memory_history distributed.init_process_group""",
+        cuda.memory._record_memory_history""",
     "Streams, events and generators live on the lender": """
         cuda.Stream cuda.Event cuda.current_stream cuda.default_stream cuda.set_stream Event cuda.default_generators
         Generator torch._dynamo.variables.builder:VariableBuilder._wrap""",
@@ -66,6 +66,12 @@ TABLE = {
     "Libraries must not choose this machine's own GPU, NCCL or Triton": """
         backends.mps.is_available mps.is_available mps.device_count xpu.is_available xpu.device_count
         cuda.nccl.is_available torch.utils._triton:has_triton""",
+    "A library that asks whether it may use native CUDA code must hear no": "importlib.machinery:PathFinder.find_spec",
+    "bitsandbytes must use its PyTorch kernels, and keep an optimizer's state on the device": """
+        bitsandbytes.cuda_specs:get_cuda_specs? bitsandbytes.functional:get_ptr?
+        bitsandbytes.optim.optimizer:Optimizer8bit.__init__?""",
+    "Collectives pass through this machine by Gloo, whichever back end is named": """
+        distributed.init_process_group? distributed.new_group?""",
     "torch.compile records a graph for the lender": "torch._inductor.compile_fx:compile_fx",
     "A backward pass stays on its caller's thread, and can be interrupted": "autograd.Variable._execution_engine",
     "A lender that is lost in mid-save must not cost the earlier checkpoint": "save serialization.save",

@@ -87,7 +87,7 @@ multilabel_margin_loss_forward nll_loss2d_backward nll_loss2d_forward nll_loss_b
 rnn_relu rnn_tanh scaled_dot_product_attention sigmoid_backward tanh_backward
 """
 
-# These trust some of their arguments, which worker/pytorch/attention.py checks for them.
+# These trust some of their arguments, which the worker checks in attention.py.
 FUSED_ATTENTION = """
 _cudnn_attention_backward _cudnn_attention_forward _efficient_attention_backward _efficient_attention_forward
 _flash_attention_backward _flash_attention_forward _scaled_dot_product_cudnn_attention
@@ -102,9 +102,15 @@ _OPTIMIZERS = """
 _amp_foreach_non_finite_check_and_unscale _amp_update_scale _fused_adagrad _fused_adam _fused_adamw _fused_sgd
 """
 
+# Where the lender has torchvision. Its kernels trust their arguments, which the worker checks in vision.py.
+_POOLING = "deform_conv2d ps_roi_align ps_roi_pool roi_align roi_pool".split()
+TORCHVISION = frozenset(
+    f"torchvision::{name}" for name in ("nms", *_POOLING, *(f"_{each}_backward" for each in _POOLING))
+)
+
 OPERATORS = frozenset(
     " ".join([_ELEMENTWISE, _REDUCTIONS, _MOVING, _MAKING, _ALGEBRA, _WITH_BACKWARD, _LAYERS, _OPTIMIZERS]).split()
-).union(FUSED_ATTENTION, FOURIER, (f"{name}_backward" for name in _WITH_BACKWARD.split()))
+).union(FUSED_ATTENTION, FOURIER, TORCHVISION, (f"{name}_backward" for name in _WITH_BACKWARD.split()))
 
 
 def allowed(operator: str) -> bool:

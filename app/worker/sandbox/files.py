@@ -32,7 +32,7 @@ _VULKAN = """
 _VULKAN_VARIABLES = ("VK_DRIVER_FILES", "VK_ICD_FILENAMES", "VK_ADD_DRIVER_FILES")
 _DEVICES = "/dev/nvidia* /dev/dxg /dev/kfd /dev/dri/renderD*".split()
 _THREAD_NAMES = "/proc/self/task"  # CUDA does not start unless it can name its threads there
-_PACKAGES = ("numpy", "msgspec", "torch", "cupy", "wgpu")
+_PACKAGES = ("numpy", "msgspec", "torch", "torchvision", "cupy", "wgpu")
 
 
 def _code() -> Iterator[str]:

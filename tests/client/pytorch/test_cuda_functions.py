@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import neargpu
+from testbed.machine import until
 
 pytestmark = pytest.mark.usefixtures("cuda")
 
@@ -169,3 +170,35 @@ def test_a_recurrent_layer_leaves_this_machines_cudnn_alone(recwarn, monkeypatch
     asked = []
     monkeypatch.setattr(torch.backends.cudnn, "is_acceptable", asked.append)
     assert torch.nn.LSTM(2, 2).cuda().weight_ih_l0.is_cuda and not asked and not recwarn
+
+
+def test_cuda_starts_when_the_real_one_would_with_every_counter_and_property(borrower):
+    program = """if True:
+        import torch, neargpu
+        before = torch.cuda.is_initialized(), torch.cuda.memory_stats()
+        torch.cuda.current_device()
+        print(before, torch.cuda.is_initialized(), neargpu.report().devices)
+        counters, facts = torch.cuda.memory_stats(), torch.cuda.get_device_properties()
+        print([counters[name] for name in ("reserved_bytes.all.current", "num_ooms", "segment.large_pool.peak")])
+        stub = open(torch.__path__[0] + "/_C/__init__.pyi").read().split("class _CudaDeviceProperties:")[1]
+        names = [line.split(":")[0].strip() for line in stub.split("\\n\\n")[0].strip().splitlines()]
+        print(len(names) > 10, [name for name in names if not hasattr(facts, name)])
+    """
+    started, counters, properties = borrower.cli("run", "-c", program).splitlines()
+    assert (started, properties) == ("(False, OrderedDict()) True []", "True []")
+    assert borrower.device != "cpu" or counters == "[0, 0, 0]"
+
+
+def test_the_load_is_the_lenders_and_is_never_made_up(pair):
+    lender, laptop = pair
+    program = "import torch; print(0 <= torch.cuda.utilization() <= 100, torch.cuda.device_memory_used() > 2**20)"
+    until(lambda: laptop.peer(lender.name).devices[0].utilization is not None)
+    assert laptop.cli("run", "-c", program) == "True True\n"
+    lender.stop()
+    until(lambda: not laptop.peer(lender.name).online)
+    assert f"The utilization of the device on {lender.name} is not known" in laptop.attempt("run", "-c", program).stderr
+
+
+def test_integers_can_be_counted_as_on_cuda():
+    counts = torch.histc(torch.tensor([0, 1, 1, 3], dtype=torch.int32).cuda(), 4, 0, 3)
+    assert (counts.dtype, counts.tolist()) == (torch.int32, [1, 2, 0, 1])

@@ -95,9 +95,8 @@ def test_sync_pins_a_late_error_to_its_line(borrower, script):
         (lambda x: torch.from_file("/etc/passwd", size=1, device="cuda"), "from_file"),
         (lambda x: torch.choose_qparams_optimized(x.view(-1), 4, 4, 0.1, 4), "choose_qparams_optimized"),
         (lambda x: torch.cuda.CUDAGraph(), "CUDAGraph.*Call the model directly"),
-        (lambda x: torch.cuda.utilization(), "neargpu peers"),
+        (lambda x: torch.cuda.temperature(), "only its load and its memory"),
         (lambda x: torch.cuda.current_stream().cuda_stream, "kernels of its own"),
-        (lambda x: torch.distributed.init_process_group("nccl"), "torch.distributed.*DataParallel"),
         (lambda x: x.__dlpack__(), r"\.cpu\(\)"),
         (lambda x: x.__cuda_array_interface__, r"\.cpu\(\)"),
         (lambda x: torch.multiprocessing.reductions.reduce_tensor(x), r"tensor\.cpu\(\)"),
@@ -113,25 +112,6 @@ def test_this_machines_own_gpus_are_out_of_reach(cuda):
     assert not hasattr(torch.ones(1, device="cuda"), "__cuda_array_interface__")
     with pytest.raises(neargpu.Unsupported, match=r'own mps device.*"cuda"'):
         torch.empty(1, device="mps")
-
-
-def test_an_operator_compiled_for_cuda_is_named(cuda):
-    library = torch.library.Library("neargpu_compiled", "DEF")
-    library.define("nms(Tensor x) -> Tensor")
-    library.impl("nms", lambda x: x, "CUDA")
-    with pytest.raises(neargpu.Unsupported, match="neargpu_compiled::nms is compiled code"):
-        torch.ops.neargpu_compiled.nms(torch.ones(1, device="cuda"))
-
-
-def test_distributed_training_is_refused_by_name(cuda, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
-    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
-    try:
-        torch.distributed.all_reduce(torch.ones(1))
-        with pytest.raises(neargpu.Unsupported, match=r"torch\.distributed does not work"):
-            torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1).cuda())
-    finally:
-        torch.distributed.destroy_process_group()
 
 
 EXTENSION = """
@@ -157,8 +137,8 @@ def test_a_cuda_extension_never_gets_a_made_up_pointer(cuda, script, monkeypatch
         fast_kernels.scale(torch.ones(1, device="cuda"))
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Triton")
 def test_a_triton_kernel_is_named(borrower, script):
-    pytest.importorskip("triton")
     path = script("""
         import os, torch, triton
         assert os.environ["USE_HUB_KERNELS"] == "NO"

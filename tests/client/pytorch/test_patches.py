@@ -25,6 +25,8 @@ COMPARE = """
 
     places = {}
     for target in patches.MAY_BE_ABSENT:
+        if target.startswith("bitsandbytes"):  # test_outside_libraries.py has it, and needs each of those patches
+            continue
         owner, name = patches.locate(target)
         places[id(owner), name], owners[id(owner)] = target, owner
     before = snapshot()
@@ -45,8 +47,9 @@ COMPARE = """
 """
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Triton")
 def test_activation_changes_just_what_the_table_lists(borrower, script, on_cpu_lender):
-    for library in ("accelerate", "transformers", "triton"):
+    for library in ("accelerate", "transformers"):
         pytest.importorskip(library)
     stray = "torch.nn.Module.eval = print"  # to show that the comparison can fail
     process = borrower.spawn(sys.executable, script(COMPARE), stray)

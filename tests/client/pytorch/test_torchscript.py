@@ -97,3 +97,30 @@ def test_a_script_trains_under_autocast_as_its_module_does(low, width):
     for _ in range(RUNS):
         torch.testing.assert_close(step(scripted), step(model), rtol=2e-2, atol=2e-3)
     assert scripted(x).dtype == torch.float32
+
+
+class Assigning(torch.nn.Module):
+    def forward(self, x):
+        y = torch.zeros_like(x)
+        y[:, :2] = x[:, 2:] * x.shape[0]
+        return y.to(torch.float64) + torch.arange(x.shape[-1]).to(x.device)
+
+
+TRACED = {
+    "convolution": (lambda: torch.nn.Conv2d(4, 4, 3), (1, 4, 6, 6)),
+    "transposed": (lambda: torch.nn.ConvTranspose1d(4, 4, 3), (1, 4, 6)),
+    "cell": (lambda: torch.nn.GRUCell(4, 4), (2, 4)),
+    "recurrent": (lambda: torch.nn.LSTM(4, 4), (3, 2, 4)),
+    "attention": (lambda: torch.nn.TransformerEncoderLayer(4, 2, 8), (3, 2, 4)),
+    "assignment": (Assigning, (2, 4)),
+}
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", TRACED)
+def test_a_trace_follows_its_input(cuda, name):
+    make, shape = TRACED[name]
+    layer, x = make().eval(), torch.randn(shape)
+    wanted = layer(x * 2)
+    traced = torch.jit.trace(layer.cuda(), x.cuda())
+    torch.testing.assert_close(traced(x.cuda() * 2), wanted, check_device=False, rtol=1e-3, atol=1e-3)

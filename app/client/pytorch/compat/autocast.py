@@ -1,5 +1,6 @@
 """`torch.autocast("cuda")`, with PyTorch's policy for CUDA. A test holds these lists against PyTorch's own."""
 
+import functools
 import threading
 import warnings
 from collections.abc import Callable
@@ -7,11 +8,14 @@ from typing import Any
 
 import torch
 
+from ....environments.startup.neargpu_imports import after_whole_import
 from ....errors import OperationFailed, blended
+from ....protocol.ops.torch_operations import TORCHVISION
 from .. import internals, patches
 from ..dispatch.arguments import tensors_in
 from ..dispatch.devices import Devices
 from ..dispatch.operators import RECURRENT
+from ..dispatch.outside import mapped
 from . import recurrent
 
 # An operator that CUDA's autocast handles and that is in none of these runs in float32.
@@ -110,7 +114,21 @@ def _kernel(devices: Devices, name: str) -> Callable[..., Any]:
     return float32_result if base in _FLOAT32_RESULT or name in _WITH_DTYPE else casting
 
 
+def _in_float32(overload: Any, *args: Any) -> Any:
+    """Run one of torchvision's operators by its policy for CUDA."""
+    with internals.outside_autocast():
+        results = overload(*(_cast(arg, torch.float32) for arg in args))
+    return results if overload.name().endswith("nms") else mapped(results, lambda each: each.to(args[0].dtype))
+
+
+def _follow_torchvision() -> None:
+    for overload in internals.operators_of("torchvision"):
+        if overload.name() in TORCHVISION and internals.kernel_for(overload, "AutocastCUDA"):
+            internals.override_outside(overload, functools.partial(_in_float32, overload), "AutocastPrivateUse1")
+
+
 def install(devices: Devices) -> None:
+    after_whole_import("torchvision", _follow_torchvision)
     internals.register_fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
     for name in internals.operator_names():
         if internals.has_kernel(name, "AutocastCUDA") or name in (*RECURRENT, *_FLOAT32_INSIDE):

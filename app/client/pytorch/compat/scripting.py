@@ -92,6 +92,10 @@ def _rewrite_scripts() -> None:
 
 def install() -> None:
     _rewrite_scripts()
+    # The tracer records only the parts of these, which the lender would otherwise get whole.
+    for name in ("convolution", "lstm_cell", "gru_cell"):
+        parts = internals.decomposition(internals.overload(name), explicit=name == "convolution")
+        internals.override(name, parts, "Tracer")
     for key in ("AutogradPrivateUse1", "PrivateUse1"):  # the casts that TorchScript puts in for autocast
         internals.register("_autocast_to_reduced_precision", _to_low_precision, key)
         internals.register("_autocast_to_full_precision", _to_full_precision, key)

@@ -33,7 +33,7 @@ class Storages:
                 shape, strides_for(shape, memory_format), **options
             ),
             "empty_strided": lambda *args, **options: self._empty(*args, **options),
-            "resize_": lambda *args, **options: self._resize(*args, **options),
+            "resize_": internals.untraced(self._resize),
             "set_": lambda tensor: tensor.set_(tensor.new_empty(0)),
             "_efficientzerotensor": lambda shape, **options: torch.zeros(shape, **options),
             "record_stream": lambda tensor, stream: None,  # the lender runs everything in order

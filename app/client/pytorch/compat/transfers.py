@@ -112,7 +112,7 @@ class Transfers:
     def kernels(self) -> dict[str, Any]:
         return {
             "_to_copy": lambda *args, **kwargs: self._to(*args, **kwargs),
-            "copy_": lambda *args: self._copy(*args),
+            "copy_": internals.untraced(self._copy),
             "_local_scalar_dense": lambda tensor: self._download(tensor).item(),
         }
 

@@ -9,6 +9,7 @@ import torch
 from ....errors import BadInput, Error, VersionMismatch, blended
 from ....protocol.devices import TORCH
 from ....protocol.version import MEASURES
+from ....store.targets import Target
 from ...lease.lease import FORKED
 from ...registry import Registry
 from .. import patches
@@ -67,6 +68,9 @@ class Devices:
                 "Attach another GPU with `neargpu attach`.",
             )
         return index
+
+    def target(self, index: int | None) -> Target:
+        return self._registry.slots[self.checked(index)].target
 
     def remote(self, index: int | None = None) -> RemoteDevice:
         index = self.checked(index)

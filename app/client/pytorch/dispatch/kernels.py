@@ -13,7 +13,6 @@ from .devices import Devices
 from .doubts import check_resizable
 from .generators import held_generator
 from .operators import Operator
-from .refusals import PLAIN_PATH
 from .remote_device import Misfit, RemoteDevice
 
 Kernel = Callable[..., Any]
@@ -29,8 +28,8 @@ _READ_THE_POINTER = ("fbgemm_", "choose_qparams_optimized", "_choose_qparams_per
 _INDEXING = ("index", "index_put", "_index_put_impl")
 _TENSORS_AT_ONCE = 256  # in each list of a foreach or fused call, so that its template stays small
 
+NOT_RUN = "is not an operation that a borrowed GPU runs"
 _OTHER_KINDS = {
-    "PrivateUse1": "is not an operation that a borrowed GPU runs",
     "SparsePrivateUse1": "needs sparse tensors, which a borrowed GPU does not hold",
     "SparseCsrPrivateUse1": "needs sparse tensors, which a borrowed GPU does not hold",
     "QuantizedPrivateUse1": "needs quantized tensors, which a borrowed GPU does not hold",
@@ -127,13 +126,7 @@ def _in_pieces(remote: RemoteDevice, operator: Operator, args: Any, kwargs: dict
 
 def _refusing(why: str) -> Kernel:
     def refuse(operator: Any, *args: Any, **kwargs: Any) -> Any:
-        name = internals.schema_of(operator).name
-        if name.startswith("aten::"):
-            raise refusal(f"{name} {why}. Do this step on the CPU.")
-        raise refusal(
-            f"{name} is compiled code from outside PyTorch's own operators, and a borrowed GPU runs only those. "
-            + PLAIN_PATH
-        )
+        raise refusal(f"{internals.schema_of(operator).name} {why}. Do this step on the CPU.")
 
     return refuse
 
@@ -158,9 +151,7 @@ def _forwardable(name: str) -> Any:
 def install(devices: Devices, special: dict[str, Kernel]) -> None:
     for name in internals.operator_names():
         if name.startswith(_READ_THE_POINTER):
-            internals.register(
-                name, functools.partial(_refusing(_OTHER_KINDS["PrivateUse1"]), internals.overload(name))
-            )
+            internals.register(name, functools.partial(_refusing(NOT_RUN), internals.overload(name)))
         elif name not in special and (overload := _forwardable(name)):
             internals.register(name, forwarding(devices, Operator(name, overload)))
     for name in _VIEWS:

@@ -26,8 +26,8 @@ class Unknown(enum.Enum):
 
 
 _DATA_DEPENDENT = """
-_ctc_loss _unique _unique2 allclose bincount equal linalg_lstsq masked_select nonzero segment_reduce unique_consecutive
-unique_dim unique_dim_consecutive
+torchvision::nms _ctc_loss _unique _unique2 allclose bincount equal linalg_lstsq masked_select nonzero segment_reduce
+unique_consecutive unique_dim unique_dim_consecutive
 """.split()
 
 # Devices differ in the side results that these keep for their backward pass.

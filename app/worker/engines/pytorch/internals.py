@@ -24,10 +24,11 @@ class Kernel(NamedTuple):
 
 def find_kernel(name: str) -> Kernel | None:
     """Look in the dispatcher only: `torch.ops.aten` also reaches TorchScript's built-ins, such as `save`."""
+    namespace, _, name = (name if "::" in name else f"aten::{name}").partition("::")
     base, _, overload = name.partition(".")
-    if not _C._dispatch_has_kernel(f"aten::{name}"):
+    if not _C._dispatch_has_kernel(f"{namespace}::{name}"):
         return None
-    operator = getattr(getattr(torch.ops.aten, base), overload or "default")
+    operator = getattr(getattr(getattr(torch.ops, namespace), base), overload or "default")
     if operator.is_view or torch.Tag.inplace_view in operator.tags:
         return None
     return Kernel(operator._op, operator._schema, _C._should_allow_numbers_as_tensors(base))

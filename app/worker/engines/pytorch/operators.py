@@ -11,7 +11,7 @@ from ....protocol.lease import Define
 from ....protocol.ops.tensors import HOST, LIST, TENSOR
 from ....protocol.ops.torch_operations import FUSED_ATTENTION, allowed, refusal
 from ...engine import Run
-from .attention import guarded
+from . import attention, vision
 from .binding import Binding
 from .internals import Kernel, find_kernel
 
@@ -35,6 +35,17 @@ def _contiguously(function: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
+def _counting_integers(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Give `histc` integers, as on CUDA. Mixture-of-experts models count their tokens so."""
+
+    def run(values: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        if not values.is_cpu or values.is_floating_point():
+            return function(values, *args, **kwargs)
+        return function(values.double(), *args, **kwargs).to(values.dtype)
+
+    return run
+
+
 class Operator:
     def __init__(self, define: Define, place: Any, lender: str) -> None:
         if not allowed(define.operation):
@@ -46,9 +57,9 @@ class Operator:
         given = dict(zip((argument.name for argument in arguments), define.args, strict=False)) | define.kwargs
         if len(define.args) > sum(not argument.kwarg_only for argument in arguments) or "device" in given:
             raise Unsupported("It has too many arguments, or names a device.")
-        if define.operation.partition(".")[0] in FUSED_ATTENTION:
-            names = [argument.name for argument in arguments]
-            kernel = kernel._replace(function=guarded(kernel.function, define.operation, names))
+        if (base := define.operation.partition(".")[0]) in FUSED_ATTENTION or "::" in base:
+            names, checker = [argument.name for argument in arguments], vision if "::" in base else attention
+            kernel = kernel._replace(function=checker.guarded(kernel.function, define.operation, names))
         self.function = kernel.function
         self._forced = {"device": place} if any(argument.name == "device" for argument in arguments) else {}
         self._define = define
@@ -65,6 +76,8 @@ class Operator:
         function, forced, args = self._with_numbers(self._kernel), self._forced, binding.args
         if self._define.operation.startswith("native_group_norm"):
             function = _contiguously(function)
+        if self._define.operation == "histc":
+            function = _counting_integers(function)
         if self._kept:
             function = self._in_the_same_layout(function)
         if self._define.kwargs:

@@ -5,10 +5,11 @@ from typing import Any
 
 import msgspec
 import torch
+from msgspec.structs import replace
 
 from ....protocol.ops.tensors import Service, Settings
 from ...engine import Answer
-from . import recurrent
+from . import recurrent, vision
 from .devices import Host
 from .internals import apply_settings
 from .stored import dtype_named
@@ -37,7 +38,8 @@ def services(device: Host) -> dict[str, Callable[..., Any]]:
         generator(chosen).set_offset(offset)
 
     return {
-        Service.DEVICE_PROPERTIES: lambda: Answer(device.properties()),
+        Service.DEVICE_PROPERTIES: lambda: Answer(replace(device.properties(), torchvision=bool(vision.libraries()))),
+        Service.TORCHVISION_LOAD: lambda: Answer(vision.load()),
         Service.DEVICE_SETTINGS: settings,
         Service.MEMORY_ROOM: lambda: Answer(device.room()),
         Service.MEMORY_WATCH: device.watch,
