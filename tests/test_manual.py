@@ -94,7 +94,8 @@ def test_commands_options_and_scripts_that_are_named_exist(page):
         if re.match(r"neargpu +[a-z]", line):
             _, name, *words = shlex.split(line, comments=True)
             known = {option for each in COMMANDS[name].params for option in (*each.opts, *each.secondary_opts)}
-            assert {word for word in words if word.startswith("--")} <= known, line
+            theirs = words.index("torchrun") if "torchrun" in words else len(words)  # a command's own options
+            assert {word for word in words[:theirs] if word.startswith("--")} <= known, line
             assert all((ROOT / word).exists() for word in words if word.startswith("examples/")), line
 
 

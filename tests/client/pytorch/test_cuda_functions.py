@@ -182,6 +182,7 @@ def test_cuda_starts_when_the_real_one_would_with_every_counter_and_property(bor
         print([counters[name] for name in ("reserved_bytes.all.current", "num_ooms", "segment.large_pool.peak")])
         stub = open(torch.__path__[0] + "/_C/__init__.pyi").read().split("class _CudaDeviceProperties:")[1]
         names = [line.split(":")[0].strip() for line in stub.split("\\n\\n")[0].strip().splitlines()]
+        names = [name for name in names if not name.startswith("#")]
         print(len(names) > 10, [name for name in names if not hasattr(facts, name)])
     """
     started, counters, properties = borrower.cli("run", "-c", program).splitlines()

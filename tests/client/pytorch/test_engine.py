@@ -19,7 +19,7 @@ from neargpu.protocol.lease import Call, Command, Define, Fetch, Free, Spec, Syn
 from neargpu.protocol.ops.arguments import DTYPE
 from neargpu.protocol.ops.graphs import Graph, Step
 from neargpu.protocol.ops.tensors import CONSTANT, HELD, HOST, LIST, TENSOR
-from neargpu.protocol.ops.torch_operations import OPERATORS
+from neargpu.protocol.ops.torch_operations import OPERATORS, TORCHVISION
 from neargpu.worker import probe
 from neargpu.worker.permit import Permit
 from neargpu.worker.session import Session
@@ -90,7 +90,7 @@ def test_no_gap_and_no_overrun_can_be_read(start):
 
 def test_no_allowed_operator_is_a_view_or_takes_a_storage_or_a_file():
     known = {name[6:].partition(".")[0] for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::")}
-    assert len(OPERATORS - known) <= 8  # the few that older versions lack, or that exist only in place
+    assert len(OPERATORS - TORCHVISION - known) <= 8  # the few that older versions lack, or that exist only in place
     for name in OPERATORS & known:
         packet = getattr(torch.ops.aten, name)
         for overload in (getattr(packet, each) for each in packet.overloads()):
@@ -118,6 +118,7 @@ def test_a_training_step_replayed_on_the_meta_device_misplaces_no_tensor(cuda, s
     for owner in (remote, remote.services):
         monkeypatch.setattr(owner, "_plans", {})
     monkeypatch.setattr(Lease, "_send", lambda lease, command: commands.append(encode(command)) or send(lease, command))
+    monkeypatch.setattr(Lease, "_batch_limit", property(lambda _: 0, lambda *_: None), raising=False)  # no short cut
     _kept = step()
     monkeypatch.undo()
 

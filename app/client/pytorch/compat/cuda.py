@@ -78,7 +78,11 @@ def install(devices: Devices) -> None:
     def properties(device: Any = None) -> SimpleNamespace:
         found = remote(device)
         ours = {"name": found.lease.device.name, "is_integrated": 0}  # its memory is never this machine's
-        named = {"uuid": found.lease.device.uuid or found.lease.device.id, "gcnArchName": found.lease.device.name}
+        named = {
+            "xcc_count": None,
+            "uuid": found.lease.device.uuid or found.lease.device.id,
+            "gcnArchName": found.lease.device.name,
+        }
         return SimpleNamespace(**_UNLESS_REPORTED | named | found.properties.figures | ours)
 
     def room(device: Any = None) -> tuple[int, int]:
