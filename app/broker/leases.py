@@ -55,8 +55,10 @@ class Lease:
 
 
 class Leases:
-    def __init__(self, settings: Settings, home: Path, name_in_commands: Callable[[Borrower], str]) -> None:
-        self._settings = settings
+    def __init__(
+        self, settings: Settings, home: Path, name_in_commands: Callable[[Borrower], str], recorded: bool = True
+    ) -> None:
+        self._settings, self._recorded = settings, recorded
         self.on_open: Callable[[Lease], Coroutine[None, None, None]] | None = None  # before its first call
         self.spares = Spares()
         self._home = home
@@ -197,7 +199,8 @@ class Leases:
             except StoreError as error:
                 log.warning("A lease is missing from the record. %s", error)
 
-        self._disk.submit(write, copy.copy(loan))
+        if self._recorded:
+            self._disk.submit(write, copy.copy(loan))
 
     async def loans(self, count: int | None) -> list[records.Loan]:
         running = set(self._open)

@@ -3,11 +3,12 @@
 import asyncio
 import contextlib
 import errno
+import functools
 import ipaddress
 import logging
 import socket
 import ssl
-from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
 from typing import Protocol, cast
 
 from aiohttp import web
@@ -25,7 +26,9 @@ from ..store.pairings import Borrower
 from .accept import Acceptor
 from .admission import Admission
 from .caches import Caches
+from .leases import Lease
 from .pairing import LenderPairing
+from .relay import Relay
 from .streams import drop, take_over
 
 _PROBE_SILENCE_S = 30.0
@@ -176,30 +179,35 @@ class Listener:
         return response
 
     async def _lease(self, request: web.Request) -> web.StreamResponse:
-        borrower = self._lender.pairing.borrower(_token(request))
+        borrower = self._lender.pairing.borrower(bearer_token(request))
         with self._admitted(request) if borrower else contextlib.nullcontext():
-            return await self._serve_lease(request, borrower)
-
-    async def _serve_lease(self, request: web.Request, borrower: Borrower | None) -> web.StreamResponse:
-        header = request.headers.get(HEADER, "")
-        try:
-            version = agree(VERSIONS, from_header(header, Introduction).versions, self._lender.name, "the borrower")
-            asked = from_header(header, Open)
-            lease, relay = await self._lender.admission.lease(borrower, asked)
-        except Error as error:
-            log.debug("A lease for %s was refused. %s", request.remote, error)
-            status = web.HTTPUnauthorized if isinstance(error, NotPaired) else web.HTTPConflict
-            return web.Response(status=status.status_code, body=encode(Failure.of(error)))
-        features = [feature for feature in FEATURES if feature in asked.features]
-        opened = Opened(version, features, lease.id, lease.secret, relay.received, lease.device.offered(paired=True))
-        headers = {"Connection": "Upgrade", "Upgrade": UPGRADE, HEADER: to_header(opened)}
-        with contextlib.suppress(ConnectionError):  # the relay ends a lease that nobody connects to
-            borrower_has = asked.resume.received if asked.resume else 0
-            await take_over(request, headers, lambda link: relay.connect(link, borrower_has))
-        return web.Response()
+            admit = functools.partial(self._lender.admission.lease, borrower)
+            return await serve_lease(request, self._lender.name, admit)
 
 
-def _token(request: web.Request) -> bytes | None:
+async def serve_lease(
+    request: web.Request, lender: str, admit: Callable[[Open], Awaitable[tuple[Lease, Relay]]]
+) -> web.StreamResponse:
+    """Answer a lease's handshake, and relay the connection until it closes."""
+    header = request.headers.get(HEADER, "")
+    try:
+        version = agree(VERSIONS, from_header(header, Introduction).versions, lender, "the borrower")
+        asked = from_header(header, Open)
+        lease, relay = await admit(asked)
+    except Error as error:
+        log.debug("A lease for %s was refused. %s", request.remote, error)
+        status = web.HTTPUnauthorized if isinstance(error, NotPaired) else web.HTTPConflict
+        return web.Response(status=status.status_code, body=encode(Failure.of(error)))
+    features = [feature for feature in FEATURES if feature in asked.features]
+    opened = Opened(version, features, lease.id, lease.secret, relay.received, lease.device.offered(paired=True))
+    headers = {"Connection": "Upgrade", "Upgrade": UPGRADE, HEADER: to_header(opened)}
+    with contextlib.suppress(ConnectionError):  # the relay ends a lease that nobody connects to
+        borrower_has = asked.resume.received if asked.resume else 0
+        await take_over(request, headers, lambda link: relay.connect(link, borrower_has))
+    return web.Response()
+
+
+def bearer_token(request: web.Request) -> bytes | None:
     try:
         return bytes.fromhex(request.headers.get("Authorization", "").removeprefix("Bearer "))
     except ValueError:

@@ -17,6 +17,7 @@ from ..protocol.devices import Device
 from ..protocol.probes import Offer
 from ..protocol.version import PROBE_FEATURES
 from ..store.identity import Identity
+from ..store.local import LOCAL
 from ..store.pairings import Borrower
 from ..store.scratch import keep_only, remove_scratch
 from ..store.settings import Settings
@@ -70,7 +71,7 @@ class Sharing:
 
     async def run(self) -> None:
         try:
-            await asyncio.to_thread(keep_only, self._home, self.pairing.borrower_ids)
+            await asyncio.to_thread(keep_only, self._home, {LOCAL, *self.pairing.borrower_ids})
             await self.caches.trim()
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self.twins.watch(lambda: self.advertising.addresses, self._stand_down))

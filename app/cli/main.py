@@ -166,7 +166,9 @@ def unpair(peer: PeerName) -> None:
 
 
 @app.command()
-def attach(target: Annotated[str, typer.Argument(help="PEER, PEER/DEVICE, or an invitation.")]) -> None:
+def attach(
+    target: Annotated[str, typer.Argument(help="PEER, PEER/DEVICE, or an invitation. `local` is this machine.")],
+) -> None:
     """Make a peer's device this machine's GPU."""
     control = node()
     if is_invitation(target):

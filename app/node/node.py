@@ -11,6 +11,7 @@ from typing import Any
 
 from ..api import actions, records
 from ..broker.listener import bind
+from ..broker.local import LocalLending
 from ..broker.sharing import Sharing
 from ..broker.twins import renew_identity
 from ..discovery.interfaces import Network, confinement
@@ -46,7 +47,8 @@ class Node:
         self._network = Network(settings.interfaces)
         self._neighbourhood = Neighbourhood(home, identity.fingerprint, self._network)
         self._sharing = Sharing(home, settings, identity, self._network, self._neighbourhood.mdns)
-        self._attachments = Attachments(home, self._neighbourhood)
+        self._local = LocalLending(home, identity, self._sharing.catalog)
+        self._attachments = Attachments(home, self._neighbourhood, self._local)
         self._kept = KeptByLenders(home, self._neighbourhood)
         self._pairing = BorrowerPairing(home, settings, self._neighbourhood, self._attachments, self._kept)
         self._activities = Activities()
@@ -57,12 +59,14 @@ class Node:
         loop = asyncio.get_running_loop()
         on_termination(loop, self._stopping.set)
         orphaned.add_done_callback(lambda _: loop.is_closed() or loop.call_soon_threadsafe(self._stopping.set))
+        await self._attachments.restore()
         async with asyncio.TaskGroup() as tasks:
             parts = [tasks.create_task(self._neighbourhood.run()), tasks.create_task(self._sharing.run())]
             parts += [tasks.create_task(self._stop_unless(has_home)), tasks.create_task(self._kept.keep_telling())]
             async with serving_control(self._home, self._handlers()):
                 log.info("%s is running (id %s). Stop it with `neargpu quit`.", self._sharing.name, self._id)
                 await self._stopping.wait()
+            await self._local.close()
             for part in reversed(parts):  # borrowers hear why before mDNS goes quiet
                 part.cancel()
                 await asyncio.wait([part])
@@ -147,7 +151,7 @@ class Node:
 
     async def _peers(self) -> list[records.Peer]:
         await self._neighbourhood.settle()
-        return self._attachments.peers()
+        return await self._attachments.peers()
 
     async def _snapshot(self, watching: bool) -> records.Snapshot:
         if watching:
@@ -156,7 +160,7 @@ class Node:
             status=await self._status(settled=False),
             gpus=await self._sharing.catalog.devices(),
             time=time.time(),
-            peers=self._attachments.peers(),
+            peers=await self._attachments.peers(),
             requests=self._sharing.pairing.exchanges.records(),
             samples=self._neighbourhood.samples() if watching else {},
             activity=self._activities.listed() if watching else [],

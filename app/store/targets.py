@@ -5,7 +5,8 @@ from pathlib import Path
 from ..errors import BadInput, NotAttached, NotPaired
 from ..protocol.addresses import ambiguous, matching, split_target
 from ..text import folded, quoted
-from .choices import Choices
+from .choices import Attachment, Choices
+from .local import LOCAL, LocalPort
 from .pairings import Lender, Pairings
 
 Target = tuple[Lender, str | None]
@@ -20,13 +21,17 @@ def alias(position: int) -> str:
     return f"cuda:{position}"
 
 
-def attached_devices(home: Path) -> list[Target]:
+def _attachments(home: Path) -> list[tuple[Lender, Attachment]]:
     pairings = Pairings.load(home)
     return [
-        (lender, attachment.uuid)
-        for attachment in Choices.load(home).attachments
-        if (lender := pairings.lender(attachment.fingerprint))
+        (lender, each)
+        for each in Choices.load(home).attachments
+        if (lender := LocalPort.load(home).lender if each.fingerprint == LOCAL else pairings.lender(each.fingerprint))
     ]
+
+
+def attached_devices(home: Path) -> list[Target]:
+    return [(lender, attachment.uuid) for lender, attachment in _attachments(home)]
 
 
 def resolve_target(home: Path, target: str | None) -> Target:
@@ -47,6 +52,11 @@ def resolve_target(home: Path, target: str | None) -> Target:
     lenders = matching(pairings.lenders, peer)
     if not lenders and (lenders := matching(pairings.lenders, target)):
         device = None  # the slash is part of its name
+    lenders = (
+        lenders or matching([lender for lender, each in _attachments(home) if each.fingerprint == LOCAL], peer)[:1]
+    )
+    if not lenders and folded(peer) == LOCAL:
+        raise NotAttached("None of this machine's own devices is attached. Run `neargpu attach local`.")
     if len(lenders) > 1:
         raise ambiguous(peer, (f"{lender.name} ({lender.id})" for lender in lenders))
     if not lenders and folded(target) == "cuda":
@@ -60,8 +70,8 @@ def resolve_target(home: Path, target: str | None) -> Target:
             f"This machine is not paired with {peer!r} (it borrows from {known}). "
             f"See who is nearby with `neargpu peers`, then run `neargpu pair {quoted(peer, 'PEER')}`."
         )
-    for attachment in Choices.load(home).attachments:  # an attached device has one identity, however it is named
+    for lender, attachment in _attachments(home):  # an attached device has one identity, however it is named
         meant = device is None or folded(device) == folded(attachment.device)
-        if meant and attachment.fingerprint == lenders[0].fingerprint:
+        if meant and lender.fingerprint == lenders[0].fingerprint:
             return lenders[0], attachment.uuid
     return lenders[0], device

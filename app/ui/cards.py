@@ -77,6 +77,8 @@ class OwnCard(_DeviceCard):
         self.review = WorkButton("Review", model, self._share, "link")
         self.change = Button("Change", lambda: TermsDialog(self.window(), model, self._device), "link")
         self.install = WorkButton("", model, lambda: model.ask(actions.InstallEngines(device.uuid)))
+        self.attach = WorkButton("Attach here", model, self._attach, "link")
+        self.attach.setToolTip("Lets your own programs use it beside your neighbours' GPUs. It shares nothing.")
         self.cancel = WorkButton("Cancel", model, lambda: model.ask(actions.CancelInstallation()), "link")
         self.progress = Bar(6)
         self.leases = Stack(lambda lease_id: LeaseRow(model, lease_id), spacing=6)
@@ -86,13 +88,18 @@ class OwnCard(_DeviceCard):
         self.cancel.setAccessibleName("Cancel the installation")
         self.setAccessibleName(device.name)
         self._usage.insertWidget(0, self.engines)
-        terms = row(self.limit, self.change, stretch=[0])
+        terms = row(self.limit, self.change, self.attach, stretch=[0])
         self._confinement = holder(row(self.sandbox, self.review, stretch=[0]))
         engines = self.problem, self.install, self._installing
         self.fill(self._top, self._usage, terms, self._confinement, *engines, self.leases, spacing=9)
 
     async def _share(self) -> None:
         await offer(self.window(), self._model, self._device)
+
+    async def _attach(self) -> None:
+        if (snapshot := self._model.snapshot) is not None:
+            await self._model.ask(actions.Attach(key := f"{snapshot.status.id}/{self._device.id}"))
+            self._model.select(key)
 
     def show_device(self, device: Device, snapshot: records.Snapshot) -> None:
         self._device, model, status = device, self._model, snapshot.status
@@ -119,6 +126,8 @@ class OwnCard(_DeviceCard):
         terms = str(model.terms(device))
         self.limit.setText(terms[0].upper() + terms[1:])
         self._show_sandbox(device.sandbox if shared else None)
+        attached = any((each.peer_id, each.device) == (status.id, device.id) for each in status.attached)
+        show_if(self.attach, device.is_gpu and device.engines and not attached)
         if shared:
             self._offer("Take it back" if leases else "Stop sharing", lambda: model.unshare(device))
         elif device.installable and not device.engines:

@@ -16,6 +16,7 @@ from ...protocol.addresses import Address, fingerprint_of
 from ...protocol.lease import HEADER, PATH, UPGRADE, Open, Opened, decode_failure, from_header, to_header
 from ...protocol.limits import CONNECT_S, MAX_MESSAGE
 from ...protocol.version import VERSIONS, Versions, agree
+from ...store.local import LOCAL
 from ...store.pairings import Lender, identity_changed
 
 TICK_S = 0.2  # the longest that one socket call blocks, since on Windows Ctrl-C waits for it
@@ -88,6 +89,8 @@ def dial(lender: Lender, last_used: Address | None = None) -> tuple[ssl.SSLSocke
 
 
 def _explain(lender: Lender, failure: Exception | None) -> Error:
+    if lender.name == LOCAL and [address.host for address in lender.addresses] == ["127.0.0.1"]:
+        return Refused("This machine's own GPU is reached through its node, which has stopped. Run `neargpu status`.")
     if isinstance(failure, ConnectionRefusedError):
         return Refused(f"{lender.name} is not sharing anything. Ask its owner to click Share, or run `neargpu share`.")
     if isinstance(failure, IdentityChanged):

@@ -1,27 +1,46 @@
 """The borrower's choices: typed addresses, which devices are attached, and which warnings to dismiss."""
 
 import copy
+import logging
 from pathlib import Path
 
 from ...api.records import Attached, Checked, Peer
+from ...broker.local import LocalLending
 from ...discovery.neighbourhood import Neighbour, Neighbourhood
-from ...errors import BadInput, NotAttached, NotPaired, NotShared, StoreError
+from ...errors import BadInput, Error, NotAttached, NotPaired, NotShared, StoreError
 from ...protocol.addresses import Address, ambiguous, matching, parse_address, split_target
 from ...protocol.devices import Device, find_device
 from ...protocol.limits import CONNECT_S, MAX_ANNOUNCEMENTS
 from ...store.checks import Checks
 from ...store.choices import Attachment, Choices
+from ...store.local import LOCAL
+from ...store.pairings import Lender
 from ...store.targets import alias, resolve_target
 from ...text import folded, quoted
 from .peers import describe, find
 
+log = logging.getLogger(__name__)
+
 
 class Attachments:
-    def __init__(self, home: Path, neighbourhood: Neighbourhood) -> None:
+    def __init__(self, home: Path, neighbourhood: Neighbourhood, local: LocalLending) -> None:
         self._home = home
         self._neighbourhood = neighbourhood
+        self._local = local
 
-    def peers(self) -> list[Peer]:
+    async def restore(self) -> None:
+        """Open the port to this machine's own devices, if one is attached."""
+        if self._local_uuids():
+            try:
+                await self._local.open()
+            except Error as error:
+                log.warning("This machine's own devices are out of reach. %s", error)
+
+    def _local_uuids(self) -> list[str]:
+        return [each.uuid for each in Choices.load(self._home).attachments if each.fingerprint == LOCAL]
+
+    async def peers(self) -> list[Peer]:
+        """List the neighbours, and this machine too while one of its own devices is attached."""
         try:
             checks, damage = Checks.load(self._home).lenders, None
         except StoreError as error:  # the list is still of use, and says that it may lack a warning
@@ -31,6 +50,9 @@ class Attachments:
             peers.append(peer := describe(neighbour, self._neighbourhood.remembered))
             if neighbour.lender:
                 peer.checks, peer.problem = checks.get(neighbour.lender.fingerprint, []), peer.problem or damage
+        if (own := self._local.lender) and (uuids := self._local_uuids()):
+            devices = [device for device in await self._local.devices() if device.uuid in uuids]
+            peers.append(Peer(id=own.id, name=LOCAL, address=None, online=True, paired=True, devices=devices))
         return peers
 
     def dismiss(self, target: str) -> list[Checked]:
@@ -82,6 +104,19 @@ class Attachments:
 
     async def attach(self, target: str) -> Attached:
         peer, wanted = self._split(target)
+        own = folded(peer) in (LOCAL, self._local.id) and not matching(self._neighbourhood.neighbours(), peer)
+        attachment = await (self._own_device(wanted) if own else self._lent_device(peer, wanted))
+        with Choices.edit(self._home) as choices:
+            if not any(_same(attachment, each) for each in choices.attachments):
+                choices.attachments.append(attachment)
+        return next(shown for stored, _, shown in self._attachments() if _same(stored, attachment))
+
+    async def _own_device(self, wanted: str | None) -> Attachment:
+        device = await self._local.usable(wanted)
+        await self._local.open()
+        return Attachment(LOCAL, device.uuid or device.id, device.id, device.name)
+
+    async def _lent_device(self, peer: str, wanted: str | None) -> Attachment:
         neighbour = await self.locate(peer)
         if not neighbour.paired or neighbour.route is None:
             name = quoted(peer, neighbour.id)
@@ -91,11 +126,7 @@ class Attachments:
         if device is None or device.uuid is None:
             offered = ", ".join(each.id for each in devices) or "nothing"
             raise NotShared(f"{neighbour.name} does not share {wanted or 'a device'}. It shares: {offered}.")
-        attachment = Attachment(neighbour.fingerprint or "", device.uuid, device.id, device.name)
-        with Choices.edit(self._home) as choices:
-            if not any(_same(attachment, each) for each in choices.attachments):
-                choices.attachments.append(attachment)
-        return next(shown for stored, _, shown in self._attachments() if _same(stored, attachment))
+        return Attachment(neighbour.fingerprint or "", device.uuid, device.id, device.name)
 
     def detach(self, target: str | None) -> list[Attached]:
         attachments = self._attachments()
@@ -124,11 +155,14 @@ class Attachments:
         """Split a target into a peer and a device, unless the slash is part of a peer's name."""
         return (target, None) if matching(self._neighbourhood.neighbours(), target) else split_target(target)
 
-    def _attachments(self) -> list[tuple[Attachment, Neighbour, Attached]]:
+    def _attachments(self) -> list[tuple[Attachment, Neighbour | Lender, Attached]]:
         lenders = {each.fingerprint: each for each in self._neighbourhood.neighbours() if each.lender}
-        entries: list[tuple[Attachment, Neighbour, Attached]] = []
+        entries: list[tuple[Attachment, Neighbour | Lender, Attached]] = []
         for stored in Choices.load(self._home).attachments:
-            if neighbour := lenders.get(stored.fingerprint):
+            if stored.fingerprint == LOCAL and (own := self._local.lender):
+                shown = Attached(alias(len(entries)), LOCAL, own.id, stored.device, stored.name, True)
+                entries.append((stored, own, shown))
+            elif neighbour := lenders.get(stored.fingerprint):
                 live = find_device(neighbour.route.offer.devices, stored.uuid) if neighbour.route else None
                 device_id, name = (live.id, live.name) if live else (stored.device, stored.name)
                 online = live is not None and neighbour.paired
