@@ -70,6 +70,10 @@ class Handles:
         storage.handles += 1
         self._entries[handle] = (value, storage)
 
+    def rename(self, old: Hashable, new: Hashable) -> None:
+        storage = self._storages[new] = self._storages.pop(old)
+        storage.key = new
+
     def shrink(self, key: Hashable, size: int) -> None:
         if storage := self._storages.get(key):
             self.budget.used -= storage.size - size

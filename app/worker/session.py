@@ -6,10 +6,11 @@ import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from ..errors import Error, Failure, OperationFailed, OutOfMemory, ProtocolError, Unsupported, familiar_type
 from ..protocol.codec import encode
+from ..protocol.devices import ARRAYS, TORCH
 from ..protocol.lease import (
     Abandon,
     Call,
@@ -30,6 +31,7 @@ from ..protocol.ops import services
 from .budget import Budget
 from .engine import Answer, DeviceFault, Engine, Prepared
 from .handles import Handles, Poisoned
+from .interchange import Interchange
 from .services import Services
 from .unreported import Unreported
 from .uploads import Keeping, UploadCache
@@ -38,11 +40,14 @@ from .uploads import Keeping, UploadCache
 _AFTER_WRITING = (OutOfMemory.__name__, Unsupported.__name__)
 
 
+_Server = Engine | Services | Interchange
+
+
 class _Template(NamedTuple):
     operation: str
     results: int | None
     written: list[int]
-    ready: tuple[Engine | Services, Prepared] | Failure
+    ready: tuple[_Server, Prepared] | Failure
 
 
 @dataclass(slots=True)
@@ -214,12 +219,15 @@ class Session:
     def _define(self, define: Define) -> None:
         if len(encode(define)) > MAX_TEMPLATE_BYTES:
             raise ProtocolError("A template is too large.")
-        ready: tuple[Engine | Services, Prepared] | Failure
+        ready: tuple[_Server, Prepared] | Failure
         try:
             engine = self.engine(define.engine)
             if define.operation.startswith(services.PREFIX):
                 server = Services(engine, self.budget)
                 ready = server, server.prepare(define.operation, self._lender)
+            elif define.operation in (services.TO_ARRAY, services.TO_TENSOR):
+                both = Interchange(cast(Any, self.engine(ARRAYS)), cast(Any, self.engine(TORCH)), self._handles)
+                ready = both, both.prepare(define)
             else:
                 ready = engine, engine.prepare(define)
         except Exception as error:
@@ -227,7 +235,7 @@ class Session:
         results = None if define.results is None else sum(bool(spec.dtype) for spec in define.results)
         self._templates[define.slot] = _Template(define.operation, results, define.written, ready)
 
-    def _call(self, call: Call, unseen: bool = True) -> tuple[Engine | Services, Any] | Failure:
+    def _call(self, call: Call, unseen: bool = True) -> tuple[_Server, Any] | Failure:
         """Run a call. Only an `unseen` failure poisons: one that the program waits for stops it at that line."""
         template = self._templates.get(call.slot)
         if template is None:

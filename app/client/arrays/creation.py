@@ -7,6 +7,7 @@ import numpy as np
 
 from ...errors import BadInput
 from .array import Array
+from .interop import adopted
 from .place import Place
 
 
@@ -29,7 +30,8 @@ class Creation(Functions):
         blocking: bool = False,
     ) -> Any:
         """Put data on a device. An upload never needs the host's array afterwards, so `blocking` changes nothing."""
-        dispatcher, source = self._place.on(device), a
+        dispatcher = self._place.on(device)
+        source = a = adopted(a) if dispatcher.stands_in else a
         if (
             isinstance(a, Array)
             and a._dispatcher.lease is not dispatcher.lease
@@ -73,6 +75,8 @@ class Creation(Functions):
         return out
 
     def from_dlpack(self, x: Any, /, *, device: Any = None, copy: bool | None = None) -> Any:
+        if self._place.current().stands_in and isinstance(x := adopted(x), Array):
+            device = x.device if device is None else device
         return self.asarray(x if isinstance(x, Array) else np.from_dlpack(x), device=device, copy=copy)
 
     def astype(self, x: Array, dtype: Any, /, *, copy: bool = True, device: Any = None) -> Any:

@@ -81,6 +81,9 @@ class Dispatcher(Owner):
         """Return the type of a result that the lender has described."""
         return array_type(spec.shape, wire_dtype(spec.dtype))
 
+    def handle_of(self, array: Array) -> int:
+        return int(_handle_of(array))
+
     def strides_of(self, array: Array) -> tuple[int, ...]:
         return self.services.ask(STRIDES, tuple[int, ...], array)
 

@@ -11,6 +11,23 @@ API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12")
 _DLPACK_CPU, _DLPACK_OTHER = 1, 12
 
 
+AS_ARRAY = "__neargpu_array__"  # a tensor's method: return an array on its memory, or None if it is on the CPU
+
+
+class Exported:
+    """Stands for a DLPack capsule, which only CuPy and PyTorch can open here."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+
+def adopted(value: Any) -> Any:
+    """Return an array in place of a borrowed tensor, and anything else as it is."""
+    value = value.value if isinstance(value, Exported) else value
+    share = getattr(type(value), AS_ARRAY, None)
+    return value if share is None or (array := share(value)) is None else array
+
+
 class NotHere(Unsupported, BufferError):
     pass
 
@@ -72,6 +89,9 @@ class Interop:
 
     def to_device(self, device: Any, /, *, stream: Any = None) -> Any:
         return self._dispatcher.xp.asarray(self, device=device)
+
+    def toDlpack(self) -> Exported:
+        return Exported(self)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return _DLPACK_OTHER, 0

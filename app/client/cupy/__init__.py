@@ -29,6 +29,7 @@ _ALIASES = {
     "float_": "float64",
     "complex_": "complex128",
     "cfloat": "complex128",
+    "fromDlpack": "from_dlpack",
     "Inf": "inf",
     "NaN": "nan",
 }

@@ -18,16 +18,18 @@ from .compat import (
     hugging_face,
     parallel,
     plain_path,
+    profiler,
     recurrent,
     saving,
     scripting,
     streams,
     tensors,
 )
+from .compat.interchange import Interchange
 from .compat.storages import Storages
 from .compat.transfers import Transfers
 from .compile import compiler
-from .dispatch import attention, generators, guard, kernels, layers, outside
+from .dispatch import attention, generators, guard, kernels, layers, outside, sparse
 from .dispatch.devices import Devices
 
 
@@ -47,9 +49,10 @@ def install(registry: Registry) -> None:
     streams.install(devices)
     storages.install()
     transfers.install()
-    special = transfers.kernels() | storages.kernels() | attention.kernels(devices)
+    special = transfers.kernels() | storages.kernels() | attention.kernels(devices) | sparse.dense_kernels(devices)
     kernels.install(devices, special | layers.install(devices) | encoder.install())
     outside.install(devices)
+    sparse.install(devices)
     recurrent.install(devices)
     autocast.install(devices)
     scripting.install()
@@ -57,6 +60,8 @@ def install(registry: Registry) -> None:
     collectives.install()
     foreign.install()
     plain_path.install()
+    profiler.install()
+    Interchange(devices).install()
     saving.install(devices)
     hugging_face.install(devices, transfers)
     compiler.install(devices)

@@ -4,12 +4,13 @@ Borrowed tensors are plain tensors of the PrivateUse1 back end. It is given the 
 its C++ included, takes that name to mean them.
 """
 
+import contextlib
 import ctypes
 import functools
 import re
 import sys
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from importlib import import_module
 from types import FunctionType
 from typing import Any
@@ -40,6 +41,7 @@ suggested_format = torch._prims_common.suggest_memory_format
 bump_versions = _C._increment_version
 keeps_its_graph = _C._autograd._get_current_graph_task_keep_graph
 rewrite_graph = _C._jit_pass_custom_pattern_based_rewrite_graph
+profiled_range = _C._profiler._RecordFunctionFast
 without_autocast = _C._DisableAutocast
 # Looked up now, though they are used later or seldom, so that a PyTorch which lacks one fails as it is activated.
 _saved_tensor_hooks = _C._autograd._top_saved_tensors_default_hooks
@@ -188,6 +190,15 @@ def on_metadata(name: str) -> Callable[..., torch.Tensor]:
     return functools.partial(overload(name)._handle.redispatch_boxed, _CPU)
 
 
+def kernel_at(name: str, key: str) -> Callable[..., Any]:
+    return functools.partial(overload(name)._op_dk, _C._dispatch_key_parse(key))
+
+
+def coo_parts(sparse: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return a COO tensor's indices and values, coalesced or not."""
+    return sparse._indices(), sparse._values()
+
+
 def decomposition(operator: Any, explicit: bool = False) -> Callable[..., Any]:
     key = _Key.CompositeExplicitAutograd if explicit else _Key.CompositeImplicitAutograd
     return functools.partial(operator._op_dk, key)
@@ -210,6 +221,15 @@ def untraced(kernel: Callable[..., Any]) -> Callable[..., Any]:
             set_state(state)
 
     return run
+
+
+@contextlib.contextmanager
+def unprofiled() -> Iterator[None]:
+    try:
+        _C._autograd._enable_record_function(False)
+        yield
+    finally:
+        _C._autograd._enable_record_function(True)
 
 
 def outside_autocast() -> Any:

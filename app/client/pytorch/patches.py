@@ -72,6 +72,12 @@ TABLE = {
         bitsandbytes.optim.optimizer:Optimizer8bit.__init__?""",
     "Collectives pass through this machine by Gloo, whichever back end is named": """
         distributed.init_process_group? distributed.new_group?""",
+    "The profiler must trace only this machine's CPU, and gets the device's time from the lender": """
+        autograd._supported_activities autograd.profiler.profile.__init__ autograd.profiler.profile._start_trace
+        autograd.profiler.profile.__exit__ autograd.profiler.profile._parse_kineto_results
+        autograd.profiler.profile.export_chrome_trace""",
+    "CuPy's arrays and tensors share memory on the lender, where DLPack would pass a pointer": """
+        from_dlpack to_dlpack utils.dlpack.from_dlpack utils.dlpack.to_dlpack Tensor.__neargpu_array__?""",
     "torch.compile records a graph for the lender": "torch._inductor.compile_fx:compile_fx",
     "A backward pass stays on its caller's thread, and can be interrupted": "autograd.Variable._execution_engine",
     "A lender that is lost in mid-save must not cost the earlier checkpoint": "save serialization.save",

@@ -16,6 +16,10 @@ PROPERTIES = "lease.properties"
 DIGEST = "lease.digest"  # its result holds the SHA-256 of an earlier digest, if one is given, and an array's bytes
 REVEAL = "lease.reveal"  # answers with a digest
 
+# These two make a result on its input's memory. An array's spec has strides here, in elements.
+TO_ARRAY = "interchange.array"  # takes a tensor's storage, and a byte offset
+TO_TENSOR = "interchange.tensor"  # takes an array. The result is a flat tensor from its first element to its last
+
 
 class Memory(msgspec.Struct):
     free: Count | None

@@ -221,7 +221,6 @@ def test_pytorch_and_cupy_share_one_lease(run):
         for _ in range(50):
             a, b = a + 1, b + 1
         assert a.tolist() == b.tolist() == [51] * 3 and len(neargpu.report().devices) == 1
-        print(refused(lambda: cp.asarray(b), TypeError))
-        print(refused(lambda: torch.from_dlpack(a), BufferError))
+        print((cp.asarray(b) + a).tolist(), (torch.from_dlpack(a) + b).tolist())
     """)
-    assert "cuda" in printed[0] and ".get()" in printed[1]
+    assert printed == ["[102.0, 102.0, 102.0] [102.0, 102.0, 102.0]"]

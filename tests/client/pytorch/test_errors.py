@@ -89,8 +89,7 @@ def test_sync_pins_a_late_error_to_its_line(borrower, script):
 @pytest.mark.parametrize(
     ("attempt", "says"),
     [
-        (lambda x: x.to_sparse(), "_to_sparse.*on the CPU"),
-        (lambda x: x.cpu().to_sparse().cuda(), "sparse.*on the CPU"),
+        (lambda x: x.to_sparse().normal_(), "normal_.*to_dense"),
         (lambda x: torch.quantize_per_tensor(x, 1, 0, torch.qint8), "quantize_per_tensor.*on the CPU"),
         (lambda x: torch.from_file("/etc/passwd", size=1, device="cuda"), "from_file"),
         (lambda x: torch.choose_qparams_optimized(x.view(-1), 4, 4, 0.1, 4), "choose_qparams_optimized"),

@@ -14,7 +14,7 @@ if "NEARGPU_TEST_LENDER_PYTHON" in os.environ:
 ENTRIES = opinfo.entries()
 
 # What docs/pytorch.md lists as refused.
-REFUSED = {"addbmm", "sparse.mm.reduce", "sparse.sampled_addmm", "to_sparse"}
+REFUSED = {"addbmm"}
 REFUSED |= {f"nn.functional.linear_cross_entropy.{form}" for form in ("chunked", "chunked_none")}  # by a CPU lender
 
 
@@ -41,5 +41,5 @@ def test_the_judge_notices_a_wrong_number_and_a_refusal(cuda, monkeypatch):
     entry = next(entry for entry in ENTRIES if entry.name == "sin")
     monkeypatch.setattr(entry, "op", lambda x: x.sin() + 0.5 * x.is_cuda)
     assert opinfo.judge(entry, torch.float32, False).outcome == "wrong"
-    monkeypatch.setattr(entry, "op", lambda x: x.to_sparse().to_dense())
+    monkeypatch.setattr(entry, "op", lambda x: torch.quantize_per_tensor(x, 1, 0, torch.qint8).dequantize())
     assert opinfo.judge(entry, torch.float32, False).outcome == "refused"

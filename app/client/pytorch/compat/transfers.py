@@ -143,7 +143,7 @@ class Transfers:
         self, source: torch.Tensor, *, dtype: Any = None, device: Any = None, memory_format: Any = None, **options: Any
     ) -> Any:
         if options.get("layout") not in (None, torch.strided):
-            raise refusal(f"A borrowed GPU holds no tensors of layout {options['layout']}. Keep this one on the CPU.")
+            raise refusal(f"to() does not give a tensor the layout {options['layout']}. Use to_sparse(), or the CPU.")
         if torch.nn.parameter.is_lazy(source):
             source = source.data
         dtype, device = dtype or source.dtype, device or source.device

@@ -30,8 +30,6 @@ _TENSORS_AT_ONCE = 256  # in each list of a foreach or fused call, so that its t
 
 NOT_RUN = "is not an operation that a borrowed GPU runs"
 _OTHER_KINDS = {
-    "SparsePrivateUse1": "needs sparse tensors, which a borrowed GPU does not hold",
-    "SparseCsrPrivateUse1": "needs sparse tensors, which a borrowed GPU does not hold",
     "QuantizedPrivateUse1": "needs quantized tensors, which a borrowed GPU does not hold",
     "NestedTensorPrivateUse1": "needs strided nested tensors, which a borrowed GPU does not hold",
 }

@@ -31,35 +31,54 @@ def mapped(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
     return type(value)(mapped(item, change) for item in value) if type(value) in (list, tuple) else value
 
 
-def _bytes_of(host: torch.Tensor) -> torch.Tensor:
-    return host.resolve_conj().resolve_neg().reshape(-1).contiguous().view(torch.uint8)
+def _has_changed(host: torch.Tensor, before: torch.Tensor) -> bool:
+    def bytes_of(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.resolve_conj().resolve_neg().reshape(-1).contiguous().view(torch.uint8)
+
+    return host.shape != before.shape or not bytes_of(host).equal(bytes_of(before))
 
 
-def _can_run_here(overload: Any) -> bool:
+def can_run_here(overload: Any) -> bool:
     """Whether the CPU's kernel, run on copies, gives what the device's would."""
     schema = internals.schema_of(overload)
     gives_a_view = any(result.alias_info and not result.alias_info.is_write for result in schema.returns)
     placed = any(argument.name == "device" for argument in schema.arguments)
     draws = torch.Tag.nondeterministic_seeded in overload.tags  # it would use this machine's generator
-    return internals.kernel_for(overload, "CPU") and not (gives_a_view or placed or draws)
+    return not (gives_a_view or placed or draws)
 
 
-def _run_here(name: str, overload: Any, device: torch.device, args: Any, kwargs: dict[str, Any]) -> Any:
+def _on_copies(overload: Any, device: torch.device, args: Any, kwargs: dict[str, Any]) -> Any:
     """An argument goes back if its bytes have changed, since many an extension's schema does not say what it writes."""
+    schema = internals.schema_of(overload)
     tensors = {id(each): each for each in tensors_in([args, [*kwargs.values()]]) if each.is_cuda}
     hosts = {key: each.detach().cpu() for key, each in tensors.items()}
-    before = {key: host.clone() for key, host in hosts.items()}
+    before = {key: host.clone() for key, host in hosts.items() if host.layout is torch.strided}
     host_args, host_kwargs = mapped((args, kwargs), lambda each: hosts.get(id(each), each))
     results = overload(*host_args, **host_kwargs)
-    if any(each.layout is not torch.strided or each.is_quantized or each.is_nested for each in tensors_in([results])):
-        raise refusal(f"{name} gives a kind of tensor that a borrowed GPU does not hold. Do this step on the CPU.")
+    if any(each.is_quantized or each.is_nested or each.is_mkldnn for each in tensors_in([results])):
+        raise refusal(
+            f"{schema.name} gives a kind of tensor that a borrowed GPU does not hold. Do this step on the CPU."
+        )
+    named = dict(zip((argument.name for argument in schema.arguments), args, strict=False)) | kwargs
+    written = {id(named.get(argument.name)) for argument in schema.arguments if argument.is_write}
     for key, host in hosts.items():
-        if host.shape != before[key].shape:
-            tensors[key].resize_(host.shape)
-        if host.shape != before[key].shape or not _bytes_of(host).equal(_bytes_of(before[key])):
-            tensors[key].data.copy_(host)
+        if key in before and _has_changed(host, before[key]):
+            (tensors[key] if host.shape == before[key].shape else tensors[key].resize_(host.shape)).data.copy_(host)
+        elif key not in before and key in written:  # a sparse tensor, whose entries may be others now
+            moved = host.to(device)
+            (tensors[key] if host.is_sparse else tensors[key].resize_as_sparse_(moved)).copy_(moved)
     originals = {id(host): tensors[key] for key, host in hosts.items()}
     return mapped(results, lambda each: originals[id(each)] if id(each) in originals else each.to(device))
+
+
+def run_here(devices: Devices, overload: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Run an operator on this machine's CPU, say so once, and count it for the report."""
+    name = internals.schema_of(overload).name
+    remote, started = devices.remote_for(name, args, kwargs), perf_counter()
+    results = _on_copies(overload, remote.device, args, kwargs)
+    remote.lease.note_local(name, perf_counter() - started)
+    _give_notice(name)
+    return results
 
 
 @functools.cache
@@ -81,14 +100,10 @@ def install(devices: Devices) -> None:
                 return on_lender(overload)(*args, **kwargs)
         if kernel := internals.python_kernel_for_cuda(overload):
             return kernel(*args, **kwargs)
-        if not _can_run_here(overload):
+        if not (internals.kernel_for(overload, "CPU") and can_run_here(overload)):
             if name.startswith("aten::"):
                 raise refusal(f"{name} {NOT_RUN}. Do this step on the CPU.")
             raise refusal(f"{name} is compiled code for CUDA alone, which a borrowed GPU cannot run. {PLAIN_PATH}")
-        remote, started = devices.remote_for(name, args, kwargs), perf_counter()
-        results = _run_here(name, overload, remote.device, args, kwargs)
-        remote.lease.note_local(name, perf_counter() - started)
-        _give_notice(name)
-        return results
+        return run_here(devices, overload, args, kwargs)
 
     internals.register_fallback(fallback, "PrivateUse1")

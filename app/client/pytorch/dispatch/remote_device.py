@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from operator import call
 from time import perf_counter
 from typing import Any
@@ -27,6 +27,7 @@ from .plans import TOKEN, Plan
 from .predict import Layouts, Unknown, predict
 from .scratch import guess_scratch
 from .services import Services, service_named
+from .timing import timed, timing
 
 # How many calls may be on their way without a wait. It adapts, to keep the device's backlog near _BACKLOG_S.
 _FEWEST_AHEAD, _FIRST_AHEAD, _MOST_AHEAD = 32, 1024, 4096
@@ -81,6 +82,8 @@ class RemoteDevice:
 
         The last result is then the tape's token, and the token's `backward_pass` the operator that runs it.
         """
+        if timing.on:
+            return self._timed(operator.name, self.run, operator, args, kwargs, leaves, known)
         began, lease, memory = perf_counter(), self.lease, self.memory
         basic = _default_dtype(), is_deterministic(), only_warns()
         tuned = operator.tuned
@@ -109,6 +112,8 @@ class RemoteDevice:
 
     def run_graph(self, plan: Plan, inputs: list[int], numbers: list[Any]) -> Any:
         """Run a graph. Equal graphs, such as those of a model's layers, share one template."""
+        if timing.on:
+            return self._timed("graph", self.run_graph, plan, inputs, numbers)
         lease = self.lease
         with lease.exclusive:
             if (known := self._plans.get(key := (plan.define.args[0], *plan.define.written))) is None:
@@ -118,6 +123,9 @@ class RemoteDevice:
                 return self._run_waiting(known, inputs, numbers)
             self._graphs = [*self._graphs[1:], lease.calls + 1]
             return lease.submit(known, inputs, numbers, functools.partial(self._make, known))
+
+    def _timed(self, name: str, run: Callable[..., Any], *args: Any) -> Any:
+        return timed(self.lease, self.synchronize, self.device.index, name, functools.partial(run, *args))
 
     def _is_tight(self, plan: Plan) -> bool:
         """Whether a call may not fit in memory, even once what the program has dropped is free."""

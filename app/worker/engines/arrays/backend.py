@@ -20,10 +20,10 @@ class Backend:
     def storage(self, array: Any) -> tuple[Hashable, int]:
         if array.base is None:
             return id(array), array.nbytes
-        owner = array
+        owner, size = array, array.nbytes
         while (base := getattr(owner, "base", None)) is not None:
-            owner = base
-        return id(owner), getattr(owner, "nbytes", array.nbytes)
+            owner, size = base, getattr(base, "nbytes", size)
+        return id(owner), size
 
     def address(self, array: Any) -> int:
         return int(array.__array_interface__["data"][0])

@@ -163,6 +163,24 @@ class ArrayEngine(Engine):
     def storage(self, value: Any) -> tuple[Hashable, int]:
         return self._backend.storage(value) if type(value) is self._ndarray else (id(value), 0)
 
+    def from_dlpack(self, tensor: Any) -> Any:
+        return self._xp.from_dlpack(tensor)
+
+    def bytes_under(self, array: Any) -> Any:
+        """Return a view of the bytes from an array's first element to its last."""
+        if type(array) is not self._ndarray or not array.size or min(array.strides, default=0) < 0:
+            raise Unsupported("It takes an array that has elements, and no negative stride.")
+        size = array.itemsize + sum((n - 1) * step for n, step in zip(array.shape, array.strides, strict=True))
+        first = array[(*[slice(1)] * array.ndim, ...)].reshape(1).view(np.uint8)
+        return self._xp.lib.stride_tricks.as_strided(first, (size,), (1,))
+
+    def view_of(self, flat: Any, spec: Spec, offset: int) -> Any:
+        """Return a view of an array of bytes. The caller has checked that it lies within them."""
+        dtype = wire_dtype(spec.dtype)
+        first = flat[offset : offset + dtype.itemsize].view(dtype)
+        strides = [step * dtype.itemsize if n > 1 else 0 for n, step in zip(spec.shape, spec.strides, strict=True)]
+        return self._xp.lib.stride_tricks.as_strided(first, spec.shape, strides)
+
     def computes(self) -> bool:
         ones = self._xp.ones((64, 64), np.float32)  # CuPy compiles the other kernels, and cuBLAS multiplies
         return float((ones @ ones + ones).sum()) == 65 * 64 * 64

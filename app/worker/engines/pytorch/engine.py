@@ -4,7 +4,7 @@ import ctypes
 import functools
 import math
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -13,7 +13,7 @@ from ....protocol.devices import Device
 from ....protocol.lease import Define, Spec
 from ....protocol.limits import CHUNK_BYTES, MAX_RESULTS
 from ....protocol.ops.graphs import RUN, Constant, decode_graph
-from ....protocol.ops.tensors import NOTHING, Service, Usage, is_dense
+from ....protocol.ops.tensors import NOTHING, Service, Usage, is_dense, span
 from ....protocol.ops.torch_operations import allowed, refusal
 from ...engine import Answer, Engine, Prepared, Run
 from ...handles import Handles
@@ -138,10 +138,29 @@ class TorchEngine(Engine):
     def _grow(self, stored: Stored, nbytes: int) -> Stored:
         """Enlarge a storage under all of its views."""
         if nbytes > stored.nbytes:
+            if stored.shared is not None:
+                raise Unsupported("A tensor cannot grow while an array has its memory. Clone it first.")
             self._handles.check_room(nbytes - stored.nbytes)
             stored.base.untyped_storage().resize_(nbytes)
             stored.part(stored.nbytes, nbytes - stored.nbytes).zero_()
             stored.nbytes = stored.charged = nbytes
+        return stored
+
+    def check_view(self, stored: Any, spec: Spec, offset: int) -> None:
+        """Raise unless such a view has elements, and lies within a storage."""
+        size = dtype_named(spec.dtype).itemsize
+        if type(stored) is not Stored or stored.tape is not None or len(spec.shape) != len(spec.strides):
+            raise OperationFailed("It takes a tensor.")
+        if offset < 0 or offset % size or not 0 < span(spec.shape, spec.strides) * size <= stored.nbytes - offset:
+            raise OperationFailed("The view does not lie within its tensor.")
+
+    def share(self, stored: Stored | None, flat: Any) -> Stored:
+        """Put a storage, or a new one, on an array of bytes. No operator can then resize it from under the array."""
+        tensor = torch.from_dlpack(flat)
+        cast(Any, tensor.untyped_storage()).has_handle = True
+        layout = Layout(torch.uint8, (len(tensor),), (1,))
+        stored = stored or Stored(tensor, layout, len(tensor))
+        stored.base, stored.view, stored.layout, stored.offset, stored.shared = tensor, tensor, layout, 0, flat
         return stored
 
     def size_of(self, spec: Spec) -> int:
@@ -209,7 +228,9 @@ def _overwriting(define: Define) -> Callable[[Stored], bool] | None:
         return None
     _, dtype, shape, strides, _ = define.args[0]
     nbytes = math.prod(shape) * dtype_named(dtype).itemsize
-    return (lambda stored: stored.nbytes == nbytes) if nbytes and is_dense(shape, strides) else None
+    if not (nbytes and is_dense(shape, strides)):
+        return None
+    return lambda stored: stored.nbytes == nbytes and stored.shared is None  # an array may have more
 
 
 def _layout(spec: Spec) -> Layout | None:

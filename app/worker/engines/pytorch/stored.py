@@ -60,7 +60,7 @@ shared_layout = functools.lru_cache(8192)(Layout)
 class Stored:
     """It remembers its latest view, since most tensors are used in one way only."""
 
-    __slots__ = ("base", "charged", "layout", "nbytes", "offset", "tape", "view")
+    __slots__ = ("base", "charged", "layout", "nbytes", "offset", "shared", "tape", "view")
 
     def __init__(self, tensor: torch.Tensor, layout: Layout, nbytes: int) -> None:
         self.base = self.view = tensor
@@ -68,6 +68,7 @@ class Stored:
         self.offset = 0
         self.nbytes = self.charged = nbytes  # a tape's memory is charged to its token
         self.tape: Any = None
+        self.shared: Any = None  # the array of bytes that has the same memory
 
     @property
     def shape(self) -> tuple[int, ...]:
