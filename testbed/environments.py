@@ -139,6 +139,18 @@ def torch_environment(version: str, python: str | None = None) -> Path:
     return _made(folder, [_project(), python, extras, requirements], make)
 
 
+def libraries_environment(packages: list[str]) -> Path:
+    """PyPI's newest PyTorch and other packages, as a user would have them. Delete the folder to get newer ones."""
+    folder = CACHE / "libraries"
+
+    def make() -> None:
+        _uv("venv", "--clear", "--python", _fastest_python(), folder)
+        _uv("pip", "install", "--compile-bytecode", "--python", folder, "msgspec", *packages)
+        _run(python_of(folder), "-m", "testbed.models")
+
+    return _made(folder, packages, make)
+
+
 def other_python() -> Path:
     """Another Python version with only NumPy, for `neargpu run`, and the wheel that it would fetch for that."""
     ours = sys.version_info[1]

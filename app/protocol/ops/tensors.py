@@ -66,6 +66,7 @@ class Service:
     RECURRENT_AUTOCAST = "recurrent.autocast"
     EVENT_RECORD = "event.record"
     EVENT_MILLISECONDS = "event.milliseconds"
+    OPERATORS = "device.operators"
     TORCHVISION_LOAD = "torchvision.load"
     STORAGE_NEW = "storage.new"
     STORAGE_GROW = "storage.grow"
@@ -110,6 +111,7 @@ class Properties(msgspec.Struct, kw_only=True):
 
     cuda: str | None = None  # the version that its torch was built for, on an NVIDIA GPU
     bfloat16: bool
+    torch: str | None = None  # its version. `device.operators` lists the allowed overloads that it has
     torchvision: bool = False  # it is installed. `torchvision.load` says whether it works
     # Named as in torch.cuda.get_device_properties. A device has only those that its driver reports.
     figures: Annotated[dict[str, bool | int | str], msgspec.Meta(max_length=64)]

@@ -75,3 +75,34 @@ LOOKS_FOR_TRITON = """
 def test_triton_is_missing_for_code_that_can_do_without_it(borrower, script):
     script("import triton.language", "fast_path.py")
     assert borrower.cli("run", script(LOOKS_FOR_TRITON)).split() == ["None", "None", "1.0", "triton"]
+
+
+OLDER_LENDER = """
+import sys
+if "neargpu.worker" in sys.orig_argv:
+    from neargpu.environments.startup.neargpu_imports import after_whole_import
+
+    def age():
+        import torch
+        services = sys.modules["neargpu.worker.engines.pytorch.services"]
+        torch.__version__, listed = "2.10.99", services.operators_for
+        services.operators_for = lambda kind: [name for name in listed(kind) if not name.startswith(("erf", "sort"))]
+
+    after_whole_import("neargpu.worker.engines.pytorch.services", age)
+"""
+
+
+def test_an_operator_that_the_lenders_version_lacks_runs_here(machine, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(OLDER_LENDER)
+    den, laptop = machine("den", start=False), machine("laptop")
+    den.variables["PYTHONPATH"] = str(tmp_path)
+    laptop.attach_to(den.start("--port", "0"))
+    program = """if True:
+        import neargpu, torch
+        host = torch.tensor([2.0, -1.0, 0.5])
+        x = host.cuda()
+        assert x.erf().is_cuda and x.erf().cpu().equal(host.erf()) and (x + 1).erf_().cpu().equal((host + 1).erf())
+        assert [each.tolist() for each in x.sort()] == [[-1, 0.5, 2], [1, 2, 0]]
+        print(sorted(each.name for each in neargpu.report().local_operators))
+    """
+    assert laptop.cli("run", "-c", program) == "['aten::erf', 'aten::erf_', 'aten::sort']\n"

@@ -20,6 +20,7 @@ from .devices import Devices
 from .kernels import NOT_RUN, Kernel, forwarding
 from .operators import Operator
 from .refusals import PLAIN_PATH
+from .remote_device import RemoteDevice
 
 
 def mapped(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
@@ -87,7 +88,27 @@ def _give_notice(name: str) -> None:
         sys.stderr.write(f"neargpu: The lender cannot run {name}, so it runs on this machine's CPU.\n")
 
 
+def _mind_what_it_lacks(devices: Devices, remote: RemoteDevice) -> None:
+    """A lender with another PyTorch, or with a GPU that PyTorch covers only in part, lacks some allowed operators."""
+    version = remote.properties.torch
+    alike = version and version.partition("+")[0] == torch.__version__.partition("+")[0]
+    if version is None or (alike and remote.lease.device.kind in ("cpu", "cuda", "rocm")):
+        return
+    known = set(remote.services.ask(Service.OPERATORS, list[str]))
+
+    def elsewhere(operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+        overload = operator.overload
+        if overload is None or operator.name in known or "::" in operator.name or not can_run_here(overload):
+            return None
+        results = run_here(devices, overload, args, kwargs)
+        return [results] if isinstance(results, torch.Tensor) else [] if results is None else results
+
+    remote.elsewhere = elsewhere
+
+
 def install(devices: Devices) -> None:
+    devices.on_open.append(functools.partial(_mind_what_it_lacks, devices))
+
     @functools.cache
     def on_lender(overload: Any) -> Kernel:
         return forwarding(devices, Operator(internals.schema_of(overload).name, overload))

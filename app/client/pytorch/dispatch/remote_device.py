@@ -57,6 +57,7 @@ class RemoteDevice:
         self._tried: set[Hashable] = set()
         self._ahead = _FIRST_AHEAD
         self._graphs = [0] * _GRAPHS_AHEAD  # the numbers of the latest calls that were graphs
+        self.elsewhere: Callable[[Operator, Any, dict[str, Any]], Any] = lambda *_: None  # for what the lender lacks
         self.properties = self.services.ask(Service.DEVICE_PROPERTIES, Properties)
         self.services.measure_room()
 
@@ -153,6 +154,8 @@ class RemoteDevice:
         began: float,
     ) -> Any:
         _, _, leaves, known, settings, *_ = key
+        if not any(leaves) and (results := self.elsewhere(operator, args, kwargs)) is not None:
+            return results
         named = operator.named(args, kwargs)
         writer, changed = Writer(operator.name, self.device, operator.varying, leaves), operator.changed(named)
         written = [writer.write(value, name, name in changed) for name, value in named.items()]

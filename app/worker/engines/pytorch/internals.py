@@ -34,6 +34,14 @@ def find_kernel(name: str) -> Kernel | None:
     return Kernel(operator._op, operator._schema, _C._should_allow_numbers_as_tensors(base))
 
 
+def operators_for(device_type: str) -> list[str]:
+    """List ATen's overloads. On Apple's and Intel's GPUs, leave out those that have a kernel only for others."""
+    has, keys = _C._dispatch_has_kernel_for_dispatch_key, (device_type.upper(), "CompositeExplicitAutograd")
+    names = [name for name in _C._dispatch_get_all_op_names() if name.startswith("aten::")]
+    whole = device_type in ("cpu", "cuda")
+    return [name[6:] for name in names if whole or not has(name, "CPU") or any(has(name, key) for key in keys)]
+
+
 _DEFAULT_ORDER = _C._get_sdp_priority_order()
 _own_order: list[list[int]] = []  # while a borrower's is in force
 

@@ -8,10 +8,11 @@ import torch
 from msgspec.structs import replace
 
 from ....protocol.ops.tensors import Service, Settings
+from ....protocol.ops.torch_operations import allowed
 from ...engine import Answer
 from . import recurrent, vision
 from .devices import Host
-from .internals import apply_settings
+from .internals import apply_settings, operators_for
 from .stored import dtype_named
 
 
@@ -19,6 +20,9 @@ def services(device: Host) -> dict[str, Callable[..., Any]]:
     def settings(*values: Any) -> None:
         checked = msgspec.convert(values, Settings)
         apply_settings(checked, dtype_named(checked.default_dtype))
+
+    def properties() -> Answer:
+        return Answer(replace(device.properties(), torch=str(torch.__version__), torchvision=bool(vision.libraries())))
 
     def generator(chosen: Any) -> Any:
         return device.default_generator() if chosen is None else chosen
@@ -38,7 +42,8 @@ def services(device: Host) -> dict[str, Callable[..., Any]]:
         generator(chosen).set_offset(offset)
 
     return {
-        Service.DEVICE_PROPERTIES: lambda: Answer(replace(device.properties(), torchvision=bool(vision.libraries()))),
+        Service.DEVICE_PROPERTIES: properties,
+        Service.OPERATORS: lambda: Answer([*filter(allowed, operators_for(device.place.type))]),
         Service.TORCHVISION_LOAD: lambda: Answer(vision.load()),
         Service.DEVICE_SETTINGS: settings,
         Service.MEMORY_ROOM: lambda: Answer(device.room()),
