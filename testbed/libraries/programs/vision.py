@@ -77,7 +77,7 @@ def check_diffusers(device: str) -> list[float]:
     blocks |= {"up_block_types": ["CrossAttnUpBlock2D", "UpBlock2D"]}
     unet = diffusers.UNet2DConditionModel(sample_size=16, cross_attention_dim=32, **blocks)
     absent = dict.fromkeys(("text_encoder", "tokenizer", "safety_checker", "feature_extractor"))
-    scheduler = diffusers.DPMSolverMultistepScheduler()
+    scheduler = diffusers.PNDMScheduler(skip_prk_steps=True, steps_offset=1)
     pipeline = diffusers.StableDiffusionPipeline(diffusers.AutoencoderKL(), unet=unet, scheduler=scheduler, **absent)
     prompts = {name: torch.randn(1, 7, 32).to(device) for name in ("prompt_embeds", "negative_prompt_embeds")}
     options = {"num_inference_steps": 4, "generator": torch.Generator().manual_seed(0), "output_type": "np"}
@@ -92,7 +92,7 @@ def check_kornia(device: str) -> list[float]:
     blurred = kornia.filters.gaussian_blur2d(image, (5, 5), (1.5, 1.5))
     turned = kornia.geometry.rotate(blurred, torch.tensor([20.0], device=device))
     (loss := kornia.losses.ssim_loss(turned, image, 5)).backward()
-    edges, lab = kornia.filters.canny(image)[0], kornia.color.rgb_to_lab(image)
+    edges, lab = kornia.filters.canny(image, hysteresis=False)[0], kornia.color.rgb_to_lab(image)
     return [loss.item(), image.grad.norm(), edges.sum().item(), lab.mean().item()]
 
 
