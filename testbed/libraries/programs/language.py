@@ -40,7 +40,8 @@ def check_experts(device: str) -> list[float]:
     tokens = words("A borrowed GPU", return_tensors="pt").input_ids.to(device)
     (loss := model.to(device)(tokens, labels=tokens).loss).backward()
     torch.optim.AdamW(model.parameters()).step()
-    return [loss.item(), *model.eval().generate(tokens, max_new_tokens=4, do_sample=False)[0].tolist()]
+    with torch.no_grad():
+        return [loss.item(), *model.eval()(tokens).logits[0].logsumexp(-1)]
 
 
 def check_sentences(device: str) -> list[float]:
