@@ -122,3 +122,12 @@ def test_mistakes_are_raised(cuda):
         sparse @ torch.ones(2, 3, device=cuda)
     with pytest.raises(RuntimeError, match="size is inconsistent"):
         torch.sparse_coo_tensor([[0, 5]], [1.0, 2.0], (3,), device=cuda, check_invariants=True)
+
+
+def test_a_product_that_takes_maxima_has_gradients(cuda):
+    def work(device):
+        dense = matrix(4, 3).to(device).requires_grad_()
+        torch.sparse.mm(matrix(5, 4).to_sparse_csr().to(device), dense, "amax").sum().backward()
+        return [dense.grad]
+
+    agree(work, cuda, here={"aten::_sparse_mm_reduce_impl", "aten::_sparse_mm_reduce_impl_backward"})

@@ -53,6 +53,8 @@ def _on_copies(overload: Any, device: torch.device, args: Any, kwargs: dict[str,
     schema = internals.schema_of(overload)
     tensors = {id(each): each for each in tensors_in([args, [*kwargs.values()]]) if each.is_cuda}
     hosts = {key: each.detach().cpu() for key, each in tensors.items()}
+    if schema.name == "aten::_sparse_mm_reduce_impl":  # which saves what its backward pass reads only if so
+        hosts = {key: host.requires_grad_(tensors[key].requires_grad) for key, host in hosts.items()}
     before = {key: host.clone() for key, host in hosts.items() if host.layout is torch.strided}
     host_args, host_kwargs = mapped((args, kwargs), lambda each: hosts.get(id(each), each))
     results = overload(*host_args, **host_kwargs)
