@@ -5,6 +5,7 @@ bytes sent so far, and the results.
 """
 
 import functools
+import itertools
 import json
 import os
 import sys
@@ -40,11 +41,11 @@ def gpt2(tiny: bool, layers: int = 6) -> Any:
     return model
 
 
-def generation(tiny: bool) -> Step:
-    model = gpt2(tiny).eval()
+def generation(tiny: bool, growing: bool = False) -> Step:
+    model, longer = gpt2(tiny).eval(), itertools.count(0, TOKENS * growing)
 
     def step() -> list[int]:
-        prompt = torch.tensor([PROMPT]).remainder(model.config.vocab_size).to(DEVICE)
+        prompt = torch.tensor([PROMPT + [1] * next(longer)]).remainder(model.config.vocab_size).to(DEVICE)
         lengths = {"max_new_tokens": TOKENS, "min_new_tokens": TOKENS}
         tokens = model.generate(prompt, attention_mask=torch.ones_like(prompt), do_sample=False, **lengths)
         return list(tokens[0].tolist())
@@ -86,6 +87,44 @@ def resnet(tiny: bool, compiled: bool = False) -> Step:
     return step
 
 
+def llama() -> Step:
+    """The hollow GPU gives no values, so this loop reads each token and does not go by it."""
+    sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "num_key_value_heads": 8}
+    with torch.device(DEVICE):
+        config = transformers.LlamaConfig(vocab_size=128_256, tie_word_embeddings=True, **sizes)
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+
+    @torch.no_grad()
+    def step() -> None:
+        tokens, cache = torch.tensor([PROMPT]).to(DEVICE), transformers.DynamicCache()
+        for _ in range(TOKENS):
+            tokens = model(tokens, past_key_values=cache, logits_to_keep=1).logits.argmax(-1)
+            tokens.item()
+
+    return step
+
+
+def wide_training(kind: str) -> Step:
+    with torch.device(DEVICE):
+        if kind == "gpt2":
+            model = transformers.GPT2LMHeadModel(transformers.GPT2Config(use_cache=False))
+            inputs = labels = torch.zeros(4, 1024, dtype=torch.long)
+        else:
+            model = transformers.ResNetForImageClassification(transformers.ResNetConfig(num_labels=1000))
+            inputs, labels = torch.zeros(64, 3, 224, 224), torch.zeros(64, dtype=torch.long)
+    optimizer = torch.optim.AdamW(model.train().parameters(), fused=True)
+
+    def step() -> None:
+        with torch.autocast(DEVICE, torch.bfloat16):
+            loss = model(inputs, labels=labels).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        loss.item()
+
+    return step
+
+
 def chain(live: int, size: int) -> Step:
     """A thousand small operations, beside tensors that only stay alive."""
     held = [torch.ones(size, device=DEVICE) for _ in range(live)]
@@ -103,6 +142,10 @@ STEPS: dict[str, Callable[[], Step]] = {
     "generation": lambda: generation(tiny=False),
     "training": lambda: training(tiny=False),
     "tiny generation": lambda: generation(tiny=True),
+    "new generation": lambda: generation(tiny=True, growing=True),
+    "llama generation": llama,
+    "wide gpt2": lambda: wide_training("gpt2"),
+    "wide resnet": lambda: wide_training("resnet"),
     "resnet": lambda: resnet(tiny=False),
     "tiny resnet": lambda: resnet(tiny=True),
     "tiny training": lambda: training(tiny=True),
@@ -127,12 +170,13 @@ def main() -> None:
     for line in sys.stdin:
         name, count = json.loads(line)
         step = prepared(name)
-        before, started = counts(), time.perf_counter()
+        before, cpu_s, started = counts(), time.process_time(), time.perf_counter()
         results = [step() for _ in range(count)]
         seconds, units = time.perf_counter() - started, count * (TOKENS if "generation" in name else 1)
+        cpu_s = (time.process_time() - cpu_s) / units
         waits, calls, _ = ((after - earlier) / units for after, earlier in zip(counts(), before, strict=True))
         figures = {"seconds": seconds / units, "units": units, "waits": waits, "calls": calls, "sent": counts()[2]}
-        print(json.dumps(figures | {"results": results}), flush=True)
+        print(json.dumps(figures | {"cpu": cpu_s, "results": results}), flush=True)
 
 
 if __name__ == "__main__":

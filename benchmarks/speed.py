@@ -25,9 +25,9 @@ if __name__ == "__main__" and sys.platform == "linux":
     with contextlib.suppress(OSError):  # then only loopback can be had
         leave_the_network()  # before NumPy starts its threads
 
-import psutil
+from testbed import environments
 
-from . import promises
+from . import host_time, promises
 from .link import MB
 from .stage import LINKS, TITLES, Program, Stage, ask, staged
 from .table import judged, print_table
@@ -72,35 +72,25 @@ def _agree(name: str, way: str, found: Iterable[object], expected: Iterable[obje
 
 def _model_row(stage: Stage, programs: dict[str, Program], name: str) -> list[str]:
     model, ways = MODELS[name], [way for way in programs if way != "rgpu" or not name.startswith("compiled")]
-    times, cpu_s, calls = {way: list[float]() for way in ways}, [0.0, 0.0], 0.0
-
-    def used() -> list[float]:
-        lender = [stage.lender.node.pid, stage.lender.json("status")["leases"][-1]["pid"]] if turn else []
-        return [sum(sum(psutil.Process(pid).cpu_times()[:2]) for pid in side) for side in ([mine.pid], lender)]
-
-    mine = programs["NearGPU"]
+    times = {way: list[float]() for way in ways}
     for turn in range(1 + model.rounds):
         count = model.steps if turn or not name.startswith("compiled") else _WARM_UP
-        before = used() if turn == 1 else None
-        cpu_s = before or cpu_s
         answers = {way: ask(programs[way], name, count) for way in ways if way != "rgpu" or turn <= _RGPU_ROUNDS}
         for way, answer in answers.items():
             _agree(name, way, answer["results"], answers["native"]["results"])
             times[way] += [answer["seconds"]] * bool(turn)
-        calls += answers["NearGPU"]["calls"] * answers["NearGPU"]["units"] * bool(turn)
-    per_call = " + ".join(f"{(after - before) / calls * 1e6:,.0f}" for after, before in zip(used(), cpu_s, strict=True))
     ms = {way: f"{statistics.median(seconds) * 1000:,.1f}" for way, seconds in times.items()}
     ratio, judging = _ratio(times["NearGPU"], times["native"]), stage.link == "loopback"
     gain = _ratio(times["rgpu"], times["NearGPU"]) if "rgpu" in times else None
     return [
         *(model.title, ms["native"], ms["NearGPU"], judged(ratio, most=model.most if judging else None)),
         *(ms.get("rgpu", ""), "" if gain is None else judged(gain, least=model.beats_rgpu if judging else None)),
-        *(f"{answers['NearGPU']['calls']:.0f}", per_call),
+        f"{answers['NearGPU']['calls']:.0f}",
     ]
 
 
 def pytorch(stage: Stage) -> None:
-    header = "native, ms", "NearGPU, ms", "times native", "rgpu, ms", "times faster", "calls", "µs a call"
+    header = "native, ms", "NearGPU, ms", "times native", "rgpu, ms", "times faster", "calls"
     with stage.pytorch() as programs:
         print_table([TITLES[stage.link], *header], (_model_row(stage, programs, name) for name in MODELS))
 
@@ -161,7 +151,7 @@ def cupy(stage: Stage) -> None:
 
 
 def main() -> None:
-    sections = ("pytorch", "arrays", "cupy", *promises.SECTIONS)
+    sections = ("pytorch", "host", "hollow", "arrays", "cupy", *promises.SECTIONS)
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("sections", nargs="*", metavar="SECTION", help=", ".join(sections))
     parser.add_argument("--device", default="cpu", help="the lender's device")
@@ -171,6 +161,7 @@ def main() -> None:
         parser.error(f"there is no section {unknown.pop()}")
     chosen = options.sections or sections
     os.environ |= {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "NO"}
+    os.environ.setdefault("NEARGPU_CORES", str(environments.cores(Path(sys.executable))))
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         stages = [stack.enter_context(staged(link, folder / link, options.device)) for link in options.links]
@@ -179,6 +170,9 @@ def main() -> None:
         lent = stages[0].lender.json("status")["shared"][0]["name"]
         print(f"Lender: {lent}. Python {platform.python_version()}, {versions}; one thread each.\n")
         try:
+            for name, table in (("host", host_time.on_the_cpu), ("hollow", host_time.on_the_hollow_gpu)):
+                if name in chosen and options.device == "cpu" and sys.platform == "linux":
+                    table(folder)
             for section in (pytorch, arrays, cupy):
                 for stage in stages if section.__name__ in chosen else ():
                     section(stage)

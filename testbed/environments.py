@@ -16,6 +16,8 @@ ROOT = Path(__file__).parents[1]
 CACHE = ROOT / ".ci" / "cache"
 MAIN, OTHER = ROOT / ".venv", CACHE / "other-python"
 
+CORES = CACHE / "cores"
+
 TORCH_VERSIONS = ["2.10", "2.11", "2.12", "2.13", "2.14", "2.15", "2.16"]  # a test holds it to the supported range
 NEWEST = TORCH_VERSIONS[-1]
 OUTSIDE_LIBRARIES = {"torchvision": "0.29", "bitsandbytes": "0.51"}  # tried beside that one
@@ -149,6 +151,25 @@ def libraries_environment(packages: list[str]) -> Path:
         _run(python_of(folder), "-m", "testbed.models")
 
     return _made(folder, packages, make)
+
+
+_BUILD_CORES = """
+import importlib.util, pathlib, runpy, sys
+from concurrent.futures import ThreadPoolExecutor
+from neargpu.cores.builds import BORROWER, WORKER, Core
+if spec := importlib.util.find_spec("torch"):
+    torch = pathlib.Path(spec.origin).parent
+    version = runpy.run_path(str(torch / "version.py"))["__version__"]
+    cores = [Core(name, version, str(torch), pathlib.Path()) for name in (BORROWER, WORKER)]
+    [*ThreadPoolExecutor().map(Core.build, [core for core in cores if not (core.built() or core.obstacle())])]
+    sys.exit("".join(f"No {core.name} core, since {core.obstacle()}.\\n" for core in cores if not core.built()) or None)
+"""
+
+
+def cores(python: Path) -> Path:
+    """Build both cores for an environment's PyTorch, and return the folder for NEARGPU_CORES."""
+    subprocess.run([python, "-c", _BUILD_CORES], env=os.environ | {"NEARGPU_CORES": str(CORES)})
+    return CORES
 
 
 def other_python() -> Path:

@@ -66,6 +66,9 @@ from testbed.hollow.lender import fit_card  # noqa: E402
 from testbed.machine import Machine  # noqa: E402
 from testbed.packages import Index  # noqa: E402
 
+# `tests/run` has built the cores. No test's home builds its own.
+os.environ.setdefault("NEARGPU_CORES", str(environments.CORES))
+
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from .report import LocalOperator, Parts, Report, WaitSite
+from .report import LocalOperator, Parts, Report, WaitSite, cores_of_all
 
 _SUMMED = ("device_busy_s", "ops", "waits", "bytes_up", "bytes_down", "bytes_cached", "bytes_behind")
 _SITES_KEPT = 10
@@ -46,6 +46,7 @@ def merge(processes: Sequence[ProcessReport], wall_s: float) -> Report:
         round_trip_s=statistics.fmean(trips) if trips else None,
         wait_sites=_by_name(WaitSite, (site for report in reports for site in report.wait_sites)),
         local_operators=_by_name(LocalOperator, (each for report in reports for each in report.local_operators)),
+        cores=cores_of_all(report.cores for report in reports),
         **fields,
     )
 

@@ -1,6 +1,6 @@
 """The overhead report: one record for the panel, `gpu.report()`, the summary and `--report`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import msgspec
@@ -66,6 +66,13 @@ class LocalOperator(msgspec.Struct):
     seconds: float  # with its copies both ways, which are also in the report's parts
 
 
+def cores_of_all(each: Iterable[dict[str, bool]]) -> dict[str, bool]:
+    found: dict[str, bool] = {}
+    for cores in each:
+        found |= {side: used and found.get(side, True) for side, used in cores.items()}
+    return found
+
+
 class PlainData(msgspec.Struct):
     """A report that a program can also read by key, as a dict, or as JSON."""
 
@@ -100,6 +107,7 @@ class Report(PlainData, kw_only=True):
     round_trip_s: float | None = None  # a recent one
     wait_sites: list[WaitSite]
     local_operators: list[LocalOperator] = msgspec.field(default_factory=list)
+    cores: dict[str, bool] = msgspec.field(default_factory=dict)  # whether the "borrower" and the "lender" used theirs
 
     def predict(self, round_trip_s: float, up_bytes_per_s: float, down_bytes_per_s: float | None = None) -> float:
         """Return the seconds that the same run would take over another link.
@@ -135,4 +143,6 @@ class Report(PlainData, kw_only=True):
         lines += [f"  waited {site.seconds:.3f} s at {site.site} ({site.waits:,}x)" for site in self.wait_sites[:3]]
         for each in self.local_operators[:3]:
             lines.append(f"  {each.name} ran on this machine for {each.seconds:.3f} s ({each.calls:,}x)")
+        if slow := " or the ".join(side for side, used in self.cores.items() if not used):
+            lines.append(f"  no compiled core on the {slow}, so calls cost more; `neargpu doctor` there says why")
         return "\n".join(lines)

@@ -4,6 +4,7 @@ TARGET = "NEARGPU_TARGET"
 GRACE = "NEARGPU_GRACE"
 REPORT = "NEARGPU_REPORT"
 DEBUG = "NEARGPU_DEBUG"
+CORES = "NEARGPU_CORES"  # the folder for their builds, or off
 SYNC = "NEARGPU_SYNC"
 DETERMINISTIC = "NEARGPU_DETERMINISTIC"
 ACTIVE = "NEARGPU_ACTIVE"  # the targets that "cuda" stands for, one to a line; empty for all that are attached

@@ -157,6 +157,14 @@ class Request(msgspec.Struct, array_like=True, gc=False):
     question: Question
 
 
+class RawRequest(msgspec.Struct, array_like=True, gc=False):
+    """A Request whose commands are still encoded, since the worker's core reads them for itself."""
+
+    id: int
+    commands: msgspec.Raw
+    question: Question
+
+
 class Reply(msgspec.Struct, array_like=True, gc=False):
     id: int
     failure: Failure | None = None
@@ -181,6 +189,8 @@ def join_request(request_id: int, commands: list[bytes], question: bytes) -> byt
 
 
 decode_commands: Decoder[list[Command]] = Decoder(list[Command])
+decode_command: Decoder[Command] = Decoder(Command)
+decode_raw_request: Decoder[RawRequest] = Decoder(RawRequest)
 decode_request: Decoder[Request] = Decoder(Request)
 decode_reply: Decoder[Reply] = Decoder(Reply)
 decode_failure: Decoder[Failure] = Decoder(Failure)

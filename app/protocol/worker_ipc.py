@@ -21,6 +21,7 @@ class Confinement(msgspec.Struct):
     libraries: list[str]  # where the node has the sandbox's libraries, which the worker's environment may lack
     largest_file: int
     mps_pipes: str | None = None
+    core: str | None = None  # the build of the worker's core, which it may read
 
 
 class Assignment(msgspec.Struct):
@@ -63,6 +64,7 @@ class Engines(msgspec.Struct):
     problems: dict[str, str]
     devices: list[Device] = []  # GPUs that only PyTorch can see
     adapters: list[Adapter] = []
+    torch: tuple[str, str] | None = None  # its version and its folder
     webgpu_problem: str | None = None  # why none of them has the engine
 
 

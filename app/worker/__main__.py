@@ -60,7 +60,10 @@ def _work(assignment: Assignment, connection: socket.socket, memory: socket.sock
     budget = Budget(functools.partial(_claim, memory))
     permit = Permit(start.lender)
     session = Session(
-        functools.partial(start_engine, permit, start.device, failed=start.failed), start.lender, budget, cache
+        functools.partial(start_engine, permit, start.device, failed=start.failed, core=assignment.confinement.core),
+        start.lender,
+        budget,
+        cache,
     )
     for name in map(start.device.engine_for, start.engines):
         engine = session.engine(name)

@@ -33,9 +33,44 @@ class Prepared(NamedTuple):
     needs: int  # bytes that the results are sure to take
     overwrites: Callable[[Any], bool] | None = None  # whether it replaces all that is in its first input's storage
     checks_first: bool = False  # so that if it raises an error, it has written nothing
+    plain: bool = False  # once it has run, it needs no check but the core's
+    first: Callable[[], object] | None = None  # what must come before each of its calls in the core
+
+
+class Core(ABC):
+    """Compiled code that runs an engine's plain calls, and holds the handles that those use."""
+
+    @property
+    @abstractmethod
+    def count(self) -> int:
+        """How many handles it holds."""
+
+    @abstractmethod
+    def define(self, slot: int, encoded: bytes, needs: int, prepared: bool) -> bool:
+        """Put a Define in a slot, or empty that. Return whether it can run it."""
+
+    @abstractmethod
+    def run(self, data: bytes, start: int, left: int, resumed: bool) -> tuple[int, int, int, Exception | None]:
+        """Run a batch's commands. Return where the one lies that stopped it, how many are left, and what it raised."""
+
+    @abstractmethod
+    def give(self, handle: int, value: Any) -> int | None:
+        """Return the bytes that it now holds for the handle, or None if it cannot hold such a value."""
+
+    @abstractmethod
+    def take(self, handle: int) -> tuple[Any, int] | None:
+        """Return a handle's value and its bytes, if it has them."""
+
+    @abstractmethod
+    def free(self, handle: int) -> int: ...
 
 
 class Engine(ABC):
+    core: Core | None = None
+
+    def load_core(self, path: str) -> None:  # noqa: B027
+        """Use that build, if it is this engine's."""
+
     @abstractmethod
     def prepare(self, define: Define) -> Prepared:
         """Check a template against the allowlist. What it runs returns exactly the results that it declares."""

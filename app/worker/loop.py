@@ -8,7 +8,7 @@ from time import monotonic, perf_counter_ns
 from ..errors import ProtocolError
 from ..protocol.codec import encode
 from ..protocol.frames import ACK, CALLS, CHUNK, KERNELS, PING, REPLY, REQUEST, FrameReader, pack
-from ..protocol.lease import decode_commands, decode_request
+from ..protocol.lease import decode_raw_request
 from .permit import Permit
 from .session import Session
 
@@ -55,8 +55,8 @@ def serve(connection: socket.socket, session: Session, permit: Permit) -> None:
         kind, number, _, arrived_ns, payload = frame
         device_before, started_ns = session.device_s, perf_counter_ns()
         if kind == REQUEST:
-            request = decode_request(payload)
-            session.execute(request.commands)
+            request = decode_raw_request(payload)
+            session.execute_encoded(bytes(request.commands))
             reply, chunks = session.answer(request.id, request.question)
             own_s = session.device_s - device_before
             reply.device_s = own_s + backlog.device_s_after(arrived_ns) + earlier.device_s_after(arrived_ns)
@@ -66,7 +66,7 @@ def serve(connection: socket.socket, session: Session, permit: Permit) -> None:
             if chunks is not None:
                 _send_chunks(connection, chunks)
         elif kind == CALLS:
-            session.execute(decode_commands(payload))
+            session.execute_encoded(bytes(payload))
             backlog.add(started_ns, session.device_s - device_before)
         elif kind == CHUNK:
             session.receive_chunk(payload)

@@ -72,6 +72,8 @@ def _add_torch(engines: Engines, has_nvidia: bool, crashes: bool) -> str | None:
         return problem
     engines.usable["cpu"].append(TORCH)
     build = torch_build() or {}
+    if "__file__" in build:
+        engines.torch = str(build["__version__"]), str(Path(build["__file__"]).parent)
     apple = sys.platform == "darwin" and platform.machine() == "arm64"
     if not (apple or build.get("hip") or build.get("xpu") or (has_nvidia and build.get("cuda"))):
         return "PyTorch is a build without CUDA"

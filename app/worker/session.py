@@ -25,10 +25,13 @@ from ..protocol.lease import (
     Reply,
     Synchronize,
     Upload,
+    decode_commands,
+    join_commands,
 )
 from ..protocol.limits import INLINE_BYTES, MAX_TEMPLATE_BYTES
 from ..protocol.ops import services
 from .budget import Budget
+from .core_loop import CoreLoop
 from .engine import Answer, DeviceFault, Engine, Prepared
 from .handles import Handles, Poisoned
 from .interchange import Interchange
@@ -38,6 +41,7 @@ from .uploads import Keeping, UploadCache
 
 # Memory can run out half way through a call, and a result is held to its prediction once it is there.
 _AFTER_WRITING = (OutOfMemory.__name__, Unsupported.__name__)
+_NO_COMMANDS = join_commands([])
 
 
 _Server = Engine | Services | Interchange
@@ -74,12 +78,13 @@ class Session:
         self._lender = lender
         self._handles = Handles(budget)
         self._templates: dict[int, _Template] = {}
+        self._core_loop: CoreLoop | None = None
         self._thread = 0
         self._unreported = Unreported()
         self._arriving: _Arriving | None = None
         self._answered: tuple[Reply, Question, int] | None = None  # the latest, with its thread
         self._steps: dict[type, Callable[[Any], object]] = {
-            Call: self._call,
+            Call: self.call,
             Free: self._free,
             Define: self._define,
             Upload: self._upload,
@@ -87,17 +92,36 @@ class Session:
             Abandon: self._abandon,
         }
 
+    def execute_encoded(self, commands: bytes) -> None:
+        if self._core_loop is None or commands == _NO_COMMANDS:
+            self.execute(decode_commands(commands))
+        else:
+            self._in_a_batch(self._core_loop.execute, commands)
+
     def execute(self, commands: list[Command]) -> None:
+        self._in_a_batch(self._run_each, commands)
+
+    def _run_each(self, commands: list[Command]) -> None:
+        for command in commands:
+            self._steps[type(command)](command)
+
+    def _in_a_batch(self, run: Callable[[Any], None], commands: list[Command] | bytes) -> None:
         if self._arriving is not None:  # the borrower was interrupted, and never learnt that handle
             self._drop_arriving()
         if commands:
             if self.budget.pools:
                 self.keep_house(self.budget.settle)  # so that their caps follow what other leases have taken meanwhile
             self._mark(True)
-            for command in commands:
-                self._steps[type(command)](command)
+            run(commands)
             self._mark(False)
             self.keep_house(self.budget.settle)
+
+    def step(self, command: Command) -> None:
+        self._steps[type(command)](command)
+
+    def prepared(self, slot: int) -> Prepared | None:
+        ready = self._templates[slot].ready
+        return None if isinstance(ready, Failure) else ready[1]
 
     def keep_house(self, chore: Callable[[], None]) -> None:
         """Run a chore of the budget's and note its failure: an allocator can be first to meet a kernel's fault."""
@@ -171,7 +195,7 @@ class Session:
 
     def _answer_call(self, call: Call, reply: Reply) -> None:
         self._mark(True)
-        result = self._call(call, unseen=False)
+        result = self.call(call, unseen=False)
         self._mark(False)
         if isinstance(result, Failure):
             self._unreported.take(self._thread)
@@ -213,7 +237,9 @@ class Session:
 
     def engine(self, name: str) -> Engine:
         if name not in self._engines:
-            self._engines[name] = self._start(name, self._handles)
+            engine = self._engines[name] = self._start(name, self._handles)
+            if engine.core is not None:
+                self._core_loop = CoreLoop(engine.core, self._handles, self)
         return self._engines[name]
 
     def _define(self, define: Define) -> None:
@@ -234,9 +260,14 @@ class Session:
             ready = self._failure(define.operation, error)
         results = None if define.results is None else sum(bool(spec.dtype) for spec in define.results)
         self._templates[define.slot] = _Template(define.operation, results, define.written, ready)
+        if self._core_loop is not None:
+            self._core_loop.note(define)
 
-    def _call(self, call: Call, unseen: bool = True) -> tuple[_Server, Any] | Failure:
-        """Run a call. Only an `unseen` failure poisons: one that the program waits for stops it at that line."""
+    def call(self, call: Call, unseen: bool = True, raised: Exception | None = None) -> tuple[_Server, Any] | Failure:
+        """Run a call. Only an `unseen` failure poisons: one that the program waits for stops it at that line.
+
+        If the core has run it already, this only sees to what it `raised`.
+        """
         template = self._templates.get(call.slot)
         if template is None:
             raise ProtocolError(f"Template {call.slot} was never defined.")
@@ -246,10 +277,12 @@ class Session:
         try:
             if isinstance(template.ready, Failure):
                 raise Poisoned(self._keep(template.ready))
-            engine, (run, needs, overwrites, checks_first) = template.ready
+            engine, (run, needs, overwrites, checks_first, _, _) = template.ready
             if overwrites and call.inputs and call.inputs[0] not in call.inputs[1:]:
                 handles.cure(call.inputs[0], overwrites)
             inputs = handles.values(call.inputs)
+            if raised is not None:
+                raise raised
             if self.budget.used + needs > self.budget.granted:
                 handles.check_room(needs)
             started = perf_counter()

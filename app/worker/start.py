@@ -75,7 +75,9 @@ def load_libraries(kind: str, engines: list[str]) -> None:
             _failed_to_load[name] = error
 
 
-def start_engine(permit: Permit, device: Device, name: str, handles: Handles, failed: Container[str] = ()) -> Engine:
+def start_engine(
+    permit: Permit, device: Device, name: str, handles: Handles, failed: Container[str] = (), core: str | None = None
+) -> Engine:
     lender = permit.lender
     if name in failed:
         raise SetupError(
@@ -89,7 +91,10 @@ def start_engine(permit: Permit, device: Device, name: str, handles: Handles, fa
     try:
         if name in _failed_to_load and name in device.engines:
             raise _failed_to_load[name]
-        return _STARTERS[name](permit, device, handles)
+        engine = _STARTERS[name](permit, device, handles)
+        if core is not None:
+            engine.load_core(core)
+        return engine
     except Error:
         raise
     except Exception as error:

@@ -2,9 +2,11 @@
 
 import asyncio
 import contextlib
+import dataclasses
 from pathlib import Path
 
 from ...api.records import Installation
+from ...cores.builds import WORKER, Core
 from ...devices.inventory import Inventory
 from ...errors import BadInput, Error, SetupError
 from ...protocol.devices import ARRAYS, TORCH, WEBGPU, Device
@@ -62,7 +64,9 @@ class EngineManager:
         kinds = {device.kind for device in await self.inventory.devices()}
         for crashing in _SUSPECTS[:-1]:
             with contextlib.suppress(SetupError):
-                return interpreter, await asyncio.to_thread(interpreter.probe_engines, kinds, crashing)
+                engines = await asyncio.to_thread(interpreter.probe_engines, kinds, crashing)
+                core = Core(WORKER, *engines.torch, self._home) if engines.torch else None
+                return dataclasses.replace(interpreter, core=core), engines
         return interpreter, await asyncio.to_thread(interpreter.probe_engines, kinds, _SUSPECTS[-1])
 
     def use(self, interpreter: Interpreter | None, engines: Engines) -> None:

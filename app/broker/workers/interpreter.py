@@ -8,6 +8,7 @@ from pathlib import Path
 
 import msgspec
 
+from ...cores.builds import Core
 from ...environments.interpreters import environment_for, find_python
 from ...errors import SetupError
 from ...protocol.limits import WORKER_START_S
@@ -18,6 +19,7 @@ from ...protocol.worker_ipc import Engines
 class Interpreter:
     python: str
     variables: dict[str, str]
+    core: Core | None = None  # for its PyTorch
 
     @classmethod
     def prepare(cls, setting: str | None, home: Path) -> "Interpreter":

@@ -21,7 +21,7 @@ import psutil
 
 from ...devices.mps import mps_pipes, mps_variables
 from ...errors import Error, Failure, LayerMissing, SetupError, Unsupported, VersionMismatch
-from ...protocol.devices import Device
+from ...protocol.devices import TORCH, Device
 from ...protocol.frames import END
 from ...protocol.lease import decode_failure
 from ...protocol.limits import CONNECT_S, MAX_SCRATCH_BYTES, WORKER_START_S
@@ -61,6 +61,8 @@ class WorkerConfig:
         variables |= mps_variables(pipes, device.terms or Terms()) if pipes else {}
         private, largest = [str(home), str(expanded("~"))], max(MAX_SCRATCH_BYTES, cache_size)
         confinement = Confinement(gaps, str(scratch), private, _sandbox_libraries(), largest, pipes)
+        if TORCH in device.engines and interpreter.core and (core := interpreter.core.find_or_start()):
+            confinement.core = str(core)
         kind = SOFTWARE if device.software else device.kind
         return cls(interpreter.command, variables, kind, confinement, scratch.stat().st_ino)
 

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable
 from threading import get_ident
 from time import perf_counter, sleep
 from types import FrameType
-from typing import Any, Concatenate, ParamSpec, TypeVar, cast
+from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar, cast
 
 from ...errors import Error, LenderLost, ProtocolError, Unsupported
 from ...protocol.codec import encode
@@ -59,12 +59,31 @@ class HandleRef(weakref.ref[Any]):
     note: Any  # if not None, it is passed to `Lease.on_free`
 
 
+class Lane(Protocol):
+    """Compiled code that writes a front end's calls and frees by itself, while no thread is inside the lease."""
+
+    @property
+    def waiting(self) -> bool: ...
+    def unbooked_calls(self) -> int: ...
+
+    def take(self, batch: list[bytes]) -> int:
+        """Stop it, count its calls, and add its commands to the batch. Return their bytes."""
+
+    def open(self, unanswered: int, space: int) -> None:
+        """Let it write about that many bytes for this thread."""
+
+    def shut(self) -> None: ...
+    def close(self) -> None: ...
+    def forget(self, slot: int, defined: bool = False) -> None: ...
+
+
 class CommandStream:
     def __init__(self, channel: Channel, meter: Meter, lender: str) -> None:
         self.meter = meter
         self.progress = Progress(lender)
         self.on_free: Callable[[Any], None] = lambda note: None
         self.observer: Callable[[Call | Upload | Question, Template | None], None] | None = None  # of all that is sent
+        self.lane: Lane | None = None
         self.exclusive = threading.RLock()  # `with` it, a run of calls has no other thread's in between
         self.calls = self.answered = 0  # how many there have been, and how many at the latest reply
         self._channel, self._lender = channel, lender
@@ -93,7 +112,11 @@ class CommandStream:
     @property
     def settled(self) -> bool:
         """Whether the lender has answered since the latest call."""
-        return self.calls == self.answered and not self._interrupted
+        return self.all_calls == self.answered and not self._interrupted
+
+    @property
+    def all_calls(self) -> int:
+        return self.calls + (self.lane.unbooked_calls() if self.lane else 0)
 
     @property
     def settled_here(self) -> bool:
@@ -119,11 +142,19 @@ class CommandStream:
         )
 
     def _after_call(self) -> None:
-        if self._idle and self._batch:
+        if (lane := self.lane) is not None and self._thread == get_ident() and not (self._interrupted or self.observer):
+            lane.open(self.calls - self.answered, self._batch_limit - self._batch_bytes)
+        if self._idle and (self._batch or lane is not None):
             self._idle = False
             self._wake.set()
         if signals.pending:
             signals.run_pending()
+
+    def _take_the_rest(self) -> None:
+        """A lane may have more frees than one command holds."""
+        while self.lane is not None and self._batch_bytes > _RUSHED_BYTES and self.lane.waiting:
+            self._flush()
+            self._batch_bytes += self.lane.take(self._batch)
 
     def _change_caller(self) -> None:
         if self._interrupted:
@@ -142,9 +173,12 @@ class CommandStream:
             self._batch.append(encoded)
         else:
             self._queue(encoded)
-            filled_at, self._filled_at = self._filled_at, perf_counter()
-            self._batch_limit = _RUSHED_BYTES if self._filled_at - filled_at < _RUSHED_S else _BATCH_BYTES
-            self._flush()
+            self._send_full_batch()
+
+    def _send_full_batch(self) -> None:
+        filled_at, self._filled_at = self._filled_at, perf_counter()
+        self._batch_limit = _RUSHED_BYTES if self._filled_at - filled_at < _RUSHED_S else _BATCH_BYTES
+        self._flush()
 
     def _send_chunks(self, command: Upload, chunks: Iterable[memoryview], size: int) -> None:
         self._queue(encode(command))
@@ -268,26 +302,32 @@ class CommandStream:
                 sleep(_QUIET_S)
             else:
                 self._idle = True
-                if not self._batch:
+                if self.lane is not None:
+                    self.lane.shut()  # so the next call comes through Python, and wakes this thread
+                if not (self._batch or (self.lane and self.lane.waiting)):
                     self._wake.wait(HEARTBEAT_S / 4)
                 self._wake.clear()
                 self._idle = False
             if self._channel.outbox.last != seen:  # the program is sending for itself
                 seen, active_at = self._channel.outbox.last, perf_counter()
-                calls = self.calls
+                calls = self.all_calls
                 continue
-            if self.calls > calls + _BUSY_CALLS:  # and soon will. Taking the lock from it would stall both threads
-                calls = self.calls
+            if self.all_calls > calls + _BUSY_CALLS:  # and soon will. Taking the lock from it would stall both threads
+                calls = self.all_calls
                 continue
             with self.exclusive, contextlib.suppress(Error):  # the channel keeps the error for the program's next call
                 if self._channel.outbox.room > 0 and not self.over:
+                    if self.lane is not None and self.lane.waiting:
+                        self._batch_bytes += self.lane.take(self._batch)
                     if self._pending_frees and self._batch_bytes < _RUSHED_BYTES:
                         self._queue_frees()
                     self._frame_batch()
                 self._channel.poll()
                 self.progress.poll()
-            if self._batch:
+            if self._batch or (self.lane and self.lane.waiting):
                 sleep(_QUIET_S)
+        if self.lane is not None:
+            self.lane.close()
 
 
 def metered(method: Callable[Concatenate[S, P], R]) -> Callable[Concatenate[S, P], R]:
@@ -301,7 +341,11 @@ def metered(method: Callable[Concatenate[S, P], R]) -> Callable[Concatenate[S, P
             if self._channel.lost is not None or self.meter.entered is not None:
                 raise self._refusal()
             try:
+                if self.lane is not None:
+                    self._batch_bytes += self.lane.take(self._batch)
                 self.meter.enter()
+                if self._batch_bytes > _RUSHED_BYTES:
+                    self._take_the_rest()
                 self._change_caller()
                 return work(self, *args)
             finally:

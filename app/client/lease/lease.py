@@ -117,7 +117,7 @@ class Lease(CommandStream):
         """Send a template, and keep it in `cache` for as long as the lender has it."""
         if began > self.meter.left:
             self.meter.entered = began
-        self._define(template, cache, key)
+        self._define(template, cache, key, True)
 
     def submit(
         self,
@@ -133,7 +133,7 @@ class Lease(CommandStream):
         """
         with self.exclusive:
             meter, slot, frees = self.meter, template.slot, self._pending_frees
-            if slot is None or template.kind != "work" or template.urgent or self.sync or self.observer is not None:
+            if slot is None or template.kind != "work" or template.urgent or self.sync or self.observer or self.lane:
                 return self._submit_unusual(template, inputs, numbers, make, began)
             if self._channel.lost is not None or meter.entered is not None:
                 raise self._refusal()
@@ -258,6 +258,12 @@ class Lease(CommandStream):
         """Free what the program has dropped."""
         self._collect()
 
+    @metered
+    def resume_lane(self) -> None:
+        """Take what the lane has written, and let it go on."""
+        if self._batch_bytes >= self._batch_limit:
+            self._send_full_batch()
+
     def note_local(self, operator: str, seconds: float) -> None:
         """Count an operator that had to run on this machine."""
         with self.exclusive:
@@ -273,8 +279,10 @@ class Lease(CommandStream):
                 f"{self.lender.name} gave a malformed answer ({error}). Update NearGPU there."
             ) from None
 
-    def _define(self, template: Template, cache: dict[Any, Any], key: Hashable) -> int:
+    def _define(self, template: Template, cache: dict[Any, Any], key: Hashable, alone: bool = False) -> int:
         slot = self._slots.take(template, cache, key)
+        if self.lane is not None:
+            self.lane.forget(slot, alone)
         self._send(template.define)
         template.slot, cache[key] = slot, template
         return slot
@@ -340,6 +348,8 @@ class Lease(CommandStream):
     def _end(self, message: str, say_goodbye: bool) -> None:
         self._channel.close(say_goodbye)
         self._channel.lost = self._channel.lost or LeaseClosed(message)
+        if self.lane is not None:
+            self.lane.close()
         log.debug("Lease %s is over. %s", self.id, self._channel.lost)
         if say_goodbye:  # and so no other thread is reading
             self._channel.retire()

@@ -9,14 +9,14 @@ import os
 import statistics
 import sys
 from collections import Counter, deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from time import perf_counter
 from types import FrameType
 
 import msgspec
 
-from ...api.report import LocalOperator, Parts, Report, WaitSite
+from ...api.report import LocalOperator, Parts, Report, WaitSite, cores_of_all
 from ...protocol.lease import Reply
 from ...protocol.limits import INLINE_BYTES
 
@@ -59,6 +59,8 @@ class Meter:
         self.device_busy_s = 0.0
         self._stalled_s = 0.0
         self.sites: dict[tuple[str, int], list[float]] = {}
+        self.cores: dict[str, bool] = {}  # whether each side's is in use, once PyTorch is
+        self.unbooked_calls: Callable[[], int] = int  # that compiled code has sent since the lease was last entered
         self.local: dict[str, tuple[int, float]] = {}  # calls and seconds, by operator
 
     def enter(self) -> None:
@@ -170,7 +172,7 @@ def combine(meters: Sequence[Meter], wall_s: float, inside_s: float | None = Non
         seconds=parts,
         overhead=max(0.0, inside_s - parts.device) / wall_s if wall_s > 0 else 0.0,
         device_busy_s=sum(meter.device_busy_s for meter in meters),
-        ops=sum(meter.ops for meter in meters),
+        ops=sum(meter.ops + meter.unbooked_calls() for meter in meters),
         waits=sum(meter.waits for meter in meters),
         bytes_up=sum(meter.bytes_up for meter in meters),
         bytes_down=sum(meter.bytes_down for meter in meters),
@@ -179,6 +181,7 @@ def combine(meters: Sequence[Meter], wall_s: float, inside_s: float | None = Non
         round_trip_s=statistics.fmean(trips) if trips else None,
         wait_sites=sorted(sites.values(), key=lambda site: -site.seconds)[:_SITES_SHOWN],
         local_operators=sorted(local.values(), key=lambda each: -each.seconds)[:_SITES_SHOWN],
+        cores=cores_of_all(meter.cores for meter in meters),
     )
 
 

@@ -29,7 +29,7 @@ from .compat.interchange import Interchange
 from .compat.storages import Storages
 from .compat.transfers import Transfers
 from .compile import compiler
-from .dispatch import attention, generators, guard, kernels, layers, outside, sparse
+from .dispatch import attention, core, generators, guard, kernels, layers, outside, sparse
 from .dispatch.devices import Devices
 
 
@@ -50,11 +50,12 @@ def install(registry: Registry) -> None:
     storages.install()
     transfers.install()
     special = transfers.kernels() | storages.kernels() | attention.kernels(devices) | sparse.dense_kernels(devices)
-    kernels.install(devices, special | layers.install(devices) | encoder.install())
+    forwarded = kernels.install(devices, special | layers.install(devices) | encoder.install())
     outside.install(devices)
     sparse.install(devices)
     recurrent.install(devices)
-    autocast.install(devices)
+    casts = autocast.install(devices)
+    core.install(devices, [*forwarded, *attention.operators()], kernels.VIEWS, casts)
     scripting.install()
     parallel.install()
     collectives.install()

@@ -78,6 +78,7 @@ SETTINGS = {
 }
 
 _NOT_PLAIN = [_Key.Python, _Key.FuncTorchDynamicLayerBackMode, _Key.Functionalize]
+_NOT_PLAIN += map(_C._dispatch_key_parse, ("SparsePrivateUse1", "SparseCsrPrivateUse1"))
 
 _libraries: Any = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
 _kept: list[Any] = []  # C++ holds these without a reference
@@ -179,6 +180,19 @@ def override_outside(operator: Any, kernel: Callable[..., Any], key: str) -> Non
     _kept.append(library)
     with warnings.catch_warnings(action="ignore"):  # that there was one already
         library.m.impl(operator.name().partition("::")[2], key, hide_from_compiler(kernel), False)
+
+
+def define_operator(schema: str, kernel: Callable[..., Any]) -> None:
+    """Make an operator in the namespace `neargpu`, by which C++ calls Python."""
+    library: Any = torch.library.Library("neargpu", "FRAGMENT")
+    _kept.append(library)
+    library.m.impl(library.define(schema), "CPU", hide_from_compiler(kernel), False)
+
+
+@functools.cache
+def dtype_number(dtype: torch.dtype) -> int:
+    """Return a dtype as C++ knows it, which is how TorchScript stores one."""
+    return int(_C._jit_get_operation("prim::dtype")[0](blank_tensor((), dtype)))
 
 
 def register_fallback(kernel: Callable[..., Any], key: str) -> None:

@@ -112,6 +112,7 @@ class Properties(msgspec.Struct, kw_only=True):
     cuda: str | None = None  # the version that its torch was built for, on an NVIDIA GPU
     bfloat16: bool
     torch: str | None = None  # its version. `device.operators` lists the allowed overloads that it has
+    core: bool = False  # whether its worker has the compiled one
     torchvision: bool = False  # it is installed. `torchvision.load` says whether it works
     # Named as in torch.cuda.get_device_properties. A device has only those that its driver reports.
     figures: Annotated[dict[str, bool | int | str], msgspec.Meta(max_length=64)]

@@ -68,7 +68,11 @@ def restrict_files(landlock: ModuleType, confinement: Confinement, needs: Access
     read = access.READ_FILE
     write = read | access.WRITE_FILE | access.TRUNCATE
     change = write | access.MAKE_REG | access.MAKE_DIR | access.REMOVE_FILE | access.REMOVE_DIR | access.REFER
-    grants = {read: [*_code(), *_SYSTEM], write: ["/dev/null", "/dev/zero"], change: [confinement.scratch]}
+    grants = {
+        read: [*_code(), *_SYSTEM, confinement.core or ""],
+        write: ["/dev/null", "/dev/zero"],
+        change: [confinement.scratch],
+    }
     if needs.vulkan:
         chosen = (entry for name in _VULKAN_VARIABLES for entry in os.environ.get(name, "").split(":"))
         grants[read] += [*_matching(_VULKAN), *chosen]

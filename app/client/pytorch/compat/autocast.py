@@ -127,12 +127,16 @@ def _follow_torchvision() -> None:
             internals.override_outside(overload, functools.partial(_in_float32, overload), "AutocastPrivateUse1")
 
 
-def install(devices: Devices) -> None:
+def install(devices: Devices) -> list[tuple[str, bool]]:
+    """Return the operators whose arguments are only cast to one dtype, each with whether that is the low one."""
     after_whole_import("torchvision", _follow_torchvision)
     internals.register_fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
+    plain, others = [], {*_WIDEST, *_FLOAT32_RESULT, *_WITH_DTYPE, *RECURRENT, "binary_cross_entropy", "ldexp"}
     for name in internals.operator_names():
         if internals.has_kernel(name, "AutocastCUDA") or name in (*RECURRENT, *_FLOAT32_INSIDE):
             internals.register(name, _kernel(devices, name), "AutocastPrivateUse1")
+            if others.isdisjoint((name, base := name.partition(".")[0])):
+                plain.append((name, base in _LOW_PRECISION))
     clear, is_enabled, set_enabled = torch.clear_autocast_cache, torch.is_autocast_enabled, torch.set_autocast_enabled
     set_dtype, set_scripted_dtype = torch.set_autocast_dtype, torch.set_autocast_gpu_dtype
 
@@ -157,3 +161,4 @@ def install(devices: Devices) -> None:
     patches.replace("set_autocast_dtype", lambda device_type, dtype: change(set_dtype, device_type, dtype))
     patches.replace("get_autocast_gpu_dtype", lambda: _low_dtype("cuda"))
     patches.replace("set_autocast_gpu_dtype", lambda dtype: torch.set_autocast_dtype("cuda", dtype))
+    return plain

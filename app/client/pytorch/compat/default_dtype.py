@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from .. import patches
+from ..dispatch.library import OWN_DTYPE, pause
 
 _CONVERSIONS = {"float", "double", "half", "bfloat16", "type"}
 
@@ -53,8 +54,10 @@ def own_default_dtype() -> Iterator[None]:
     try:
         patches.put("get_default_dtype", get_default_dtype)
         patches.put("set_default_dtype", set_default_dtype)
+        pause(OWN_DTYPE, True)
         with mode:
             yield
     finally:
+        pause(OWN_DTYPE, False)
         patches.put("get_default_dtype", get)
         patches.put("set_default_dtype", put)

@@ -12,6 +12,7 @@ from torch.autograd import DeviceType, ProfilerActivity, ProfilerState
 from torch.autograd.profiler_util import Interval
 
 from .. import patches
+from ..dispatch.library import PROFILING, pause
 from ..dispatch.timing import read_mark, timing
 
 _PROFILE = "autograd.profiler.profile"
@@ -29,6 +30,7 @@ def _on_the_cpu_alone(make: Callable[..., None]) -> Callable[..., None]:
 def _switching(step: Callable[..., Any], on: bool) -> Callable[..., Any]:
     def switch(profile: Any, *args: Any) -> Any:
         timing.on = on and profile.use_device == "cuda"
+        pause(PROFILING, timing.on)
         return step(profile, *args)
 
     return switch

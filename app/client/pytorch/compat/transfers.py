@@ -152,6 +152,10 @@ class Transfers:
         if device == source.device:
             remote = self._devices.remote(device.index)
             return remote.run(_CONVERT, (source,), {"dtype": dtype, "memory_format": memory_format})[0]
+        if not source.numel() and source.is_cpu:  # as transformers starts each layer's cache
+            return torch.empty_strided(
+                source.shape, like(source, dtype, memory_format).strides, dtype=dtype, device=device
+            )
         weights = isinstance(source, torch.nn.Parameter)
         # Whichever dtype is narrower crosses the link.
         if dtype.itemsize < source.dtype.itemsize:

@@ -87,7 +87,7 @@ def recorded(remote: RemoteDevice) -> Iterator[Recording]:
             outer(Synchronize(), None)  # it misses what follows, so it cannot be repeated
         try:
             lease.observer = recording.observe
-            remote.forget_settings()  # so that it carries its own
+            remote.forget_settings()  # so that it carries its own, and the core sends nothing unseen
             torch.set_autocast_cache_enabled(False)  # a cast from an earlier call would not be in it
             yield recording
         finally:

@@ -1,5 +1,6 @@
 """The fused attention operators, for programs that call them by name. Some of their results are numbers."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -38,6 +39,11 @@ def _with_lengths(devices: Devices, operator: Operator) -> Kernel:
     return kernel
 
 
-def kernels(devices: Devices) -> dict[str, Kernel]:
+@functools.cache
+def operators() -> list[Operator]:
     names = [name for name in internals.operator_names() if name.partition(".")[0] in _LONGEST]
-    return {name: _with_lengths(devices, Operator(name, internals.overload(name))) for name in names}
+    return [Operator(name, internals.overload(name)) for name in names]
+
+
+def kernels(devices: Devices) -> dict[str, Kernel]:
+    return {operator.name: _with_lengths(devices, operator) for operator in operators()}

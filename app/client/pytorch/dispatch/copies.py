@@ -51,12 +51,12 @@ class Copies:
         """
         lease, kept = self._lease, self._on_host
         with lease.exclusive:
-            if lease.calls != self._on_host_at or lease.observer is not None:
+            if lease.all_calls != self._on_host_at or lease.observer is not None:
                 kept.clear()
             key = tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, tensor.is_conj(), tensor.is_neg()
             if (host := kept.get(key)) is None:
                 host = download(tensor)
                 if len(kept) < _MOST_ON_HOST and host.nbytes <= _ON_HOST_BYTES:
                     kept[key] = host
-            self._on_host_at = lease.calls
+            self._on_host_at = lease.all_calls
             return host

@@ -56,36 +56,41 @@ def _overlap(first: Any, second: Any, whole_is_fine: bool) -> bool:
     return is_dense(first.shape, first.stride()) and is_dense(second.shape, second.stride())
 
 
-def _overlapping(operator: Operator) -> Doubt:
-    elementwise = operator.base == "copy_" or torch.Tag.pointwise in operator.overload.tags
+class _Overlapping:
+    def __init__(self, operator: Operator) -> None:
+        self._operator = operator
+        self._elementwise = operator.base == "copy_" or torch.Tag.pointwise in operator.overload.tags
 
-    def doubt(args: Any, kwargs: Named, handles: list[int]) -> bool:
+    def __call__(self, args: Any, kwargs: Named, handles: list[int]) -> bool:
+        operator = self._operator
         if len(handles) == len(set(handles)):
             return False
+        count = len(args[0]) if operator.name.startswith("_foreach") and operator.in_place else 0
+        if count and set(handles[:count]).isdisjoint(handles[count:]) and all(map(torch.Tensor.numel, args[0])):
+            return False  # as when Adam passes its gradients twice
         named = operator.named(args, kwargs)
         written = list(tensors_in(named.pop(name, None) for name in operator.writes))
         if operator.takes_lists:
             lists = [each for each in named.values() if _is_list_of_tensors(each)]
             return any(_overlap(*pair, True) for each in lists for pair in zip(written, each, strict=False))
-        return any(_overlap(each, read, elementwise) for each in written for read in tensors_in(named.values()))
-
-    return doubt
+        return any(_overlap(each, read, self._elementwise) for each in written for read in tensors_in(named.values()))
 
 
 def _is_list_of_tensors(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and isinstance(value[0], torch.Tensor)
 
 
-def _out_of_range(place: int, name: str, dtype: torch.dtype) -> Doubt:
-    whole = not (dtype.is_floating_point or dtype.is_complex)
-    limits = torch.iinfo(dtype) if whole else torch.finfo(dtype)
-    lowest, highest = 0 if whole and name == "exponent" else limits.min, limits.max
+class _OutOfRange:
+    def __init__(self, place: int, name: str, dtype: torch.dtype) -> None:
+        whole = not (dtype.is_floating_point or dtype.is_complex)
+        limits = torch.iinfo(dtype) if whole else torch.finfo(dtype)
+        self.limits = whole, 0 if whole and name == "exponent" else limits.min, limits.max
+        self._place, self._name = place, name
 
-    def doubt(args: Any, kwargs: Named, handles: list[int]) -> bool:
-        value = args[place] if place < len(args) else kwargs[name]
+    def __call__(self, args: Any, kwargs: Named, handles: list[int]) -> bool:
+        whole, lowest, highest = self.limits
+        value = args[self._place] if self._place < len(args) else kwargs[self._name]
         return not lowest <= value <= highest and (whole or math.isfinite(value))
-
-    return doubt
 
 
 @functools.lru_cache(256, typed=True)
@@ -103,8 +108,29 @@ def _bad_parameters(operator: Operator) -> Doubt:
     return lambda args, kwargs, handles: _cannot_draw(operator.overload, args[0].dtype, *args[1:])
 
 
-def _either(first: Doubt, second: Doubt) -> Doubt:
-    return lambda *call: first(*call) or second(*call)
+class _AnyOf:
+    def __init__(self, doubts: list[Doubt]) -> None:
+        self.doubts = doubts
+
+    def __call__(self, *call: Any) -> bool:
+        for doubt in self.doubts:  # noqa: SIM110 (`any` would cost each call a generator)
+            if doubt(*call):
+                return True
+        return False
+
+
+def limits_of(doubt: Doubt | None) -> tuple[bool, float, float] | None:
+    """Put a doubt in the core's terms: whether the dtype is whole, and the range of its numbers. None if it cannot be.
+
+    The core itself leaves any call that reads a storage that it writes to Python.
+    """
+    if isinstance(doubt, _AnyOf):
+        found = [*filter(None, map(limits_of, doubt.doubts))]
+        whole, lowest, highest = zip(*found, strict=True) if len(found) == len(doubt.doubts) else ((), (), ())
+        return (any(whole), max(lowest), min(highest)) if whole else None
+    if isinstance(doubt, _OutOfRange):
+        return doubt.limits
+    return (False, -math.inf, math.inf) if doubt is None or isinstance(doubt, _Overlapping) else None
 
 
 def _values_may_not_fit(target: torch.Tensor, indices: list[Any], values: Any) -> bool:
@@ -172,14 +198,15 @@ def doubt_of(operator: Operator, named: Named, result_dtype: Any) -> Doubt | Non
     if _looks_wrong(operator, named):
         return always
     written, tensors = list(tensors_in(map(named.get, operator.writes))), list(tensors_in(named.values()))
-    doubts = [_overlapping(operator)] if written and len(tensors) > 1 and not operator.base.startswith("_fused") else []
+    may_overlap = written and len(tensors) > 1 and not operator.base.startswith("_fused")
+    doubts: list[Doubt] = [_Overlapping(operator)] if may_overlap else []
     if "generator" in operator.names and operator.in_place and len(tensors) == 1:
         doubts.append(_bad_parameters(operator))
     dtype = written[0].dtype if written else result_dtype
     if dtype not in (None, torch.bool):
         numbers = [name for name in named if name in _CONVERTED and type(named[name]) in (int, float)]
-        doubts += [_out_of_range(operator.names.index(name), name, dtype) for name in numbers]
-    return functools.reduce(_either, doubts) if doubts else None
+        doubts += [_OutOfRange(operator.names.index(name), name, dtype) for name in numbers]
+    return _AnyOf(doubts) if len(doubts) > 1 else next(iter(doubts), None)
 
 
 def trial_of(operator: Operator, named: Named) -> tuple[Any, ...] | None:

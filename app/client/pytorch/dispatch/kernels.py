@@ -17,7 +17,7 @@ from .remote_device import Misfit, RemoteDevice
 
 Kernel = Callable[..., Any]
 
-_VIEWS = """
+VIEWS = """
 _reshape_alias as_strided is_set_to set_.source_Storage set_.source_Storage_storage_offset set_.source_Tensor unfold
 view view_as_complex view_as_real
 """.split()
@@ -146,15 +146,19 @@ def _forwardable(name: str) -> Any:
     return overload
 
 
-def install(devices: Devices, special: dict[str, Kernel]) -> None:
+def install(devices: Devices, special: dict[str, Kernel]) -> list[Operator]:
+    """Return the operators that are simply forwarded."""
+    forwarded = []
     for name in internals.operator_names():
         if name.startswith(_READ_THE_POINTER):
             internals.register(name, functools.partial(_refusing(NOT_RUN), internals.overload(name)))
         elif name not in special and (overload := _forwardable(name)):
-            internals.register(name, forwarding(devices, Operator(name, overload)))
-    for name in _VIEWS:
+            forwarded.append(Operator(name, overload))
+            internals.register(name, forwarding(devices, forwarded[-1]))
+    for name in VIEWS:
         internals.register(name, internals.on_metadata(name))
     for name, kernel in special.items():
         internals.register(name, kernel)
     for key, why in _OTHER_KINDS.items():
         internals.register_fallback(_refusing(why), key)
+    return forwarded

@@ -1,5 +1,6 @@
 """How a tensor lies in its storage, and the made-up data pointers that stand for the lender's storages."""
 
+import ctypes
 import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ import torch
 from ....protocol.lease import Spec
 from ....protocol.ops.tensors import DTYPES, is_dense, span
 from ....protocol.ops.torch_operations import refusal
+from .library import library
 
 # A pointer is a slot and a byte offset. PyTorch does the arithmetic for views, so one call to `data_ptr` gives both.
 OFFSET_BITS = 40
@@ -16,7 +18,7 @@ OFFSET_MASK = (1 << OFFSET_BITS) - 1
 _FIRST_SLOT = 1 << 17  # puts every pointer above the addresses that a process can have
 LOWEST_POINTER = _FIRST_SLOT << OFFSET_BITS
 
-handles: dict[int, int] = {}  # by slot
+handles: Any = {} if library is None else (ctypes.c_int64 * (1 << 23)).in_dll(library, "neargpu_handles")  # by slot
 free_slots: list[int] = []
 new_slot = itertools.count(_FIRST_SLOT).__next__
 

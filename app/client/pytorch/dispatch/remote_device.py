@@ -20,7 +20,9 @@ from .allocator import Allocator
 from .arguments import Writer, scan
 from .copies import Copies
 from .doubts import always, doubt_of, trial_of
+from .lane import CoreAllocator, Lane
 from .layout import DTYPES_BY_NAME, OFFSET_MASK, Layout, dtype_name, layout_of, like
+from .library import library
 from .operators import Backward, Operator
 from .orders import Order, family_of, in_order, order_of
 from .plans import TOKEN, Plan
@@ -46,7 +48,8 @@ class RemoteDevice:
     def __init__(self, index: int, lease: Lease) -> None:
         self.device = torch.device("cuda", index)
         self.lease = lease
-        self.memory = Allocator(self.device, lease)
+        self._lane = None if library is None else Lane(index, lease)
+        self.memory = CoreAllocator(self.device, lease, self._lane) if self._lane else Allocator(self.device, lease)
         self.services = Services(self.device, lease, self.memory)
         self.copies = Copies(lease, self.memory, self.services)
         self._plans: dict[tuple[Any, ...], Plan] = {}
@@ -59,7 +62,17 @@ class RemoteDevice:
         self._graphs = [0] * _GRAPHS_AHEAD  # the numbers of the latest calls that were graphs
         self.elsewhere: Callable[[Operator, Any, dict[str, Any]], Any] = lambda *_: None  # for what the lender lacks
         self.properties = self.services.ask(Service.DEVICE_PROPERTIES, Properties)
+        lease.meter.cores = {"borrower": self._lane is not None, "lender": self.properties.core}
+        if self._lane is not None:
+            lease.lane, lease.meter.unbooked_calls, self._lane.ahead = (
+                self._lane,
+                self._lane.unbooked_calls,
+                self._ahead,
+            )
         self.services.measure_room()
+
+    def resume(self) -> None:
+        self.lease.resume_lane()
 
     def tell(self, service: str, *args: Any) -> None:
         self.run(service_named(service), args, {}, (), ())
@@ -70,6 +83,8 @@ class RemoteDevice:
     def forget_settings(self) -> None:
         """Have the next call send PyTorch's settings afresh."""
         self._basic_settings = ()
+        if self._lane is not None:
+            self._lane.note_settings(False)
 
     def run(
         self,
@@ -105,11 +120,17 @@ class RemoteDevice:
         if (
             plan.waits
             or (memory.held + plan.needs > memory.safe and self._is_tight(plan))
-            or lease.calls - lease.answered > self._ahead
+            or (lease.all_calls if self._lane else lease.calls) - lease.answered >= self._ahead
             or (plan.doubt is not None and plan.doubt(args, kwargs, inputs))
         ):
             return self._run_waiting(plan, inputs, numbers, began)
-        return lease.submit(plan, inputs, numbers, plan.make or functools.partial(self._make, plan), began)
+        make = plan.make or functools.partial(self._make, plan)
+        if self._lane is None:
+            return lease.submit(plan, inputs, numbers, make, began)
+        with lease.exclusive:
+            results = lease.submit(plan, inputs, numbers, make, began)
+            self._lane.offer(plan, inputs, numbers)
+        return results
 
     def run_graph(self, plan: Plan, inputs: list[int], numbers: list[Any]) -> Any:
         """Run a graph. Equal graphs, such as those of a model's layers, share one template."""
@@ -122,7 +143,7 @@ class RemoteDevice:
             self.forget_settings()  # it leaves the lender with its own
             if lease.sync or self._is_tight(known) or self._graphs[0] > lease.answered:
                 return self._run_waiting(known, inputs, numbers)
-            self._graphs = [*self._graphs[1:], lease.calls + 1]
+            self._graphs = [*self._graphs[1:], lease.all_calls + 1]
             return lease.submit(known, inputs, numbers, functools.partial(self._make, known))
 
     def _timed(self, name: str, run: Callable[..., Any], *args: Any) -> Any:
@@ -231,7 +252,7 @@ class RemoteDevice:
         """
         lease, memory, make = self.lease, self.memory, functools.partial(self._make, plan)
         with lease.exclusive:
-            far_ahead, started = lease.calls - lease.answered > self._ahead, perf_counter()
+            far_ahead, started = lease.all_calls - lease.answered >= self._ahead, perf_counter()
             if measuring := plan.layouts is not None and self._is_tight(plan):
                 self.services.send(Service.MEMORY_WATCH)
             results, reply = self.services.wait(lease.request, plan, inputs, numbers, make, began)
@@ -241,6 +262,8 @@ class RemoteDevice:
             if far_ahead:
                 fitting = self._ahead * min(2.0, _BACKLOG_S / (perf_counter() - started))
                 self._ahead = int(min(max(fitting, _FEWEST_AHEAD), _MOST_AHEAD))
+                if self._lane is not None:
+                    self._lane.ahead = self._ahead
             if measuring:
                 self._take_measure(plan, results, lease.answer(reply, Usage))
             elif memory.held > memory.safe and (plan.layouts is not None or reply.results is not None):
@@ -254,6 +277,8 @@ class RemoteDevice:
         if usage.taken is not None:
             plan.needs = max(usage.taken, usage.kept)
             plan.small = plan.needs <= _SMALL_BYTES
+        if self._lane is not None and plan.slot is not None:
+            self._lane.forget(plan.slot)  # with its guess
         self.memory.note_room(usage.room)
 
     def _described(self, spec: Spec) -> Layout | None:
@@ -268,3 +293,5 @@ class RemoteDevice:
             self.services.send(Service.DEVICE_SETTINGS, dtype_name(basic[0]), *basic[1:], *settings["all"])
             self._settings_keys |= {family: repr(values) for family, values in settings.items()}
             self._settings, self._basic_settings = settings, basic
+            if self._lane is not None:
+                self._lane.note_settings(True)

@@ -4,15 +4,19 @@ Their kernels follow the starts and lengths of packed sequences wherever those l
 nothing waits, and a wrong one ends the lease as any index out of range does on CUDA.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from ....errors import OperationFailed, blended
+from ....protocol.ops.tensors import TENSOR
 from .internals import assert_on_device
+from .stored import dtype_named
 
 _SEEDS = ("philox_seed", "philox_offset", "rng_state")
+_PACKING = "cum_seq_q cu_seqlens_q cum_seq_k cu_seqlens_k seqused_k seqlen_k block_table".split()
 
 
 def _require(condition: bool, what: str) -> None:
@@ -86,3 +90,20 @@ def guarded(function: Callable[..., Any], operation: str, names: list[str]) -> C
         return [each if isinstance(each, torch.Tensor) else None for each in function(**named)]
 
     return run
+
+
+def _is_tensor(item: Any) -> bool:
+    return isinstance(item, list) and item[:1] == [TENSOR]
+
+
+def is_fixed(operation: str, given: dict[str, Any]) -> bool:
+    """Whether the checks above depend on nothing but a template, whose arguments are `given` as they are written."""
+
+    def nbytes(name: str) -> int:
+        item: Any = given.get(name)
+        return int(math.prod(item[2]) * dtype_named(item[1]).itemsize) if _is_tensor(item) else 0
+
+    if any(nbytes(name) or not (given.get(name) is None or _is_tensor(given[name])) for name in _PACKING):
+        return False
+    seeds = [nbytes(name) for name in _SEEDS if name in given]
+    return "logsumexp" not in given or ("efficient" not in operation and sum(seeds) >= 16 and seeds[0] >= 8)

@@ -1,5 +1,6 @@
 """The PyTorch engine."""
 
+import contextlib
 import ctypes
 import functools
 import math
@@ -19,6 +20,7 @@ from ...engine import Answer, Engine, Prepared, Run
 from ...handles import Handles
 from . import tapes
 from .binding import Binding
+from .core import TorchCore
 from .devices import open_device
 from .graphs import prepare_graph
 from .operators import Operator
@@ -36,9 +38,13 @@ class TorchEngine(Engine):
         torch.autograd.set_multithreading_enabled(False)
         self._device = open_device(device, handles)
         self._place = self._device.place
-        self._services = services(self._device)
+        self._services = services(self._device, lambda: self.core is not None)
         self._handles = handles
         self._lender = lender
+
+    def load_core(self, path: str) -> None:
+        with contextlib.suppress(OSError):  # it is damaged, or this PyTorch was compiled otherwise
+            self.core = TorchCore(path, self._place, self._handles)
 
     def prepare(self, define: Define) -> Prepared:
         if define.operation == RUN:
@@ -51,7 +57,7 @@ class TorchEngine(Engine):
         layouts = None if define.results is None else [_layout(spec) for spec in define.results]
         needs = sum(layout.nbytes for layout in layouts or () if layout)
         if define.operation == Service.STORAGE_NEW:
-            return Prepared(self._storing(lambda *_: self._zeros(*layouts or ()), layouts), needs)
+            return Prepared(self._storing(lambda *_: self._zeros(*layouts or ()), layouts), needs, plain=True)
         if define.operation == Service.TAPE_BACKWARD:
             return Prepared(self._backward(binding, layouts), needs)
         if define.operation == Service.TAPE_SET_DATA:
@@ -59,25 +65,25 @@ class TorchEngine(Engine):
         operator = Operator(define, self._place, self._lender)
         if any(binding.leaves):
             return Prepared(self._forward(operator.function, binding, layouts), needs)
-        call = operator.bind(binding)
+        call, plain = operator.bind(binding), operator.plain and not (operator.returns_inputs and layouts)
         if operator.returns_inputs or layouts == []:
             overwrites = _overwriting(define)
             return Prepared(
-                lambda inputs, numbers: (call(inputs, numbers), ())[1], 0, overwrites, operator.checks_first
+                lambda inputs, numbers: (call(inputs, numbers), ())[1], 0, overwrites, operator.checks_first, plain
             )
-        return Prepared(self._storing(call, layouts), needs, None, operator.checks_first)
+        return Prepared(self._storing(call, layouts), needs, None, operator.checks_first, plain)
 
-    def _prepare_step(self, template: Define | Constant) -> Run:
+    def _prepare_step(self, template: Define | Constant) -> Prepared:
         if isinstance(template, Constant):
             if len(template.data) != self.size_of(template.spec):
                 raise ProtocolError("A constant's bytes do not fit its shape.")
             stored = self.allocate(template.spec)
             self.write(stored, 0, template.data)
             layout, nbytes = stored.layout, stored.nbytes
-            return lambda *_: keep(stored.view.clone(), layout, nbytes, self._place)
+            return Prepared(lambda *_: keep(stored.view.clone(), layout, nbytes, self._place), 0, plain=True)
         if template.operation not in _IN_GRAPHS and not allowed(template.operation):
             raise refusal(f"{template.operation[:80]} is not an operation that {self._lender} runs in a graph.")
-        return self.prepare(template).run
+        return self.prepare(template)
 
     def _token(self) -> Stored:
         """Nothing computes with its byte, so that costs the device no block and no launch."""

@@ -1,16 +1,18 @@
 """Runs a graph. Each of its templates is checked as any other is, so a graph can do nothing that calls could not."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 from ....errors import OperationFailed, ProtocolError, blended
 from ....protocol.lease import Define
 from ....protocol.ops.graphs import Constant, Graph
+from ....protocol.ops.tensors import Service
 from ...engine import Prepared, Run
 from ...handles import Handles
 from .stored import Layout, Single, Stored, keep
 
-Prepare = Callable[[Define | Constant], Run]
+Prepare = Callable[[Define | Constant], Prepared]
 
 
 def _sizes(template: Define | Constant) -> list[int]:
@@ -43,7 +45,8 @@ def _checked_once(single: Single, marked: bool) -> Run:
 
 
 def prepare_graph(graph: Graph, prepare: Prepare, new_token: Callable[[], Stored], handles: Handles) -> Prepared:
-    runs, sizes = [*map(prepare, graph.templates)], [*map(_sizes, graph.templates)]
+    prepared, sizes = [*map(prepare, graph.templates)], [*map(_sizes, graph.templates)]
+    runs = [each.run for each in prepared]
     given = graph.inputs + graph.restored
     held: dict[int, int] = {}  # bytes, by register
     last_use: dict[int, int] = {}
@@ -99,7 +102,12 @@ def prepare_graph(graph: Graph, prepare: Prepare, new_token: Callable[[], Stored
             results.append(token)
         return tuple(results)
 
-    return Prepared(run, 0 if graph.restored else needs)  # a backward pass makes its own room as it goes
+    needs = 0 if graph.restored else needs  # a backward pass makes its own room as it goes
+    calls = [step for step in graph.steps if isinstance(graph.templates[step.template], Define)]
+    if not calls or getattr(graph.templates[calls[0].template], "operation", "") != Service.DEVICE_SETTINGS:
+        return Prepared(run, needs)
+    settings = functools.partial(runs[calls[0].template], [], calls[0].numbers)
+    return Prepared(run, needs, plain=all(prepared[step.template].plain for step in calls[1:]), first=settings)
 
 
 def _restored(token: Stored, last_time: bool, handles: Handles) -> list[Stored]:

@@ -34,6 +34,10 @@ def find_kernel(name: str) -> Kernel | None:
     return Kernel(operator._op, operator._schema, _C._should_allow_numbers_as_tensors(base))
 
 
+def core_operator(name: str) -> Any:
+    return getattr(torch.ops.neargpu_worker, name).default._op
+
+
 def operators_for(device_type: str) -> list[str]:
     """List ATen's overloads. On Apple's and Intel's GPUs, leave out those that have a kernel only for others."""
     has, keys = _C._dispatch_has_kernel_for_dispatch_key, (device_type.upper(), "CompositeExplicitAutograd")

@@ -70,6 +70,8 @@ class Operator:
         filled = [each for each in filled if 0 in given[each.name][2]]
         self._kept = [each for each in written if each not in filled and _tag(given[each.name]) == TENSOR]
         self.returns_inputs = not filled and any(result.alias_info for result in kernel.schema.returns)
+        adapted = "::" in base or base.startswith("native_group_norm") or base == "histc"
+        self.plain = attention.is_fixed(define.operation, given) if base in FUSED_ATTENTION else not adapted
         self.checks_first = not _FAILS_HALF_WAY.search(define.operation)
 
     def bind(self, binding: Binding) -> Run:

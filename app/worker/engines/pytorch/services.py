@@ -16,13 +16,19 @@ from .internals import apply_settings, operators_for
 from .stored import dtype_named
 
 
-def services(device: Host) -> dict[str, Callable[..., Any]]:
+def services(device: Host, has_core: Callable[[], bool]) -> dict[str, Callable[..., Any]]:
+    applied: list[tuple[Any, ...]] = []
+
     def settings(*values: Any) -> None:
-        checked = msgspec.convert(values, Settings)
-        apply_settings(checked, dtype_named(checked.default_dtype))
+        if values not in applied:  # as each graph starts with them
+            checked = msgspec.convert(values, Settings)
+            applied.clear()
+            apply_settings(checked, dtype_named(checked.default_dtype))
+            applied.append(values)
 
     def properties() -> Answer:
-        return Answer(replace(device.properties(), torch=str(torch.__version__), torchvision=bool(vision.libraries())))
+        found = replace(device.properties(), torch=str(torch.__version__), core=has_core())
+        return Answer(replace(found, torchvision=bool(vision.libraries())))
 
     def generator(chosen: Any) -> Any:
         return device.default_generator() if chosen is None else chosen
