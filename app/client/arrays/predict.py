@@ -22,7 +22,7 @@ Prediction = Any
 Rule = Callable[[Signature], Prediction]
 
 _RULES: dict[str, Rule] = {}  # by operation, or else by family
-_quiet = threading.Lock()  # catch_warnings changes state that threads share
+_quiet = threading.RLock()  # catch_warnings changes state that threads share. A signal's handler may come in here too
 
 
 @contextlib.contextmanager

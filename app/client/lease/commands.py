@@ -6,6 +6,7 @@ thread, under the same lock, only sends a batch that has gone quiet and keeps an
 
 import contextlib
 import functools
+import queue
 import threading
 import weakref
 from collections import deque
@@ -97,7 +98,7 @@ class CommandStream:
         self._refs: dict[int, HandleRef] = {}
         self._pending_frees: deque[HandleRef] = deque()
         self._queue_free = self._pending_frees.append
-        self._wake = threading.Event()
+        self._wake = queue.SimpleQueue[None]()  # an Event's lock would deadlock a signal's handler
         self._idle = False
 
     @property
@@ -146,7 +147,7 @@ class CommandStream:
             lane.open(self.calls - self.answered, self._batch_limit - self._batch_bytes)
         if self._idle and (self._batch or lane is not None):
             self._idle = False
-            self._wake.set()
+            self._wake.put(None)
         if signals.pending:
             signals.run_pending()
 
@@ -204,7 +205,7 @@ class CommandStream:
         channel = self._channel
         encoded = self._bounded(encode(question))
         self._collect()
-        if channel.outbox.room <= 0 or self._batch_bytes >= _BATCH_BYTES:
+        if channel.outbox.room <= 0 or self._batch_bytes >= 2 * _RUSHED_BYTES:  # a smaller batch goes along
             self._flush()
         self._requests += 1
         self._interrupted = True
@@ -305,8 +306,8 @@ class CommandStream:
                 if self.lane is not None:
                     self.lane.shut()  # so the next call comes through Python, and wakes this thread
                 if not (self._batch or (self.lane and self.lane.waiting)):
-                    self._wake.wait(HEARTBEAT_S / 4)
-                self._wake.clear()
+                    with contextlib.suppress(queue.Empty):
+                        self._wake.get(timeout=HEARTBEAT_S / 4)
                 self._idle = False
             if self._channel.outbox.last != seen:  # the program is sending for itself
                 seen, active_at = self._channel.outbox.last, perf_counter()
