@@ -6,6 +6,7 @@ import gc
 import os
 import socket
 import sys
+import traceback
 import warnings
 from pathlib import Path
 
@@ -85,6 +86,11 @@ def main() -> None:
             connection.sendall(pack(END, payload=encode(Failure(type(error).__name__, str(error)))))
             while connection.recv(65536):  # closing with unread bytes could lose the reason
                 pass
+        except Exception as error:
+            if isinstance(error, ConnectionError):
+                raise
+            traceback.print_exc()  # the broker passes on its last line, and waits only a moment for the exit
+            os._exit(1)
     os._exit(0)  # tearing down the arrays one by one only delays their release
 
 
