@@ -64,6 +64,7 @@ class Service:
     GENERATOR_SET_OFFSET = "generator.set_offset"
     RECURRENT_PLACES = "recurrent.places"
     RECURRENT_AUTOCAST = "recurrent.autocast"
+    ATTENTION_IS_FLASH = "attention.is_flash"
     EVENT_RECORD = "event.record"
     EVENT_MILLISECONDS = "event.milliseconds"
     OPERATORS = "device.operators"

@@ -101,6 +101,7 @@ def test_no_allowed_operator_is_a_view_or_takes_a_storage_or_a_file():
 def test_a_training_step_replayed_on_the_meta_device_misplaces_no_tensor(cuda, start, monkeypatch):
     """Meta tensors mix with CPU tensors no more than CUDA's do."""
     from neargpu.client.pytorch.dispatch.generators import Generator
+    from neargpu.client.pytorch.dispatch.library import PROFILING, pause
 
     def step():
         nn = torch.nn
@@ -119,7 +120,9 @@ def test_a_training_step_replayed_on_the_meta_device_misplaces_no_tensor(cuda, s
         monkeypatch.setattr(owner, "_plans", {})
     monkeypatch.setattr(Lease, "_send", lambda lease, command: commands.append(encode(command)) or send(lease, command))
     monkeypatch.setattr(Lease, "_batch_limit", property(lambda _: 0, lambda *_: None), raising=False)  # no short cut
+    pause(PROFILING, True)  # or the core would send them
     _kept = step()
+    pause(PROFILING, False)
     monkeypatch.undo()
 
     session = start("meta")

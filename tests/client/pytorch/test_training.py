@@ -83,7 +83,12 @@ def test_layers_reach_the_lender_whole_forward_and_backward(operator, sent):
         return result, x.grad, [each.grad for each in layer.parameters()], list(layer.buffers())
 
     same(work, torch.randn(shape, requires_grad=True))
-    assert operator in sent and ("tape.backward" in sent or f"{operator}_backward" in sent)
+    fused = {
+        "batch_norm": ("_batch_norm_with_update", "batch_norm_backward"),
+        "scaled_dot_product_attention": (flash := "_scaled_dot_product_flash_attention_for_cpu", f"{flash}_backward"),
+    }
+    ways = (operator, "tape.backward"), (operator, f"{operator}_backward"), fused.get(operator, (None, None))
+    assert any(forward in sent and backward in sent for forward, backward in ways)
     assert not {"mm", "addmm", "bmm", "_softmax", "rsqrt", "tanh", "sigmoid"} & set(sent)
 
 

@@ -1,6 +1,7 @@
 """Sends attention, normalisation, recurrent layers and a few others whole, so that the lender picks their kernels.
 
-PyTorch would take these apart here, by this device's abilities. Their backward pass runs from a tape on the lender.
+PyTorch would take these apart here, by this device's abilities. Their backward pass runs from a tape on the lender,
+unless fused.py can do without.
 """
 
 import functools
@@ -15,6 +16,7 @@ from ....protocol.ops.torch_operations import FOURIER, refusal
 from .. import internals
 from .arguments import tensors_in
 from .devices import Devices
+from .fused import without_tape
 from .kernels import Kernel, forwarding
 from .layout import Place, like, places_of
 from .operators import READ_THEIR_OUTPUT, RECURRENT, Operator
@@ -188,10 +190,12 @@ def _with_autograd(devices: Devices, operator: Operator) -> Kernel:
             return plain(*args, **kwargs)
         if operator.name == "linear":  # its parts are the very kernels that it would use
             return in_parts(*args, **kwargs)
+        remote = devices.only or devices.remote_for(operator.name, args, kwargs)
+        if (result := without_tape(remote, operator, args, kwargs)) is not None:
+            return result
         call = _Repeatable(operator, args, kwargs, wanted)
         if not internals.saved_tensors_keep_their_storage():
             return _checkpointed(call, tensors)
-        remote = devices.only or devices.remote_for(operator.name, args, kwargs)
         run = functools.partial(remote.run, operator, args, kwargs, wanted)
         results = _taped(remote, run, call, *tensors)
         return results[0] if len(results) == 1 else results

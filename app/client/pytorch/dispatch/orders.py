@@ -52,7 +52,7 @@ def _outline(value: Any) -> Hashable:
 def _depends_on_the_kernel(operator: Operator, args: Any) -> bool:
     if isinstance(operator, Backward):
         return operator.family is not None
-    if operator.base == _ATTENTION or operator.name in (*RECURRENT, *FOURIER):
+    if operator.base == _ATTENTION or "flash_attention" in operator.base or operator.name in (*RECURRENT, *FOURIER):
         return True
     if operator.overload is None or operator.in_place:
         return False

@@ -4,6 +4,7 @@ PyTorch's meta kernels can do this for most operators, but take up to 2 ms each.
 every generated token, and the layers that are sent whole, have direct rules.
 """
 
+import contextlib
 import enum
 from collections.abc import Callable
 from typing import Any
@@ -37,6 +38,7 @@ _native_batch_norm_legit_no_training _native_multi_head_attention _weight_norm_i
 log_sigmoid_forward multilabel_margin_loss_forward native_batch_norm native_batch_norm_backward
 """.split()
 _DEVICE_DEPENDENT += [*FUSED_ATTENTION, *FOURIER, "_convert_weight_to_int4pack"]
+_FLASH = "_scaled_dot_product_flash_attention"
 _STATISTICS_DIFFER = {"native_layer_norm", "native_group_norm"}  # in half precision, except on CUDA
 
 
@@ -117,6 +119,31 @@ def _convolution_backward(
     ]
 
 
+def _flash(query: torch.Tensor, key: Any, value: Any, dropout: float = 0.0, *rest: Any, **_: Any) -> Layouts:
+    """On NVIDIA's GPUs. After the output and its sums come four lengths, the random state, and no debugging mask."""
+    _require(query.dim() == 4 and not any(rest[1:]) and query.shape[-1] == value.shape[-1] and query.numel() > 0)
+    state = layout_of(torch.uint64, (2,)), layout_of(torch.uint64, ()), layout_of(query.dtype, (0,))
+    return [like(query), layout_of(torch.float32, query.shape[:-1]), None, None, None, None, *state]
+
+
+def _flash_for_cpu(query: torch.Tensor, *_: Any, **__: Any) -> Layouts:
+    return [like(query), layout_of(torch.promote_types(query.dtype, torch.float32), query.shape[:-1])]
+
+
+def _flash_backward(gradient: torch.Tensor, *inputs: Any, **_: Any) -> Layouts:
+    return [*map(like, inputs[:3])]
+
+
+def _norm_backward(gradient: torch.Tensor, source: torch.Tensor, weight: Any, *rest: Any) -> Layouts:
+    _require(weight.dim() == 1 and all(rest[-2]))  # for gradients that are not wanted, devices differ
+    return [like(source), like(weight), like(weight)]
+
+
+def _is_in(elements: torch.Tensor, among: torch.Tensor, **_: Any) -> Layouts:
+    _require(elements.dtype is among.dtype is torch.int64)
+    return [layout_of(torch.bool, elements.shape)]
+
+
 def _copy(source: torch.Tensor, dtype: Any = None, memory_format: Any = None) -> Layouts:
     return [like(source, dtype, memory_format)]
 
@@ -132,8 +159,18 @@ _RULES: dict[str, Callable[..., Layouts]] = {
     "convolution_backward": _convolution_backward,
     "_to_copy": _copy,
     "clone": _copy,
+    "isin.Tensor_Tensor": _is_in,
+    f"{_FLASH}_for_cpu": _flash_for_cpu,
+    f"{_FLASH}_for_cpu_backward": _flash_backward,
     "_transformer_encoder_layer_fwd": lambda source, *_: [layout_of(source.dtype, source.shape)],
     **dict.fromkeys(RECURRENT, _recurrent),
+}
+# For some calls of operators whose results otherwise depend on the device.
+_RULES_ON_ANY: dict[str, Callable[..., Layouts]] = {"batch_norm_backward": _norm_backward}
+_RULES_ON_CUDA: dict[str, Callable[..., Layouts]] = {
+    **_RULES_ON_ANY,
+    _FLASH: _flash,
+    f"{_FLASH}_backward": _flash_backward,
 }
 _NO_META = "scaled_dot_product_attention batch_norm ctc_loss group_norm gru_cell linear lstm_cell rms_norm".split()
 
@@ -201,6 +238,9 @@ def predict(operator: Operator, args: Any, kwargs: dict[str, Any], on_cuda: bool
         return Unknown.ASK
     if not operator.returns:
         return []
+    if rule := (_RULES_ON_CUDA if on_cuda else _RULES_ON_ANY).get(operator.name):
+        with contextlib.suppress(ValueError):
+            return rule(*args, **kwargs)
     if operator.base in _DEVICE_DEPENDENT or (
         operator.base in _STATISTICS_DIFFER and args[0].dtype.itemsize < 4 and not on_cuda
     ):

@@ -57,6 +57,8 @@ class RemoteDevice:
         self._settings: dict[str, list[Any]] = {}  # by family
         self._settings_keys = {"": ""}  # the same, for the keys of plans
         self._orders: dict[Hashable, list[Order | None]] = {}
+        self.norms: set[Hashable] = set()  # these two are what fused.py has learnt
+        self.takes_flash: dict[Hashable, bool] = {}
         self._tried: set[Hashable] = set()
         self._ahead = _FIRST_AHEAD
         self._graphs = [0] * _GRAPHS_AHEAD  # the numbers of the latest calls that were graphs
@@ -79,6 +81,12 @@ class RemoteDevice:
 
     def synchronize(self) -> None:
         self.services.wait(self.lease.synchronize)
+
+    def current_settings(self) -> str:
+        """See that the lender has all of PyTorch's settings, and return them as a key."""
+        if not self._basic_settings or [*map(call, SETTINGS["all"])] != self._settings["all"]:
+            self._send_settings((_default_dtype(), is_deterministic(), only_warns()))
+        return self._settings_keys["all"] + repr(is_deterministic())
 
     def forget_settings(self) -> None:
         """Have the next call send PyTorch's settings afresh."""

@@ -12,7 +12,7 @@ import torch
 
 from ....errors import OperationFailed, blended
 from ....protocol.ops.tensors import TENSOR
-from .internals import assert_on_device
+from .internals import assert_on_device, attention_choice
 from .stored import dtype_named
 
 _SEEDS = ("philox_seed", "philox_offset", "rng_state")
@@ -107,3 +107,11 @@ def is_fixed(operation: str, given: dict[str, Any]) -> bool:
         return False
     seeds = [nbytes(name) for name in _SEEDS if name in given]
     return "logsumexp" not in given or ("efficient" not in operation and sum(seeds) >= 16 and seeds[0] >= 8)
+
+
+def is_flash(query: Any, key: Any, value: Any, dropout: float, causal: bool, grouped: bool) -> bool:
+    """Whether this device would train such attention with its flash kernel."""
+    with torch.enable_grad():
+        leaves = [each.detach().requires_grad_() for each in (query, key, value)]
+        choice = attention_choice(*leaves, None, dropout, causal, enable_gqa=grouped)
+    return bool(choice == torch.nn.attention.SDPBackend.FLASH_ATTENTION.value)

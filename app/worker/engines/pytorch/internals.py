@@ -12,6 +12,7 @@ _C = torch._C
 _WORKSPACE = "CUBLAS_WORKSPACE_CONFIG"
 
 negative_view = torch._neg_view
+attention_choice: Any = torch._fused_sdp_choice
 assert_on_device = torch._assert_async
 apple_generator = torch.mps._get_default_mps_generator
 

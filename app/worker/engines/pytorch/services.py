@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from ....protocol.ops.tensors import Service, Settings
 from ....protocol.ops.torch_operations import allowed
 from ...engine import Answer
-from . import recurrent, vision
+from . import attention, recurrent, vision
 from .devices import Host
 from .internals import apply_settings, operators_for
 from .stored import dtype_named
@@ -66,6 +66,7 @@ def services(device: Host, has_core: Callable[[], bool]) -> dict[str, Callable[.
         Service.GENERATOR_SET_OFFSET: set_offset,
         Service.RECURRENT_PLACES: lambda *network: Answer(recurrent.weight_places(device.place, *network)),
         Service.RECURRENT_AUTOCAST: lambda low: Answer(recurrent.autocast_dtype(device.place, low)),
+        Service.ATTENTION_IS_FLASH: lambda *call: Answer(attention.is_flash(*call)),
         Service.EVENT_RECORD: device.record,
         Service.EVENT_MILLISECONDS: lambda start, end: Answer(device.milliseconds(start, end)),
     }
