@@ -173,7 +173,8 @@ class Node:
             return await doctor.examine_peer(self._neighbourhood, peer)
         await self._sharing.catalog.examined(None)
         status, devices = await self._status(settled=False), await self._sharing.catalog.devices()
-        return await doctor.examine_machine(self._neighbourhood, self._network, status, devices)
+        core = interpreter.core if (interpreter := self._sharing.engine_manager.interpreter) else None
+        return await doctor.examine_machine(self._neighbourhood, self._network, status, devices, core)
 
     async def _install(self, device: str | None) -> records.Installation:
         return await self._sharing.engine_manager.install(await self._sharing.catalog.examined(device))

@@ -64,8 +64,8 @@ class Engines(msgspec.Struct):
     problems: dict[str, str]
     devices: list[Device] = []  # GPUs that only PyTorch can see
     adapters: list[Adapter] = []
-    torch: tuple[str, str] | None = None  # its version and its folder
     webgpu_problem: str | None = None  # why none of them has the engine
+    torch: tuple[str, str] | None = None  # its version and its folder
 
 
 UNLIMITED = 2**62

@@ -1,11 +1,13 @@
 """Examines this machine: its network, why its list of neighbours might be empty, and what it lends."""
 
 import asyncio
+import dataclasses
 import sys
 from collections.abc import Iterator
 
 from ...api.formatting import MISSING_GPU
 from ...api.records import Finding, Status
+from ...cores.builds import BORROWER, Core
 from ...discovery.interfaces import Network, confinement, interfaces, is_loopback, is_virtual
 from ...discovery.neighbourhood import Neighbourhood
 from ...protocol.devices import WEBGPU, Device
@@ -16,11 +18,11 @@ from ..borrowing.peers import unreachable
 
 
 async def examine_machine(
-    neighbourhood: Neighbourhood, network: Network, status: Status, devices: list[Device]
+    neighbourhood: Neighbourhood, network: Network, status: Status, devices: list[Device], core: Core | None
 ) -> list[Finding]:
     await neighbourhood.settle()
     found = list(_network(network, await asyncio.to_thread(interfaces)))
-    return [*found, *_neighbours(neighbourhood), *_devices(devices), *_sharing(status)]
+    return [*found, *_neighbours(neighbourhood), *_devices(devices), *_cores(core), *_sharing(status)]
 
 
 def _network(network: Network, names: dict[str, str]) -> Iterator[Finding]:
@@ -84,6 +86,20 @@ def _devices(devices: list[Device]) -> Iterator[Finding]:
             if sys.platform != "linux":  # where Vulkan would have shown it
                 text = "A GPU that only Metal or DirectX 12 drives shows once the WebGPU engine is installed:"
                 yield Finding("webgpu-missing", "hint", text, pip_command(REQUIREMENT))
+
+
+def _cores(worker: Core | None) -> Iterator[Finding]:
+    """Only a program knows which PyTorch it has. This goes by the workers', which is usually the same."""
+    if worker is None:
+        return
+    for core, use in ((dataclasses.replace(worker, name=BORROWER), "Borrowing"), (worker, "Lending")):
+        subject = f"{use} with PyTorch {core.torch}"
+        if core.built():
+            yield Finding("core", "ok", f"{subject} uses the compiled core.")
+        elif why := core.obstacle():
+            yield Finding("no-core", "hint", f"{subject} costs more a call, without the compiled core: {why}.")
+        else:
+            yield Finding("core", "ok", f"{subject} gets its compiled core within a minute of its first use.")
 
 
 def _sharing(status: Status) -> Iterator[Finding]:
