@@ -124,7 +124,7 @@ def installer(account: Account, borrower: Machine, clone: Path) -> None:
 
 
 def package(account: Account, borrower: Machine, clone: Path) -> None:
-    subprocess.run(["/usr/bin/python3", "-m", "installer.package"], cwd=clone, check=True)
+    subprocess.run(["/usr/bin/python3", "-m", "installer.package", "--torch", "2.13"], cwd=clone, check=True)
     tree = clone.with_name("tree")
     run("Unpacking", "dpkg-deb", "--extract", next(clone.glob("dist/*.deb")), tree)
     account.command = [tree / "opt/neargpu/bin/python", "-P", "-m", "neargpu"]

@@ -4,6 +4,7 @@ The package holds a whole environment in /opt/neargpu, pip included. Engines are
 with any other installation, so adding them needs no root.
 """
 
+import argparse
 import os
 import shutil
 import sys
@@ -23,6 +24,20 @@ from pathlib import Path
 from neargpu.system import launchers, libraries
 launchers.write_desktop_files(Path(sys.argv[1]), ["/usr/bin/neargpu"])
 print(", ".join(libraries.QT_LIBRARIES.values()))
+"""
+_SUPPORTED = """
+from neargpu.protocol.ops.tensors import NEWEST, OLDEST
+print(*(f"{OLDEST[0]}.{minor}" for minor in range(OLDEST[1], NEWEST[1] + 1)))
+"""
+_CORES = """
+import sys
+from pathlib import Path
+from neargpu.cores.builds import BORROWER, PACKAGED, WORKER, Core
+for name in (BORROWER, WORKER):
+    core = Core(name, f"{sys.argv[1]}.0", sys.argv[2], Path())
+    if not core.build(target := PACKAGED / core.file_name):
+        sys.exit(target.with_suffix(".failed").read_text())
+    target.with_suffix(".lock").unlink()
 """
 _CONTROL = """\
 Package: neargpu
@@ -73,9 +88,19 @@ def _settle_in(environment: Path) -> None:
         remove(leftover)
 
 
-def build(folder: Path) -> Path:
-    if shutil.which("dpkg-deb") is None or not Path("/usr/bin", _PYTHON).exists():
-        raise Failure(f"This needs dpkg-deb and /usr/bin/{_PYTHON}. Run it on Debian or Ubuntu, with /usr/bin/python3.")
+def _add_cores(environment: Environment, releases: list[str] | None, scratch: Path) -> None:
+    """Each needs its PyTorch's headers and libraries, and none of that one's dependencies."""
+    for release in releases or run("Asking for the versions", environment.python, "-P", "-c", _SUPPORTED).split():
+        say(f"Building the cores for PyTorch {release}.")
+        wanted = "--no-deps", "--no-compile", "--target", scratch / "torch", f"torch=={release}.*"
+        environment.pip("Fetching PyTorch", "install", *wanted)
+        run("Building the cores", environment.python, "-P", "-c", _CORES, release, scratch / "torch" / "torch")
+        remove(scratch / "torch")
+
+
+def build(folder: Path, releases: list[str] | None = None) -> Path:
+    if not all(map(shutil.which, ("dpkg-deb", "g++", f"/usr/bin/{_PYTHON}"))):
+        raise Failure(f"This needs dpkg-deb, g++ and /usr/bin/{_PYTHON}. Run it on Debian or Ubuntu, with its Python.")
     os.umask(0o022)
     with tempfile.TemporaryDirectory(prefix="neargpu-") as scratch:
         tree = Path(scratch, "tree")
@@ -86,6 +111,7 @@ def build(folder: Path) -> Path:
         environment.pip("Installing NearGPU", "install", "--no-compile", "--only-binary=:all:", wheel)
         version = environment.ask("Trying NearGPU", "setup", "check")["version"]
         qt = run("Adding the launcher", environment.python, "-P", "-c", _DESKTOP_FILES, tree / "usr/share").strip()
+        _add_cores(environment, releases, Path(scratch))
         _settle_in(environment.folder)
 
         libraries = [*distributions(path=[str(environment.folder / "lib" / _PYTHON / "site-packages")])]
@@ -112,7 +138,11 @@ def build(folder: Path) -> Path:
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", nargs="?", type=Path, default=_CHECKOUT / "dist")
+    parser.add_argument("--torch", action="append", metavar="2.N", help="build cores for these; default: all supported")
+    options = parser.parse_args()
     try:
-        say(f"Built {build(Path(sys.argv[1]) if sys.argv[1:] else _CHECKOUT / 'dist')}.")
+        say(f"Built {build(options.folder, options.torch)}.")
     except (Failure, OSError) as failure:
         sys.exit(str(failure))
