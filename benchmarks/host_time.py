@@ -5,7 +5,6 @@ The contenders take turns in short rounds, and each figure is the median of its 
 
 import contextlib
 import ctypes
-import os
 import statistics
 import sys
 import time
@@ -54,6 +53,7 @@ def _cpu_s(pid: int) -> float:
 
 def _row(native: Program, pairs: list[tuple[Program, Machine]], name: str, row: Row, checked: bool) -> list[str]:
     ratios, native_s = [list[list[float]]() for _ in pairs], []
+    pids: dict[Machine, list[int]] = {}  # the program's, the worker's and the broker's
     for turn in range(-_WARM_UP, _ROUNDS):
         plain = ask(native, name, row.steps)
         native_s.append(plain["seconds"])
@@ -72,9 +72,6 @@ def _row(native: Program, pairs: list[tuple[Program, Machine]], name: str, row: 
         *held, broker = map(statistics.median, zip(*found, strict=True))
         cells += [*(judged(each, most=next(most)) for each in held), f"{broker:.2f}"]
     return cells
-
-
-pids: dict[Machine, list[int]] = {}
 
 
 @contextlib.contextmanager
@@ -106,9 +103,8 @@ def _contenders(folder: Path, python: Path, on_hollow: bool) -> Iterator[tuple[P
 def _table(folder: Path, title: str, rows: dict[str, Row], python: Path) -> None:
     header = [title, "native, ms", "wall", "borrower", "worker", "broker"]
     header += [f"in Python: {header[2]}", *header[3:]]
-    chosen = [name for name in rows if name in os.environ.get("ONLY", name)]
     with _contenders(folder, python, rows is ON_THE_HOLLOW_GPU) as (native, pairs):
-        print_table(header, (_row(native, pairs, name, rows[name], rows is ON_THE_CPU) for name in chosen))
+        print_table(header, (_row(native, pairs, name, rows[name], rows is ON_THE_CPU) for name in rows))
 
 
 def on_the_cpu(folder: Path) -> None:

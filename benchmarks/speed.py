@@ -47,9 +47,9 @@ MODELS = {
     "resnet": Model("ResNet-50, 8 images", 1, 9, 1.05),
     "tiny generation": Model("Tiny GPT-2, a token", 1, 11, 1.6, 20),
     "tiny resnet": Model("Tiny ResNet-50, an image", 15, 11, 1.6, 20),
-    "tiny training": Model("Tiny GPT-2, a training step", 5, 11, 2.5, 15),
-    "compiled resnet": Model("Tiny ResNet-50, compiled", 15, 11, 1.1),
-    "compiled training": Model("Tiny GPT-2 training, compiled", 5, 11, 1.1),
+    "tiny training": Model("Tiny GPT-2, a training step", 5, 11, 1.6, 15),
+    "compiled resnet": Model("Tiny ResNet-50, compiled", 15, 11, 1.3),
+    "compiled training": Model("Tiny GPT-2 training, compiled", 5, 11, 1.3),
 }
 CUPY_PROGRAMS = {
     "kmeans": "k-means: 20,000 points of 64 dimensions, 256 clusters, 20 rounds",
@@ -161,7 +161,7 @@ def main() -> None:
         parser.error(f"there is no section {unknown.pop()}")
     chosen = options.sections or sections
     os.environ |= {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "NO"}
-    os.environ.setdefault("NEARGPU_CORES", str(environments.cores(Path(sys.executable))))
+    environments.use_cores(Path(sys.executable))
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         stages = [stack.enter_context(staged(link, folder / link, options.device)) for link in options.links]

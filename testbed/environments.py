@@ -156,7 +156,7 @@ def libraries_environment(packages: list[str]) -> Path:
 _BUILD_CORES = """
 import importlib.util, pathlib, runpy, sys
 from concurrent.futures import ThreadPoolExecutor
-from neargpu.cores.builds import BORROWER, WORKER, Core
+from app.cores.builds import BORROWER, WORKER, Core
 if spec := importlib.util.find_spec("torch"):
     torch = pathlib.Path(spec.origin).parent
     version = runpy.run_path(str(torch / "version.py"))["__version__"]
@@ -168,8 +168,14 @@ if spec := importlib.util.find_spec("torch"):
 
 def cores(python: Path) -> Path:
     """Build both cores for an environment's PyTorch, and return the folder for NEARGPU_CORES."""
-    subprocess.run([python, "-c", _BUILD_CORES], env=os.environ | {"NEARGPU_CORES": str(CORES)})
+    subprocess.run([python, "-c", _BUILD_CORES], cwd=ROOT, env=os.environ | {"NEARGPU_CORES": str(CORES)})
     return CORES
+
+
+def use_cores(python: Path) -> None:
+    """Have this process and all that it starts use them, unless NEARGPU_CORES says otherwise."""
+    if "NEARGPU_CORES" not in os.environ:
+        os.environ["NEARGPU_CORES"] = str(cores(python))
 
 
 def other_python() -> Path:

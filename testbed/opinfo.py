@@ -136,6 +136,8 @@ def judge(entry: Any, dtype: Any, backward: bool, most_samples: int | None = Non
     """Return None where PyTorch's CPU cannot run the entry either."""
     import torch
 
+    import neargpu
+
     if dtype not in (entry.supported_backward_dtypes if backward else entry.supported_dtypes)("cpu"):
         return None
     if backward and not (entry.supports_autograd and (dtype.is_floating_point or dtype.is_complex)):
@@ -159,14 +161,18 @@ def judge(entry: Any, dtype: Any, backward: bool, most_samples: int | None = Non
                 continue
             tried = True
             try:
-                found = _results(entry, variant, sample, "cuda")
+                # The cores take a call only once Python has had it, twice at most.
+                for _ in range(3 if any(neargpu.report().cores.values()) else 1):
+                    found = _results(entry, variant, sample, "cuda")
+                    if difference := _difference(entry, found, expected, tolerance):
+                        break
                 torch.cuda.synchronize()
             except Exception as error:
                 with contextlib.suppress(Exception):
                     torch.cuda.synchronize()
                 verdict = verdict._replace(outcome="refused", detail=" ".join(str(error).split())[:200])
                 continue
-            if difference := _difference(entry, found, expected, tolerance):
+            if difference:
                 return verdict._replace(outcome="wrong", detail=f"{getattr(variant, '__name__', '')} {difference}")
     return verdict if tried else None
 
@@ -205,9 +211,11 @@ def main() -> None:
     parser.add_argument("--device", default="cpu", help="the lender's device")
     parser.add_argument("--only", action="append", metavar="NAME", help="an entry's name")
     options = parser.parse_args()
+    from .environments import use_cores
     from .machine import attached_pair
 
     warnings.simplefilter("ignore")
+    use_cores(Path(sys.executable))
     with tempfile.TemporaryDirectory() as folder, attached_pair(Path(folder), options.device) as (_, laptop):
         database = [entry for entry in entries() if not options.only or entry.name in options.only]
         laptop.activate()

@@ -34,6 +34,7 @@ _PROGRAMS = [
 ]
 _IN_PROCESS = ["tests/client/pytorch", *(f"--ignore={path}" for path in _PROGRAMS)]
 _QUICK_SLICE = [f"tests/client/pytorch/test_{name}.py" for name in ("training", "cuda_functions")]
+_WITHOUT_CORES = [*_IN_PROCESS, "tests/client/pytorch/test_errors.py", "--ignore=tests/client/pytorch/test_cores.py"]
 
 # They run side by side, since much of their time is spent waiting. Each has a network namespace of its own.
 _FOLDERS = {
@@ -77,6 +78,7 @@ def _everything() -> Iterator[list[Part]]:
     named = ["client/pytorch", *(folder for folders in _FOLDERS.values() for folder in folders)]
     parts = [_pytest(name, [f"tests/{folder}" for folder in folders]) for name, folders in _FOLDERS.items()]
     parts += [_pytest("pytorch-programs", _PROGRAMS), _pytest("pytorch", _IN_PROCESS)]
+    parts += [_pytest("pytorch-in-python", _WITHOUT_CORES, NEARGPU_CORES="off")]
     parts += [_pytest("rest", [f"--ignore=tests/{folder}" for folder in named]), _lint()]
     if environments.is_ready(torch_folder(NEWEST)):
         parts.append(_pytest(f"pytorch-{NEWEST}", _QUICK_SLICE, torch_folder(NEWEST)))
@@ -88,6 +90,8 @@ def _everything() -> Iterator[list[Part]]:
 def _on_versions(choices: list[str], python: str | None, arguments: list[str]) -> Iterator[list[Part]]:
     for choice in choices:
         borrower, lender = (torch_environment(version, python) for version in (choice.split(":") * 2)[:2])
+        for folder in (borrower, lender):
+            environments.cores(python_of(folder))
         lending = {"NEARGPU_TEST_LENDER_PYTHON": str(python_of(lender))} if lender != borrower else {}
         halves = {"": arguments} if arguments else {"": _IN_PROCESS, "-programs": _PROGRAMS}
         name = f"pytorch-{choice.replace(':', '-from-')}"
@@ -96,10 +100,11 @@ def _on_versions(choices: list[str], python: str | None, arguments: list[str]) -
 
 def _set_up(for_everything: bool) -> list[str]:
     """Return what could not be set up, and why."""
-    environments.main_environment()
+    environments.cores(python_of(environments.main_environment()))
 
     def cuda() -> None:
         python = python_of(torch_environment(NEWEST))
+        environments.cores(python)
         if not hollow.unsupported():
             for package, release in environments.OUTSIDE_LIBRARIES.items():
                 environments.unpacked(package, release)

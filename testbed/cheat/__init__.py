@@ -28,6 +28,7 @@ class Cheater:
         shutil.copy(Path(__file__).with_name("inside.py"), self._folder / "sitecustomize.py")
         path = machine.variables.get("PYTHONPATH")
         machine.variables["PYTHONPATH"] = os.pathsep.join(filter(None, (str(self._folder), path)))
+        machine.variables["NEARGPU_CORES"] = "off"  # the cheats are in Python
         self.be_honest()
 
     def _order(self, cheat: str, operations: Operations = (), nth: int | None = None, **how: Any) -> None:

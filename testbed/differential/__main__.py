@@ -63,9 +63,11 @@ def main() -> None:
         library = importlib.import_module(f"testbed.differential.{options.libraries[0]}")
         seeds = range(options.first, options.first + options.programs)
         return _write(library, seeds) if options.side == "native" else _compare(library)
+    from ..environments import use_cores
     from ..machine import attached_pair
 
     os.environ.update(ONE_THREAD)
+    use_cores(Path(sys.executable))
     with tempfile.TemporaryDirectory() as folder, attached_pair(Path(folder), "cpu") as (_, laptop):
         agreed = True
         for library in options.libraries:

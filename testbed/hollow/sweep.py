@@ -143,6 +143,7 @@ def main() -> None:
     python = environments.python_of(environments.torch_environment(options.torch))
     kinds = options.kind or ["models", *KINDS]
     plan = Plan("models" in kinds, [kind for kind in kinds if kind != "models"], options.samples, only=options.only)
+    environments.use_cores(python)
     build_cuda(str(python))  # while there is a network for its headers
     with tempfile.TemporaryDirectory() as folder:
         leave_the_network()

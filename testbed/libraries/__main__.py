@@ -117,6 +117,7 @@ def main() -> None:
     python = (options.python or environments.python_of(environments.libraries_environment(packages))).absolute()
     print(_versions(python, "torch"), flush=True)
     passed = []
+    environments.use_cores(python)
     with tempfile.TemporaryDirectory() as name, contextlib.ExitStack() as stack:
         den, laptop = (stack.enter_context(contextlib.closing(Machine(n, Path(name, n)))) for n in ("den", "laptop"))
         den.variables |= _QUIET
