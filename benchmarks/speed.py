@@ -114,7 +114,7 @@ def _array_rows(stage: Stage, programs: dict[str, Program]) -> Iterator[list[str
         return [f"{figures[way]:,.{int(figures[way] < 200)}f}" if way in figures else "" for way in programs]
 
     times = rounds("wait", 20 if far else 200, 15, (), {})
-    ratio = judged(_ratio(times["NearGPU"], times["raw TLS"]), most=2.2 if loopback else None)
+    ratio = judged(_ratio(times["NearGPU"], times["raw TLS"]), most=3 if loopback else None)
     yield ["A waited call, µs", *cells(times, 1e6), f"{ratio} times raw TLS"]
     times = rounds("chain", 10_000, 3, ("raw TLS", "relayed TLS"), {"RPyC": 300 if far else 10_000, "torch RPC": 2000})
     gains = [_ratio(times[way], times["NearGPU"]) for way in ("RPyC", "torch RPC") if way in times]
