@@ -101,7 +101,7 @@ def variants(entry: Any, backward: bool) -> Iterator[Callable[..., Any]]:
         yield from map(with_out, (True, False))
 
 
-def _results(entry: Any, variant: Callable[..., Any], sample: Any, device: str) -> list[Any]:
+def _computed(entry: Any, variant: Callable[..., Any], sample: Any, device: str) -> list[Any]:
     import torch
 
     storages: dict[int, Any] = {}
@@ -115,7 +115,14 @@ def _results(entry: Any, variant: Callable[..., Any], sample: Any, device: str) 
     args = copied(sample.args, "cpu" if entry.name in ON_THE_CPU else device, storages)
     with drawing_as_the_host():
         torch.manual_seed(0)
-        results = _flat(variant(first, *args, **kwargs))
+        return _flat(variant(first, *args, **kwargs))
+
+
+def _results(entry: Any, variant: Callable[..., Any], sample: Any, device: str, times: int = 1) -> list[Any]:
+    import torch
+
+    for _ in range(times):
+        results = _computed(entry, variant, sample, device)
     return [each.detach().cpu() if isinstance(each, torch.Tensor) else each for each in results]
 
 
@@ -144,13 +151,15 @@ def judge(entry: Any, dtype: Any, backward: bool, most_samples: int | None = Non
         return None
     verdict = Verdict(entry.full_name, "backward" if backward else "forward", "matches")
     torch.manual_seed(0)
-    samples = list(entry.sample_inputs("cpu", dtype, requires_grad=backward))
+    with mock.patch("inspect.stack", return_value=[]):  # it looks through the whole stack for a test, at every sample
+        samples = list(entry.sample_inputs("cpu", dtype, requires_grad=backward))
     if most_samples is not None:
         samples = random.Random(0).sample(samples, min(most_samples, len(samples)))
     # Another kind of device rounds in its own way, and has random numbers of its own.
     on_cpu = torch.cuda.get_device_name().startswith("CPU")
     tolerance = {} if on_cpu else {"rtol": 5e-2 if dtype == torch.bfloat16 else 2e-3, "atol": 2e-2}
     tried = False
+    times = 3 if any(neargpu.report().cores.values()) else 1  # they take a call once Python has had it, twice at most
     for sample in samples:
         for variant in variants(entry, backward):
             try:
@@ -161,18 +170,14 @@ def judge(entry: Any, dtype: Any, backward: bool, most_samples: int | None = Non
                 continue
             tried = True
             try:
-                # The cores take a call only once Python has had it, twice at most.
-                for _ in range(3 if any(neargpu.report().cores.values()) else 1):
-                    found = _results(entry, variant, sample, "cuda")
-                    if difference := _difference(entry, found, expected, tolerance):
-                        break
+                found = _results(entry, variant, sample, "cuda", times)
                 torch.cuda.synchronize()
             except Exception as error:
                 with contextlib.suppress(Exception):
                     torch.cuda.synchronize()
                 verdict = verdict._replace(outcome="refused", detail=" ".join(str(error).split())[:200])
                 continue
-            if difference:
+            if difference := _difference(entry, found, expected, tolerance):
                 return verdict._replace(outcome="wrong", detail=f"{getattr(variant, '__name__', '')} {difference}")
     return verdict if tried else None
 
