@@ -7,8 +7,8 @@ from collections.abc import Iterable
 import msgspec
 
 from neargpu.client.lease.commands import metered
-from neargpu.client.lease.dial import dial, upgrade
 from neargpu.client.lease.lease import Lease
+from neargpu.link.dial import dial, upgrade
 from neargpu.protocol.frames import END, FrameReader
 from neargpu.protocol.lease import Command, Open, Opened, Question, Reply, decode_failure
 from neargpu.store.pairings import Pairings

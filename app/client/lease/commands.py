@@ -17,6 +17,7 @@ from types import FrameType
 from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar, cast
 
 from ...errors import Error, LenderLost, ProtocolError, Unsupported
+from ...link.channel import Channel
 from ...protocol.codec import encode
 from ...protocol.frames import CALLS, CHUNK, REPLY, REQUEST
 from ...protocol.lease import (
@@ -34,7 +35,6 @@ from ...protocol.lease import (
 )
 from ...protocol.limits import HEARTBEAT_S, MAX_PAYLOAD
 from . import signals
-from .channel import Channel
 from .meter import Meter
 from .progress import Progress
 from .templates import Template

@@ -21,6 +21,8 @@ from ...api.actions import PostFigures
 from ...api.records import LeaseState
 from ...control.client import Control
 from ...errors import Error, LeaseClosed, ProtocolError, Unreachable, VersionMismatch
+from ...link.channel import Channel
+from ...link.dial import dial, upgrade
 from ...protocol.codec import encode
 from ...protocol.lease import (
     Call,
@@ -37,9 +39,7 @@ from ...protocol.limits import CONNECT_S, HEARTBEAT_S, INLINE_BYTES, WORKER_STAR
 from ...protocol.version import FEATURES, VERSIONS
 from ...store.pairings import Lender, Pairings
 from . import signals
-from .channel import Channel
 from .commands import METERED, CommandStream, metered
-from .dial import dial, upgrade
 from .meter import Meter, inside_any
 from .panel import Panel
 from .templates import Slots, Template

@@ -16,7 +16,7 @@ import pytest
 import neargpu
 from neargpu.api import actions
 from neargpu.client.gpu import lease_of
-from neargpu.client.lease.channel import Channel
+from neargpu.link.channel import Channel
 from neargpu.protocol.addresses import Address
 from neargpu.protocol.limits import CONNECT_S, MAX_GRACE_S, SILENCE_S
 from neargpu.protocol.ops.operations import OPERATIONS, _parse

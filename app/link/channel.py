@@ -11,11 +11,11 @@ import sys
 import time
 from collections.abc import Callable
 
-from ...api.records import LeaseState
-from ...errors import Error, IdentityChanged, LenderLost, ProtocolError, Unreachable
-from ...protocol.frames import ACK, CHUNK, END, PAUSED, PING, REPLY, Frame, FrameReader, Outbox, pack
-from ...protocol.lease import decode_failure
-from ...protocol.limits import ACK_EVERY_BYTES, HEARTBEAT_S, MAX_NOTICES, SILENCE_S
+from ..api.records import LeaseState
+from ..errors import Error, IdentityChanged, LenderLost, ProtocolError, Unreachable
+from ..protocol.frames import ACK, CHUNK, END, PAUSED, PING, REPLY, Frame, FrameReader, Outbox, pack
+from ..protocol.lease import decode_failure
+from ..protocol.limits import ACK_EVERY_BYTES, HEARTBEAT_S, MAX_NOTICES, SILENCE_S
 from .dial import TICK_S, Refused, clear_tls_errors
 
 _UNEASY_S = 2.0  # without an answer, the user is told

@@ -11,13 +11,13 @@ import threading
 import time
 from typing import Any, cast
 
-from ...errors import Error, IdentityChanged, ProtocolError, SetupError, Unreachable
-from ...protocol.addresses import Address, fingerprint_of
-from ...protocol.lease import HEADER, PATH, UPGRADE, Open, Opened, decode_failure, from_header, to_header
-from ...protocol.limits import CONNECT_S, MAX_MESSAGE
-from ...protocol.version import VERSIONS, Versions, agree
-from ...store.local import LOCAL
-from ...store.pairings import Lender, identity_changed
+from ..errors import Error, IdentityChanged, ProtocolError, SetupError, Unreachable
+from ..protocol.addresses import Address, fingerprint_of
+from ..protocol.lease import HEADER, PATH, UPGRADE, Open, Opened, decode_failure, from_header, to_header
+from ..protocol.limits import CONNECT_S, MAX_MESSAGE
+from ..protocol.version import VERSIONS, Versions, agree
+from ..store.local import LOCAL
+from ..store.pairings import Lender, identity_changed
 
 TICK_S = 0.2  # the longest that one socket call blocks, since on Windows Ctrl-C waits for it
 _HEAD_START_S = 0.25  # that each address has on the next, so that the fastest path wins if it works
