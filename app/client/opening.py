@@ -24,10 +24,11 @@ from .lease.meter import Meter
 _leases = weakref.WeakSet[Lease]()  # one that is open is held by its own threads
 
 if os.environ.get(DEBUG):
-    _handler, _log = logging.StreamHandler(), logging.getLogger(__package__)
+    _handler = logging.StreamHandler()
     _handler.setFormatter(logging.Formatter("%(asctime)s neargpu: %(message)s"))
-    _log.addHandler(_handler)
-    _log.setLevel(logging.DEBUG)
+    for _log in map(logging.getLogger, ("neargpu.client", "neargpu.link")):
+        _log.addHandler(_handler)
+        _log.setLevel(logging.DEBUG)
 
 
 def parse_grace(value: float | str | None) -> float:

@@ -6,10 +6,13 @@ as torn. The next use resumes on a fresh one from the last whole frame, so half 
 
 import contextlib
 import logging
+import selectors
+import socket
 import ssl
 import sys
 import time
 from collections.abc import Callable
+from typing import NamedTuple
 
 from ..api.records import LeaseState
 from ..errors import Error, IdentityChanged, LenderLost, ProtocolError, Unreachable
@@ -30,8 +33,23 @@ Reconnect = Callable[[int], tuple[ssl.SSLSocket, int]]
 log = logging.getLogger(__name__)
 
 
+class Loss(NamedTuple):
+    """What a lender's going means to the borrower."""
+
+    what: str
+    advice: str
+
+
+_ARRAYS = Loss(
+    "this lease and its arrays are gone",
+    "Borrow again when it is back, or attach another GPU in the window or with `neargpu attach`.",
+)
+
+
 class Channel:
-    def __init__(self, connection: ssl.SSLSocket, reconnect: Reconnect, lender: str, grace_s: float) -> None:
+    def __init__(
+        self, connection: ssl.SSLSocket, reconnect: Reconnect, lender: str, grace_s: float, loss: Loss = _ARRAYS
+    ) -> None:
         self.outbox = Outbox()
         self.received = 0
         self.stalled_s = 0.0  # for which the lender has held our frames back because its worker was busy
@@ -39,7 +57,7 @@ class Channel:
         self.state: LeaseState = "borrowing"
         self._reconnect = reconnect
         self._lender = lender
-        self._grace_s = grace_s
+        self._grace_s, self._loss = grace_s, loss
         self._down_since: float | None = None  # until the lender is next heard
         self._mute_resumes = self._notices = 0
         self._adopt(connection, 0)
@@ -90,6 +108,22 @@ class Channel:
             self._torn = False
             if frame is not None:
                 return frame
+
+    def exchange(self, deliver: Callable[[memoryview], None], wake: socket.socket) -> None:
+        """Write what can go, and deliver what has come. Wait a tick at most, or until `wake` can be read."""
+        self._begin()
+        if (now := time.monotonic()) - self._pinged > HEARTBEAT_S:  # also while an answer streams in
+            self._ping(now)
+        with contextlib.suppress(OSError), selectors.DefaultSelector() as selector:
+            selector.register(self._connection, selectors.EVENT_READ | (0 if self._write(0) else selectors.EVENT_WRITE))
+            selector.register(wake, selectors.EVENT_READ)
+            selector.select(TICK_S)
+            while self._read(0):
+                while (frame := self._take()) is not None:
+                    deliver(frame[4])
+            self._torn = False
+        if self._torn:
+            clear_tls_errors()
 
     def await_answer(self) -> None:
         """Wait until the lender has answered the latest heartbeat."""
@@ -180,12 +214,7 @@ class Channel:
                 sys.stderr.write(f"neargpu: {news[state]}\n" if self._notices <= MAX_NOTICES else "")
 
     def _gone(self, what: str) -> Error:
-        return self.fail(
-            LenderLost(
-                f"{self._lender} {what}, so this lease and its arrays are gone",
-                "Borrow again when it is back, or attach another GPU in the window or with `neargpu attach`.",
-            )
-        )
+        return self.fail(LenderLost(f"{self._lender} {what}, so {self._loss.what}", self._loss.advice))
 
     def _read_last_words(self) -> None:
         """A write can fail before we have read the frame that says why."""
@@ -221,6 +250,10 @@ class Channel:
                 return False
             self._rest = self._rest[sent:] if sent < len(self._rest) else _NOTHING
 
+    def _ping(self, now: float) -> None:
+        self._pinged, self._asked = now, self._asked or now
+        self._rest = self._rest or memoryview(pack(PING, 0, self.received))
+
     def _read(self, timeout: float) -> bool:
         """Return whether anything arrived. Silence leads to a heartbeat, and then to a new connection."""
         self._set_timeout(timeout)
@@ -233,8 +266,7 @@ class Channel:
             if self._asked is not None and now - self._asked > _UNEASY_S:
                 self._show("reconnecting")
             if now - max(self._heard, self._pinged) > HEARTBEAT_S:
-                self._pinged, self._asked = now, self._asked or now
-                self._rest = self._rest or memoryview(pack(PING, 0, self.received))
+                self._ping(now)
             return False
         if not count:
             raise ConnectionError("closed by the lender")

@@ -7,7 +7,6 @@ results that nothing frees.
 
 import logging
 import os
-import ssl
 import threading
 from collections.abc import Callable, Hashable, Iterable
 from pathlib import Path
@@ -20,9 +19,9 @@ import msgspec
 from ...api.actions import PostFigures
 from ...api.records import LeaseState
 from ...control.client import Control
-from ...errors import Error, LeaseClosed, ProtocolError, Unreachable, VersionMismatch
+from ...errors import LeaseClosed, ProtocolError
 from ...link.channel import Channel
-from ...link.dial import dial, upgrade
+from ...link.opening import Link
 from ...protocol.codec import encode
 from ...protocol.lease import (
     Call,
@@ -30,14 +29,12 @@ from ...protocol.lease import (
     Free,
     Open,
     Reply,
-    Resume,
     Spec,
     Synchronize,
     Upload,
 )
-from ...protocol.limits import CONNECT_S, HEARTBEAT_S, INLINE_BYTES, WORKER_START_S
-from ...protocol.version import FEATURES, VERSIONS
-from ...store.pairings import Lender, Pairings
+from ...protocol.limits import HEARTBEAT_S, INLINE_BYTES
+from ...store.pairings import Lender
 from . import signals
 from .commands import METERED, CommandStream, metered
 from .meter import Meter, inside_any
@@ -69,25 +66,15 @@ def _no_results(first: int) -> Any:
 
 class Lease(CommandStream):
     def __init__(self, home: Path, lender: Lender, request: Open, meter: Meter, program: str, sync: bool) -> None:
-        self.lender = lender
         self.sync = sync  # every call waits, so that an error is raised at its own line
         signals.wrap_handlers()
         self.home = home
         self._program = program  # as the window's panel calls it
         self._closed = False
-        self._grace_s = request.grace_s
-        connection, self._address = dial(lender)
-        try:
-            self._opened = upgrade(connection, lender, request, WORKER_START_S)
-        except BaseException as error:
-            connection.close()
-            if isinstance(error, OSError):
-                raise Unreachable(f"{lender.name} hung up while opening the lease ({error}). Try again.") from None
-            raise
-        self.id = self._opened.lease
-        self.device = self._opened.device
+        link = self._link = Link(home, lender, request)
+        self.id, self.device, self.require = link.opened.lease, link.opened.device, link.require
         self.label = f"{self.device.name} on {lender.name}"
-        super().__init__(Channel(connection, self._resume, lender.name, request.grace_s), meter, lender.name)
+        super().__init__(Channel(link.first_connection, link.resume, lender.name, request.grace_s), meter, lender.name)
         self.next_handle = 1  # none is ever used twice
         self._slots, self._cached = Slots(), Cached()
         pinged = perf_counter()
@@ -95,16 +82,14 @@ class Lease(CommandStream):
         meter.opened(self.label, perf_counter() - pinged)
         threading.Thread(target=self._flush_loop, name="neargpu-flush", daemon=True).start()
         self.panel = Panel(Control(home), self._figures)
-        log.debug("Lease %s is open: %s, at %s.", self.id, self.label, self._address)
+
+    @property
+    def lender(self) -> Lender:
+        return self._link.lender
 
     @property
     def state(self) -> LeaseState:
         return self._channel.state
-
-    def require(self, feature: str) -> None:
-        if feature not in self._opened.features:
-            name = self.lender.name
-            raise VersionMismatch(f"NearGPU on {name} is too old for this program. Update NearGPU on {name}.")
 
     def hold(self, handle: int) -> Held:
         held = Held()
@@ -310,19 +295,6 @@ class Lease(CommandStream):
         return PostFigures(
             *where, self._program, not ending, self.meter.report(), self.state, pid=os.getpid(), lost=lost
         )
-
-    def _resume(self, received: int) -> tuple[ssl.SSLSocket, int]:
-        try:  # our node may have found the lender at a new address
-            self.lender = Pairings.load(self.home).lender(self.lender.fingerprint) or self.lender
-        except Error as error:
-            log.debug("Lease %s keeps its lender's old addresses. %s", self.id, error)
-        request = Open(VERSIONS, [*FEATURES], None, self._grace_s, Resume(self.id, self._opened.secret, received))
-        connection, self._address = dial(self.lender, self._address)
-        try:
-            return connection, upgrade(connection, self.lender, request, CONNECT_S).received
-        except BaseException:
-            connection.close()
-            raise
 
     def close(self, finish: bool) -> None:
         """End the lease. With `finish`, first wait for queued work, and raise any error that nobody has seen."""
