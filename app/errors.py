@@ -31,6 +31,10 @@ class UnknownPeer(Error):
     """A name, id or address fits no peer, or fits several."""
 
 
+class UnknownModel(Error):
+    """A name fits no language model of this user's, nor of a lender's."""
+
+
 class NotPaired(Error):
     """The lender has not agreed to lend to this machine, or no longer does."""
 
@@ -129,6 +133,10 @@ _KINDS = {name: kind for name, kind in globals().items() if isinstance(kind, typ
 
 class LeaseClosed(Error):
     """The program itself has closed this lease, or has forked."""
+
+
+class NoKey(NotAllowed):
+    """A request to the endpoint lacks its key."""
 
 
 class LayerMissing(SetupError):

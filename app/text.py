@@ -20,6 +20,15 @@ def plain_text(text: str, limit: int = MAX_NAME) -> str:
     return " ".join("".join(kept).split())[:limit].rstrip()
 
 
+def plain_lines(text: str) -> str:
+    """Keep line breaks and tabs, and drop whatever else a terminal would act on."""
+    return "".join(
+        letter
+        for letter in text
+        if letter in "\n\t" or not (unicodedata.category(letter) in ("Cc", "Cs") or letter in _DIRECTION_MARKS)
+    )
+
+
 def typed(text: str) -> str:
     """Undo what typing and pasting add: quotes, spaces, invisible marks and full-width forms."""
     visible = "".join(letter for letter in text if unicodedata.category(letter) != "Cf")

@@ -6,6 +6,7 @@ import msgspec
 
 from ..protocol.devices import Device
 from ..protocol.limits import INVITATION_MINUTES
+from .models import AddedModel, Endpoint, ListedModel, LoadedModel
 from .records import (
     Attached,
     CacheUse,
@@ -27,6 +28,7 @@ from .records import (
 from .report import Report
 
 CONTROL_VERSION = 1
+CHAT_PATH = f"/v{CONTROL_VERSION}/chat"  # takes and answers what OpenAI's chat completions do
 
 T = TypeVar("T")
 
@@ -75,6 +77,7 @@ class ChangePreferences(Action[Preferences]):
     interfaces: list[str] | None = None
     worker_python: str | None = None
     cache_size: str | None = None
+    llama_server: str | None = None
 
 
 class GetCache(Action[list[CacheUse]]):
@@ -109,6 +112,7 @@ class Diagnose(Action[list[Finding]]):
 
 class InstallEngines(Action[Installation]):
     device: str | None = None
+    only: list[str] = msgspec.field(default_factory=list)  # these engines, of those that it lacks
 
 
 class GetInstallation(Action[Installation | None]):
@@ -131,6 +135,8 @@ class Share(Action[Device]):
     compute: str | None = None
     pause_for_owner: bool | None = None
     agree: list[str] = msgspec.field(default_factory=list)  # the gaps in the sandbox that the owner has been told of
+    server: str | None = None
+    server_models: list[str] | None = None
 
 
 class GetLoans(Action[list[Loan]]):
@@ -215,6 +221,36 @@ class PostFigures(Action[None]):
 
 class PostTrial(Action[None]):
     trial: Trial
+
+
+class GetModels(Action[list[ListedModel]]):
+    pass
+
+
+class GetLoaded(Action[list[LoadedModel]]):
+    pass
+
+
+class AddModel(Action[None]):
+    model: AddedModel
+
+
+class RemoveModel(Action[AddedModel]):
+    name: str
+
+
+class UnloadModel(Action[list[LoadedModel]]):
+    name: str | None = None
+
+
+class SetEndpoint(Action[Endpoint]):
+    """None leaves a setting as it is."""
+
+    on: bool = True
+    port: int | None = None
+    new_key: bool = False
+    needs_key: bool | None = None
+    origins: list[str] | None = None
 
 
 class Quit(Action[None]):

@@ -5,6 +5,7 @@ import time
 from ..protocol.devices import Device
 from ..sizes import format_size
 from ..text import counted, plain_text
+from .models import Endpoint, LoadedModel
 from .records import Checked, Loan, Pairing, PoolDevice, PoolFigures, Trial
 from .report import Report
 
@@ -66,7 +67,39 @@ def loan_row(loan: Loan) -> tuple[str, ...]:
     began = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(loan.started))
     lasted = UNKNOWN if loan.ended is None else duration(max(0.0, loan.ended - loan.started))
     device = loan.device_name if loan.device == "cpu" else f"{loan.device_name} ({loan.device})"
+    device += f", for {plain_text(loan.model, 200)}" if loan.model else ""
     return began, plain_text(loan.peer), loan.peer_id, device, lasted, plain_text(loan.outcome or "Still running", 200)
+
+
+def model_state(model: LoadedModel) -> str:
+    where = f"{model.device_name} on {model.peer}"
+    return {
+        "starting": f"Asking {model.peer}",
+        "uploading": f"Uploading {model.name} to {model.peer}",
+        "loading": f"Loading {model.name} on {model.peer}",
+        "ready": joined(f"On {where}", f"a context of {model.context:,} tokens" if model.context else None),
+        "reconnecting": f"Reconnecting to {model.peer}",
+        "paused": f"Paused while the owner of {model.peer} uses it",
+    }[model.state]
+
+
+def tokens_a_second(model: LoadedModel | None) -> str:
+    return f"{model.tokens_per_s:,.1f} /s" if model and model.tokens_per_s else UNKNOWN
+
+
+def first_token(model: LoadedModel | None) -> str:
+    return f"{model.first_token_s * 1000:,.0f} ms" if model and model.first_token_s else UNKNOWN
+
+
+def endpoint_rows(endpoint: Endpoint) -> dict[str, str]:
+    rows = {
+        "OpenAI base URL": endpoint.url,
+        "Anthropic base URL": endpoint.anthropic_url,
+        "API key": endpoint.api_key if endpoint.needs_key else "any",
+        "Ollama host": endpoint.ollama_host,
+        "Web pages let in": ", ".join(endpoint.origins),
+    }
+    return {title: value for title, value in rows.items() if value}
 
 
 def unpaired(gone: Pairing) -> str:

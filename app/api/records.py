@@ -7,6 +7,7 @@ import msgspec
 from ..errors import Failure
 from ..protocol.devices import Device
 from ..protocol.limits import DEFAULT_CACHE_BYTES
+from .models import Endpoint, ListedModel, LoadedModel
 from .report import Report
 
 HISTORY_S = 60  # how far back the live figures go
@@ -67,11 +68,12 @@ class Lease(msgspec.Struct):
     id: str
     peer: str
     device: str
-    pid: int
+    pid: int | None  # None while a model is uploaded, and on the owner's own server
     age_s: float
     connected: bool
     memory_used: int | None = None  # by its arrays and tensors, when its worker last had a moment to say
     state: LeaseState = "borrowing"
+    model: str | None = None
 
 
 class Loan(msgspec.Struct):
@@ -85,6 +87,7 @@ class Loan(msgspec.Struct):
     started: float  # seconds since 1970
     ended: float | None = None
     outcome: str | None = None  # None while it runs
+    model: str | None = None
 
 
 class Pairing(msgspec.Struct):
@@ -238,6 +241,7 @@ class Preferences(msgspec.Struct, kw_only=True):
     available: dict[str, list[str]]  # each interface's addresses
     confined_to: str | None  # NEARGPU_INTERFACE, which overrides `interfaces`
     cache_size: int = DEFAULT_CACHE_BYTES  # for each borrower; 0 if there is no upload cache
+    llama_server: str | None = None
 
 
 class CacheUse(msgspec.Struct):
@@ -247,6 +251,7 @@ class CacheUse(msgspec.Struct):
     peer_id: str
     size: int
     arrays: int
+    models: int = 0
 
 
 class Kept(msgspec.Struct):
@@ -257,6 +262,7 @@ class Kept(msgspec.Struct):
     size: int | None = None
     arrays: int | None = None
     problem: str | None = None  # why that is not known
+    models: int | None = None
 
 
 class Finding(msgspec.Struct):
@@ -278,3 +284,6 @@ class Snapshot(msgspec.Struct):
     activity: list[Activity]
     trials: list[Trial]
     installation: Installation | None
+    models: list[ListedModel] = []
+    loaded: list[LoadedModel] = []
+    endpoint: Endpoint | None = None

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ..errors import Busy, NotPaired, NotShared, SetupError, StoreError
 from ..protocol.addresses import peer_id
-from ..protocol.devices import ARRAYS, TORCH, Device, find_device
+from ..protocol.devices import ARRAYS, LLAMA, SERVER, TORCH, Device, find_device
 from ..protocol.lease import Open
 from ..protocol.limits import MAX_LEASES
 from ..protocol.terms import Sandbox, Terms
@@ -14,8 +14,12 @@ from ..store.pairings import Borrower
 from ..store.scratch import make_scratch
 from ..store.settings import Settings
 from ..text import counted, quoted
+from .caches import Caches
 from .catalog import Catalog
 from .leases import Lease, Leases
+from .models.opening import open_model, open_own_server
+from .models.own_server import UsedModels
+from .models.shelf import UploadShelf
 from .pairing import LenderPairing
 from .relay import Relay
 from .workers.interpreter import Interpreter
@@ -28,15 +32,11 @@ def on_offer(shared: list[Device]) -> list[Device]:
 
 class Admission:
     def __init__(
-        self, home: Path, settings: Settings, catalog: Catalog, pairing: LenderPairing, leases: Leases
+        self, home: Path, settings: Settings, catalog: Catalog, pairing: LenderPairing, leases: Leases, caches: Caches
     ) -> None:
-        self._home, self._settings, self._catalog, self._pairing, self._leases = (
-            home,
-            settings,
-            catalog,
-            pairing,
-            leases,
-        )
+        self._home, self._settings, self._catalog = home, settings, catalog
+        self._pairing, self._leases, self._caches = pairing, leases, caches
+        self.used_models = UsedModels()
         self._last_borrowed: dict[str, tuple[Borrower, list[str]]] = {}  # by UUID: by whom, with which engines
 
     async def lease(self, borrower: Borrower | None, request: Open) -> tuple[Lease, Relay]:
@@ -48,7 +48,10 @@ class Admission:
         ]
         if borrower and (len(shared) < len(self._catalog.shares.terms) or not self._catalog.engines.inventory.current):
             shared = await self._catalog.shared()
-        borrower, device, _ = self._permitted(borrower, shared, request.device)
+        borrower, device, terms = self._permitted(borrower, shared, request.device)
+        if SERVER in request.engines:
+            self._check_room(device, terms)
+            return await open_own_server(self._leases, self.used_models, device, terms, borrower, request)
         interpreter, (sandbox, failed) = await self._catalog.sandbox(
             device, device.sandbox.gaps if device.sandbox else None
         )
@@ -60,6 +63,9 @@ class Admission:
             )
         self._check_room(device, terms)
         config = self._config(interpreter, device, sandbox, borrower)
+        if LLAMA in request.engines:
+            shelf = UploadShelf(self._home, self._settings, self._caches, borrower.id)
+            return await open_model(self._leases, self._catalog, config, shelf, device, terms, borrower, request)
         if engines := [engine for engine in device.engines if engine in request.engines]:
             self._last_borrowed[device.uuid or ""] = borrower, engines
         start = Start(self._leases.lender, device.offered(paired=True), request.engines, self._settings.cache_size)
@@ -83,6 +89,8 @@ class Admission:
 
     def _check_room(self, device: Device, terms: Terms) -> None:
         """Raise `Busy` unless the device can take one more lease now."""
+        if sum(lease.device.uuid == device.uuid for lease in self._leases.running) >= terms.leases:
+            self._leases.unload_idle(self._leases.set_terms(device, terms), 1)
         running, later = self._leases.running, "Try again when one has finished."
         if self._catalog.as_lent(device).paused:
             why = f"its owner is using its {device.name}. Try again later."
@@ -112,7 +120,7 @@ class Admission:
         ):
             usual = borrowers[-1], [TORCH if TORCH in device.engines and device.kind != "cpu" else ARRAYS]
             borrower, engines = self._last_borrowed.get(uuid := device.uuid or "", usual)
-            if interpreter and device.terms and device.sandbox and device.sandbox.agreed:
+            if interpreter and device.terms and device.sandbox and device.sandbox.agreed and device.engines != [LLAMA]:
                 with contextlib.suppress(SetupError):
                     known = borrower if borrower.id in self._pairing.borrower_ids else borrowers[-1]
                     wanted[uuid] = self._config(interpreter, device, device.sandbox, known), engines

@@ -77,9 +77,13 @@ class Budget:
             return self.limit
         return self.terms.host_memory_limit or self._half_of_main_memory
 
+    def has_room_for_a_context(self) -> bool:
+        account = Account(context_bytes(self._device))
+        return not account.context or self.allowed(account) > 0
+
     def open(self, lender: str) -> Account:
         account = Account(context_bytes(self._device))
-        if account.context and not self._allowed(account):
+        if not self.has_room_for_a_context():
             raise OutOfMemory(
                 f"Other programs hold nearly all of the {format_size(self.limit)} that {lender} lends, which leaves "
                 "no room for a GPU context. Try again when one has finished."
@@ -101,7 +105,7 @@ class Budget:
         elif account.measured_after == account.claims:
             account.libraries = account.measured - max(account.granted, claim.peak)
         account.claims += 1
-        allowed, before = self._allowed(account), account.granted
+        allowed, before = self.allowed(account), account.granted
         if claim.needs <= max(allowed, before):  # what it has stays its own, even under a lowered limit
             account.granted = max(claim.needs, min(claim.wants, allowed))
         if self._granted_on_host(account) > before:
@@ -112,7 +116,7 @@ class Budget:
     def _left_by_others(self, account: Account) -> int:
         return self.limit - sum(other.charge for other in self.accounts if other is not account)
 
-    def _allowed(self, account: Account) -> int:
+    def allowed(self, account: Account) -> int:
         return max(0, self._left_by_others(account) - account.overhead)
 
     def host_allowance(self, account: Account) -> int:

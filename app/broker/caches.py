@@ -1,10 +1,14 @@
 """The owner's view of the upload cache, and its size as the node holds it, whatever the workers do."""
 
 import asyncio
+from collections import defaultdict
 from pathlib import Path
+from weakref import WeakValueDictionary
 
 from ..api.records import CacheUse
+from ..protocol.models import Load
 from ..protocol.probes import Cached
+from ..store.model_files import trim_models
 from ..store.pairings import Borrower
 from ..store.scratch import trim_uploads
 from ..store.settings import Settings
@@ -18,6 +22,15 @@ class Caches:
         self._home = home
         self._settings = settings
         self._admission = pairing
+        self.models_in_use: dict[str, list[Load]] = defaultdict(list)  # by pairing. They stay, and count as whole
+        self._uploads = WeakValueDictionary[tuple[str, str], asyncio.Lock]()
+
+    def uploading(self, pairing: str, key: str) -> asyncio.Lock:
+        return self._uploads.setdefault((pairing, key), asyncio.Lock())
+
+    def held_by_models(self, pairing: str) -> int:
+        loads = sorted(self.models_in_use[pairing], key=lambda load: load.size)  # the largest claim counts
+        return sum({load.key: load.size for load in loads}.values())
 
     async def listed(self) -> list[CacheUse]:
         return await self._cut(self._admission.borrowers, None)
@@ -38,10 +51,17 @@ class Caches:
     async def own(self, borrower: Borrower, clear: bool) -> Cached:
         """Answer a borrower about its own part."""
         (use,) = await self._cut([borrower], 0 if clear else None)
-        return Cached(use.size, use.arrays)
+        return Cached(use.size, use.arrays, use.models)
 
     async def _cut(self, borrowers: list[Borrower], limit: int | None) -> list[CacheUse]:
-        return [
-            CacheUse(each.name, each.id, *await asyncio.to_thread(trim_uploads, self._home, each.id, limit))
-            for each in borrowers
-        ]
+        return [await self._cut_one(each, limit) for each in borrowers]
+
+    async def _cut_one(self, borrower: Borrower, limit: int | None) -> CacheUse:
+        """Models come first, and arrays have what they leave."""
+        name, held = borrower.id, self.held_by_models(borrower.id)
+        keep = {load.key for load in self.models_in_use[name]} if limit else set()
+        models, left = await asyncio.to_thread(trim_models, self._home, name, limit and max(0, limit - held), keep)
+        size, arrays = await asyncio.to_thread(
+            trim_uploads, self._home, name, limit and max(0, limit - max(left, held))
+        )
+        return CacheUse(borrower.name, name, size + sum(models), arrays, len(models))

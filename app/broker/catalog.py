@@ -6,7 +6,7 @@ import copy
 import msgspec
 
 from ..errors import BadInput, Error, SetupError
-from ..protocol.devices import Device, find_device
+from ..protocol.devices import LLAMA, Device, find_device
 from ..store.settings import Settings
 from .monitor import WorkerMonitor
 from .shares import Shares
@@ -38,6 +38,7 @@ class Catalog:
             engines=[engine for engine in device.engines if engine not in failed],
             terms=terms,
             memory_limit=terms.memory_limit if terms else None,
+            models=terms.server_models if terms else [],
             paused=uuid in self._monitor.paused,
             sandbox=self.shares.judged(uuid, tried.sandbox) if isinstance(tried, Outcome) else None,
             problem=". ".join(filter(None, problems)) or None,
@@ -58,7 +59,7 @@ class Catalog:
     async def examined(self, wanted: str | None, wholly: bool = True) -> Device:
         """Find a device, and look again for engines if it lacks any (`wholly`) or all. That can take seconds."""
         device = self.pick(await self.devices(with_engines=True), wanted)
-        if not device.engines or (wholly and device.installable):
+        if not device.engines or (wholly and set(device.installable) - {LLAMA}):
             await self.engines.probe()
             device = self.pick(await self.devices(), wanted)
         return device

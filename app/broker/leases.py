@@ -8,10 +8,13 @@ import hmac
 import logging
 import secrets
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Protocol, TypeVar
+
+import psutil
 
 from ..api import records
 from ..errors import Error, LenderLost, SetupError, StoreError
@@ -19,14 +22,15 @@ from ..protocol.devices import Device
 from ..protocol.lease import Resume
 from ..protocol.limits import MAX_ENDED_LEASES
 from ..protocol.terms import Terms
-from ..protocol.worker_ipc import UNLIMITED, Start
+from ..protocol.worker_ipc import UNLIMITED, Claim, Grant, Start
 from ..store.loans import read_loans, record_loan
 from ..store.pairings import Borrower
 from ..store.scratch import overflows, remove_scratch
 from ..store.settings import Settings
 from .budget import Account, Budget
 from .relay import Relay
-from .workers.process import Worker, WorkerConfig
+from .streams import FrameStream
+from .workers.process import WorkerConfig
 from .workers.spares import Spares
 
 _LAST_WORDS_S = 0.5
@@ -36,16 +40,33 @@ _DYING_S = 5.0  # a driver can keep a killed process for good
 log = logging.getLogger(__name__)
 
 
+class Runner(Protocol):
+    """What does a lease's work: a worker, or the host of a model."""
+
+    @property
+    def process(self) -> psutil.Process | None: ...
+    @property
+    def idle_since(self) -> float | None: ...
+    def set_paused(self, paused: bool) -> None: ...
+    def kill(self) -> None: ...
+    async def gone(self) -> None: ...
+    async def cause_of_death(self) -> str: ...
+
+
+W = TypeVar("W", bound=Runner)
+
+
 @dataclass(eq=False)
 class Lease:
     borrower: Borrower
     device: Device
-    worker: Worker
+    worker: Runner
     budget: Budget
     account: Account
     loan: records.Loan
     relay: Relay | None = None  # None while the worker starts
     ended: Error | None = None
+    on_own_server: bool = False
     secret: bytes = field(default_factory=lambda: secrets.token_bytes(32))
     started: float = field(default_factory=time.monotonic)
 
@@ -109,9 +130,19 @@ class Leases:
     async def open(
         self, config: WorkerConfig, start: Start, terms: Terms, borrower: Borrower, grace_s: float
     ) -> tuple[Lease, Relay]:
-        lease = self._start(config, start, terms, borrower)
+        device = start.device
+        if (budget := self.set_terms(device, terms)).limit == UNLIMITED:  # its worker will take memory without asking
+            self.unload_idle(budget)
+        lease, worker = self.begin(
+            device, terms, borrower, lambda: self.spares.take(device.uuid or "", config, start.engines)
+        )
+        return await self.serve(lease, worker.ready(start, functools.partial(self._claim, lease)), grace_s)
+
+    async def serve(self, lease: Lease, starting: Awaitable[FrameStream], grace_s: float) -> tuple[Lease, Relay]:
+        """Wait for a lease that has just begun to be ready, and put a relay in front of it."""
+        terms = lease.budget.terms
         try:
-            stream = await lease.worker.ready(start, functools.partial(lease.budget.claim, lease.account))
+            stream = await starting
             lease.relay = Relay(stream, self.lender, grace_s, functools.partial(self.end_one, lease))
             stream.on_lost = lambda _: self._chore(self._report_crash(lease))
             self._pass_on_grant(lease)
@@ -130,22 +161,48 @@ class Leases:
         if lease.ended is not None:
             raise lease.ended
         lease.relay.start()
-        log.info("%s is borrowing %s (lease %s).", borrower.name, start.device.name, lease.id)
+        log.info("%s is borrowing %s (lease %s).", lease.borrower.name, lease.device.name, lease.id)
         return lease, lease.relay
 
-    def _start(self, config: WorkerConfig, start: Start, terms: Terms, borrower: Borrower) -> Lease:
-        device = start.device
+    def begin(self, device: Device, terms: Terms, borrower: Borrower, start: Callable[[], W]) -> tuple[Lease, W]:
         budget = self.set_terms(device, terms)
+        if not budget.has_room_for_a_context():
+            self.unload_idle(budget, 1)
         account = budget.open(self.lender)
         try:
-            worker = self.spares.take(device.uuid or "", config, start.engines)
+            worker = start()
         except OSError as error:
             budget.accounts.discard(account)
             raise SetupError(f"{self.lender} cannot start a worker: {error.strerror}. Tell its owner.") from None
         loan = records.Loan(secrets.token_hex(6), borrower.name, borrower.id, device.id, device.name, time.time())
         lease = self._open[loan.lease] = Lease(borrower, device, worker, budget, account, loan)
         self._record(loan)
-        return lease
+        return lease, worker
+
+    async def _claim(self, lease: Lease, claim: Claim) -> Grant:
+        budget, account = lease.budget, lease.account
+        while 0 < claim.needs - max(budget.allowed(account), account.granted) <= self.idle_bytes(budget):
+            self.unload_idle(budget, 1)
+            await self.ended()
+        return budget.claim(account, claim)
+
+    def name_model(self, lease: Lease, name: str) -> None:
+        lease.loan.model = name
+        self._record(lease.loan)
+
+    def idle_bytes(self, budget: Budget) -> int:
+        return sum(each.account.charge for each in self._idle_models(budget))
+
+    def _idle_models(self, budget: Budget) -> list[Lease]:
+        """List those on a device, the longest idle first."""
+        idle = [each for each in self._open.values() if each.budget is budget and each.worker.idle_since is not None]
+        return sorted(idle, key=lambda each: each.worker.idle_since or 0)
+
+    def unload_idle(self, budget: Budget, most: int | None = None) -> int:
+        for lease in (idle := self._idle_models(budget)[:most]):
+            self.end_one(lease, LenderLost(f"{self.lender} unloaded the idle model to make room."))
+            budget.accounts.discard(lease.account)
+        return len(idle)
 
     def resume(self, borrower: Borrower | None, resume: Resume) -> tuple[Lease, Relay]:
         secret, reason = self._ended.get(resume.lease, (b"", None))
@@ -239,11 +296,12 @@ def _shown(lease: Lease) -> records.Lease:
         id=lease.id,
         peer=lease.borrower.name,
         device=lease.device.id,
-        pid=lease.worker.process.pid,
+        pid=process.pid if (process := lease.worker.process) else None,
         age_s=round(time.monotonic() - lease.started, 1),
         connected=relay is None or relay.connected,
-        memory_used=None if told is None else min(told, most),
+        memory_used=None if told is None or process is None else min(told, most),
         state=relay.state if relay else "borrowing",
+        model=lease.loan.model,
     )
 
 

@@ -13,7 +13,7 @@ from aiohttp import web
 
 from ..errors import LenderLost, NotPaired, SetupError
 from ..protocol.addresses import Address, peer_id
-from ..protocol.devices import Device
+from ..protocol.devices import LLAMA, Device
 from ..protocol.lease import PATH, Open
 from ..protocol.terms import Terms
 from ..protocol.worker_ipc import Start
@@ -25,6 +25,8 @@ from ..store.settings import Settings
 from .catalog import Catalog
 from .leases import Lease, Leases
 from .listener import bearer_token, bind, serve_lease
+from .models.opening import open_model
+from .models.shelf import OwnShelf
 from .relay import Relay
 from .workers.process import WorkerConfig
 
@@ -58,7 +60,9 @@ class LocalLending:
         await self._leases.ended()
         await self._runner.cleanup()
 
-    async def devices(self) -> list[Device]:
+    async def devices(self, with_engines: bool = False) -> list[Device]:
+        if with_engines:
+            await self._catalog.engines.probed.wait()
         return [_without_terms(device) for device in await self._catalog.engines.inventory.devices()]
 
     async def usable(self, wanted: str | None) -> Device:
@@ -80,10 +84,13 @@ class LocalLending:
         gaps = device.sandbox.gaps if device.sandbox else None  # they need no consent, for the owner's own programs
         interpreter, (sandbox, failed) = await self._catalog.sandbox(device, gaps)
         config = WorkerConfig.of(interpreter, self._home, device, sandbox.gaps, make_scratch(self._home, LOCAL), 0)
+        if LLAMA in request.engines:
+            lent = OwnShelf(self._home), _without_terms(device), Terms(), self._owner
+            return await open_model(self._leases, self._catalog, config, *lent, request)
         start = Start(LOCAL, _without_terms(device), request.engines, 0)
         start.failed = [*failed]
         return await self._leases.open(config, start, Terms(), self._owner, request.grace_s)
 
 
 def _without_terms(device: Device) -> Device:
-    return msgspec.structs.replace(device.offered(paired=True), memory_limit=None, paused=False)
+    return msgspec.structs.replace(device.offered(paired=True), memory_limit=None, paused=False, models=[])

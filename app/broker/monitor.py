@@ -21,7 +21,7 @@ from ..system.restraints import HostMemory, cap_host_memory, host_memory
 from .caches import Caches
 from .leases import Lease, Leases
 from .shares import Shares
-from .workers.process import Worker
+from .workers.child import Child
 
 _ROUND_S = 0.5
 _STRIKES = 3  # rounds in a row, so that a figure caught in mid-change ends nothing
@@ -38,7 +38,9 @@ class _Sample(NamedTuple):
     stopped: bool
 
 
-def _sample(process: psutil.Process) -> _Sample | None:
+def _sample(process: psutil.Process | None) -> _Sample | None:
+    if process is None:
+        return None
     with contextlib.suppress(psutil.Error, OSError), process.oneshot():
         host = host_memory(process.pid) or HostMemory(resident := process.memory_info().rss, resident)
         return _Sample(host, process.num_threads(), process.status() == psutil.STATUS_STOPPED)
@@ -90,14 +92,15 @@ class WorkerMonitor:
         def read() -> tuple[list[_Sample | None], dict[str | None, dict[int, int]]]:
             uuids = {lease.device.uuid for lease in leases if lease.device.kind == "cuda"}
             held = {uuid: self._inventory.memory_by_process(uuid or "") for uuid in uuids}
-            return [_sample(lease.worker.process) for lease in leases], held
+            return [*map(_sample, processes)], held
 
-        claims = [lease.account.claims for lease in leases]
+        claims, processes = [lease.account.claims for lease in leases], [lease.worker.process for lease in leases]
         found, held = await asyncio.to_thread(read)
         samples = {}
-        for lease, sample, before in zip(leases, found, claims, strict=True):
-            if sample is not None and lease.ended is None:
-                pid, samples[lease] = lease.worker.process.pid, sample
+        for lease, process, sample, before in zip(leases, processes, found, claims, strict=True):
+            lease.account.cap_host = lambda allowance: None  # a model's process may have ended, and its id passed on
+            if process and sample and lease.ended is None:
+                pid, samples[lease] = process.pid, sample
                 lease.account.note(held.get(lease.device.uuid, {}).get(pid, 0), sample.host.used, before)
                 lease.account.cap_host = functools.partial(_cap, pid, sample.host)
         for lease in samples:
@@ -115,7 +118,8 @@ class WorkerMonitor:
         self._strikes = Counter({lease: self._strikes[lease] + 1 for lease, excess in excesses.items() if excess})
         if guilty := [lease for lease, strikes in self._strikes.items() if strikes >= _STRIKES]:
             worst = max(guilty, key=lambda lease: lease.account.measured + lease.account.host)
-            self._end(worst, f"its worker took {excesses[worst]}, past the owner's limit", "Use smaller arrays.")
+            advice = "Use a smaller model or context." if worst.loan.model else "Use smaller arrays."
+            self._end(worst, f"its worker took {excesses[worst]}, past the owner's limit", advice)
             self._strikes = Counter()  # the others may have been over only because of it
         self._frozen_since = {
             lease: self._frozen_since.get(lease, now)
@@ -144,7 +148,7 @@ class WorkerMonitor:
     async def _mind_the_owner(self) -> None:
         before = set(self.paused)
         for uuid in [uuid for uuid, terms in self._shares.terms.items() if terms.pause_for_owner]:
-            workers = [worker.process for worker in Worker.living]
+            workers = [child.process for child in Child.living]
             if await asyncio.to_thread(self._inventory.owner_uses, uuid, workers):
                 self.paused[uuid] = time.monotonic()
         self.paused = {
@@ -157,6 +161,7 @@ class WorkerMonitor:
             log.info("Lending %s.", "is paused while you use the device" if set(self.paused) - before else "goes on")
         for lease in self._leases.running:
             if lease.relay and lease.relay.paused != (paused := lease.device.uuid in self.paused):
-                with contextlib.suppress(psutil.Error):
-                    (lease.worker.process.suspend if paused else lease.worker.process.resume)()
+                lease.worker.set_paused(paused)
                 lease.relay.set_paused(paused)
+            if lease.device.uuid in self.paused:
+                self._leases.unload_idle(lease.budget)

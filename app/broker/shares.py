@@ -9,7 +9,13 @@ import psutil
 from ..api.actions import Share
 from ..errors import BadInput
 from ..protocol.devices import Device
-from ..protocol.terms import Sandbox, Terms, parse_compute, parse_leases, parse_limit
+from ..protocol.terms import (
+    Sandbox,
+    Terms,
+    parse_compute,
+    parse_leases,
+    parse_limit,
+)
 from ..sizes import format_size
 from ..store.choices import Choices, StoredShare
 from .budget import context_bytes

@@ -15,9 +15,11 @@ from ..discovery.mdns import Mdns
 from ..errors import BadInput, EndedByOwner, Error, LenderLost, NeedsConsent, NotShared, SetupError, StoreError
 from ..protocol.devices import Device
 from ..protocol.probes import Offer
+from ..protocol.terms import Sandbox
 from ..protocol.version import PROBE_FEATURES
 from ..store.identity import Identity
 from ..store.local import LOCAL
+from ..store.model_files import keep_models_of
 from ..store.pairings import Borrower
 from ..store.scratch import keep_only, remove_scratch
 from ..store.settings import Settings
@@ -27,6 +29,7 @@ from .caches import Caches
 from .catalog import Catalog
 from .leases import Leases
 from .listener import bind
+from .models.own_server import with_own_server
 from .monitor import WorkerMonitor
 from .pairing import LenderPairing
 from .shares import Shares, asked_terms
@@ -61,7 +64,7 @@ class Sharing:
         self.advertising = Advertising(self, identity, network, mdns)
         self._monitor = WorkerMonitor(home, self.leases, self._shares, self.engine_manager.inventory, self.caches)
         self.catalog = Catalog(settings, self.engine_manager, self._shares, self._monitor)
-        self.admission = Admission(home, settings, self.catalog, self.pairing, self.leases)
+        self.admission = Admission(home, settings, self.catalog, self.pairing, self.leases, self.caches)
         self._withdrawn_at: dict[str | None, float] = {}  # by UUID; None for all devices
         self._changing = asyncio.Lock()
 
@@ -72,6 +75,7 @@ class Sharing:
     async def run(self) -> None:
         try:
             await asyncio.to_thread(keep_only, self._home, {LOCAL, *self.pairing.borrower_ids})
+            await asyncio.to_thread(keep_models_of, self._home, self.pairing.borrower_ids)
             await self.caches.trim()
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self.twins.watch(lambda: self.advertising.addresses, self._stand_down))
@@ -122,10 +126,10 @@ class Sharing:
         except (psutil.Error, ValueError):
             raise BadInput(f"There is no process {asked.tied_to} to tie the share to. Use `neargpu share`.") from None
         device = await self.catalog.examined(asked.device, wholly=False)
-        if not device.engines:
+        uuid, terms = device.uuid or device.id, await with_own_server(asked, asked_terms(asked, device))
+        if not (device.engines or terms.server):
             advice = " Click Install on its card, or run `neargpu install`." if device.installable else ""
             raise SetupError(f"{device.name} on {self.name} cannot be shared: {device.problem}.{advice}")
-        uuid, terms = device.uuid or device.id, asked_terms(asked, device)
         if port is not None and not 0 <= port <= 65535:
             raise BadInput(f"{port} is not a port. Give a number from 1 to 65535.")
         if (
@@ -133,7 +137,9 @@ class Sharing:
             and await asyncio.to_thread(self.engine_manager.inventory.owner_uses, uuid, []) is None
         ):
             raise BadInput(f"The driver of {device.name} does not say who is using it. Share it without pausing.")
-        _, (sandbox, _) = await self.catalog.sandbox(device, asked.agree, anew=True)
+        sandbox = (
+            (await self.catalog.sandbox(device, asked.agree, anew=True))[1].sandbox if device.engines else Sandbox()
+        )
         if not sandbox.agreed:
             raise NeedsConsent(f"{sandbox} To share it all the same, run `neargpu share {device.id} --agree`.")
         async with self._changing:
@@ -150,6 +156,10 @@ class Sharing:
                 if not self._shares.terms:
                     await self.advertising.stop()
         self.leases.set_terms(device, terms)
+        if device.terms and device.terms.server != terms.server:
+            why = LenderLost(f"{self.name} no longer lends that server", "`neargpu models` lists what there is.")
+            self.leases.end(lambda lease: lease.device.uuid == uuid and lease.on_own_server, lambda _: why)
+            await self.admission.used_models.unload(uuid)
         self._monitor.wake()
         log.info("Sharing %s on port %s.", device.name, self.advertising.port)
         return self.catalog.as_lent(self.catalog.as_found(device))
@@ -216,6 +226,7 @@ class Sharing:
             ),
         )
         await self.leases.ended()
+        await self.admission.used_models.unload(uuid)
 
     async def _listen(self, port: int) -> None:
         await self.twins.check_may_lend()
@@ -246,3 +257,4 @@ class Sharing:
         finally:
             await self.leases.ended()
             await asyncio.to_thread(remove_scratch, self._home, borrower.id)
+            await asyncio.to_thread(keep_models_of, self._home, self.pairing.borrower_ids)

@@ -27,8 +27,8 @@ def _clear(control: Control, peer: str | None, lender: str | None) -> int:
 
 def _row(use: records.CacheUse | records.Kept) -> list[str]:
     if use.size is None or use.arrays is None:
-        return [use.peer, use.peer_id, output.UNKNOWN, output.UNKNOWN]
-    return [use.peer, use.peer_id, format_size(use.size), f"{use.arrays:,}"]
+        return [use.peer, use.peer_id, *[output.UNKNOWN] * 3]
+    return [use.peer, use.peer_id, format_size(use.size), f"{use.arrays:,}", f"{use.models or 0:,}"]
 
 
 @commands.command()
@@ -39,7 +39,7 @@ def cache(
     on: Annotated[str | None, typer.Option(metavar="PEER", help="With --clear: what this lender keeps.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Show, size or clear the upload cache: borrowers' weights on this machine's disk, and yours on lenders'."""
+    """Show, size or clear the upload cache: borrowers' weights and models on this disk, and yours on lenders'."""
     if size is not None and peer is not None and UNIT.fullmatch(peer):
         size, peer = size + peer, None
     if (peer is not None or on is not None) and not clear:
@@ -57,8 +57,8 @@ def cache(
         print(f"Cleared {format_size(freed)}.")
     print(f"Each borrower may keep up to {format_size(limit)}." if limit else "The upload cache is off.")
     if uses:
-        output.print_table(["BORROWER", "ID", "SIZE", "ARRAYS"], map(_row, uses))
+        output.print_table(["BORROWER", "ID", "SIZE", "ARRAYS", "MODELS"], map(_row, uses))
     if kept:
         print("Lenders keep these weights of yours. `neargpu cache --clear --on PEER` deletes them there.")
-        output.print_table(["LENDER", "ID", "SIZE", "ARRAYS"], map(_row, kept))
+        output.print_table(["LENDER", "ID", "SIZE", "ARRAYS", "MODELS"], map(_row, kept))
         print(*(f"{each.problem}\n" for each in kept if each.problem), sep="", end="")

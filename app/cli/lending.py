@@ -10,7 +10,7 @@ from ..api.formatting import LOAN_COLUMNS, loan_row
 from ..control.client import SHARE_S, Control
 from ..errors import BadInput, NeedsConsent
 from ..protocol.devices import Device, find_device
-from ..protocol.terms import GAPS
+from ..protocol.terms import GAPS, OWN_SERVER, OWN_SERVER_RISK, parse_server
 from ..text import folded
 from . import output
 from .common import UNIT, AsJson, DeviceName, PeerName, Port, node
@@ -33,6 +33,14 @@ def _with_units(words: list[str], values: list[str | None]) -> tuple[str | None,
     return device, [f"{value}{units[0]}" if units and at in sizes else value for at, value in enumerate(values)]
 
 
+def _agrees_to_own_server(server: str, control: Control) -> bool:
+    lent = [each.terms.server for each in control(actions.GetStatus()).shared if each.terms]
+    if parse_server(server) in lent or not (sys.stdin and sys.stdin.isatty()):
+        return parse_server(server) in lent
+    note(OWN_SERVER_RISK)
+    return typer.confirm("Lend it all the same?", err=True, abort=True)
+
+
 def _share_with_consent(control: Control, asked: actions.Share) -> Device:
     try:
         return control(asked, SHARE_S)
@@ -42,7 +50,7 @@ def _share_with_consent(control: Control, asked: actions.Share) -> Device:
             raise
     note(str(device.sandbox))
     typer.confirm(f"Share {device.name} all the same?", err=True, abort=True)
-    asked.device, asked.agree = device.uuid, device.sandbox.gaps
+    asked.device, asked.agree = device.uuid, [*asked.agree, *device.sandbox.gaps]
     return control(asked, SHARE_S)
 
 
@@ -58,6 +66,10 @@ def share(
     ] = None,
     host_memory: Annotated[str | None, typer.Option(metavar="SIZE", help="Main memory for a GPU's workers.")] = None,
     compute: Annotated[str | None, typer.Option(metavar="PERCENT", help="Cores for each program, under MPS.")] = None,
+    server: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="Also lend a model server of your own: ollama, or none.")
+    ] = None,
+    models: Annotated[str | None, typer.Option(metavar="NAME,...", help="Which of that server's models.")] = None,
     agree: Annotated[bool, typer.Option("--agree", help="Share even if the sandbox has gaps on this machine.")] = False,
     port: Port = None,
 ) -> None:
@@ -65,6 +77,9 @@ def share(
     device, (memory, host_memory, compute) = _with_units(words or [], [memory, host_memory, compute])
     control = node()
     asked = actions.Share(device, memory, port, None, leases, host_memory, compute, pause, [*GAPS] if agree else [])
+    asked.server, asked.server_models = server, None if models is None else models.split(",")
+    if parse_server(server or "") and (agree or _agrees_to_own_server(server or "", control)):
+        asked.agree.append(OWN_SERVER)
     shared = _share_with_consent(control, asked)
     if device is None and shared.kind == "cpu":
         print(f"{shared.problem}. For now" if shared.problem else "No GPU was found, so", "the CPU is shared.")
@@ -72,7 +87,7 @@ def share(
         print(output.problem_of(shared))
     now = control(actions.GetStatus())
     print(f"Sharing {shared.name} as {now.name} at {now.addresses[0]}: {shared.terms}.")
-    print(shared.sandbox)
+    print(*filter(None, [shared.sandbox, shared.terms and shared.terms.server and OWN_SERVER_RISK]))
     print("When a neighbour asks to pair, answer with `neargpu requests`.")
 
 

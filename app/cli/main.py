@@ -21,7 +21,7 @@ from ..store.running import BoundedLog
 from ..system.shells import Syntax
 from ..system.streams import prepare_streams, report_failure
 from ..text import quoted
-from . import cache, lending, output, pairing, setup, upkeep
+from . import cache, lending, models, output, pairing, setup, upkeep
 from .common import AsJson, PeerName, Port, node
 from .output import note
 
@@ -32,6 +32,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.add_typer(lending.commands)
+app.add_typer(models.commands)
 app.add_typer(cache.commands)
 app.add_typer(upkeep.commands)
 app.add_typer(setup.commands)

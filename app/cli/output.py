@@ -55,7 +55,8 @@ def problem_of(device: Device) -> str:
 def _lease(lease: Lease) -> str:
     held = f"memory {UNKNOWN}" if lease.memory_used is None else format_size(lease.memory_used)
     state = "" if lease.state == "borrowing" else f", {lease.state}"
-    return f"{lease.id}  {lease.peer} on {lease.device}, {held}, {lease.age_s:.0f} s{state}"
+    model = f", for {lease.model}" if lease.model else ""
+    return f"{lease.id}  {lease.peer} on {lease.device}{model}, {held}, {lease.age_s:.0f} s{state}"
 
 
 def print_gpus(devices: list[Device]) -> None:

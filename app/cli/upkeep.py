@@ -15,7 +15,7 @@ from ..api.formatting import forecast, trial_rows, trial_verdict
 from ..api.report import REPORT_VERSION, Report
 from ..control.client import Control
 from ..errors import BadInput, SetupError
-from ..protocol.devices import find_device
+from ..protocol.devices import ARRAYS, LLAMA, TORCH, WEBGPU, find_device
 from ..store.outputs import checked_output
 from ..store.targets import resolve_target
 from ..system import expanded
@@ -30,6 +30,9 @@ Target = Annotated[str | None, typer.Argument(metavar="[TARGET]", help="The firs
 InSteps = Annotated[bool, typer.Option("--progress", help="Print a line of JSON at each step.")]
 
 _POLL_S = 0.2
+_ENGINES = {"llama.cpp": LLAMA, "pytorch": TORCH, "cupy": ARRAYS} | {
+    name: name for name in (LLAMA, TORCH, ARRAYS, WEBGPU)
+}
 _BYTES_PER_MBIT = 0.95e6 / 8  # less the packets' headers
 
 
@@ -176,10 +179,18 @@ def selftest(
 
 
 @commands.command()
-def install(device: DeviceName = None) -> None:
-    """Install the engines that a GPU lacks (PyTorch, CuPy, WebGPU), into a folder of NearGPU's own."""
+def install(
+    device: DeviceName = None,
+    only: Annotated[str | None, typer.Option(metavar="ENGINE,...", help="Of llama.cpp, PyTorch, CuPy, WebGPU.")] = None,
+) -> None:
+    """Install the engines that a device lacks, into a folder of NearGPU's own."""
+    names = [folded(name) for name in (only or "").split(",") if name.strip()]
+    if unknown := [name for name in names if name not in _ENGINES]:
+        raise BadInput(f"There is no engine {unknown[0]!r}. There are llama.cpp, PyTorch, CuPy and WebGPU.")
     control = node()
-    installation: records.Installation | None = control(actions.InstallEngines(device))
+    installation: records.Installation | None = control(
+        actions.InstallEngines(device, [_ENGINES[name] for name in names])
+    )
     said = None
     try:
         while installation is not None and installation.state == "running":
@@ -208,15 +219,17 @@ def settings(
     port: Annotated[str | None, typer.Option(metavar="NUMBER", help="The TCP port to lend on.")] = None,
     interfaces: Annotated[str | None, typer.Option(metavar="NAME,...", help="The networks to use, or all.")] = None,
     worker_python: Annotated[str | None, typer.Option(metavar="PATH", help="The environment with the engines.")] = None,
+    llama_server: Annotated[str | None, typer.Option(metavar="PATH", help="llama.cpp's server, for models.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Show or change the settings, with no restart. An empty value restores the default."""
     names = None
     if interfaces is not None:
         names = [] if folded(interfaces) == "all" else [each for each in interfaces.split(",") if each.strip()]
-    if worker_python and Path(worker_python).exists():  # the node has another working folder
-        worker_python = str(Path(worker_python).absolute())
-    change = actions.ChangePreferences(name, port, names, worker_python)
+    worker_python, llama_server = (  # the node has another working folder
+        str(Path(path).absolute()) if path and Path(path).exists() else path for path in (worker_python, llama_server)
+    )
+    change = actions.ChangePreferences(name, port, names, worker_python, llama_server=llama_server)
     now = node()(actions.GetPreferences()) if change == actions.ChangePreferences() else node()(change)
     if as_json:
         print_json(now)
@@ -227,5 +240,6 @@ def settings(
         "port": str(now.port),
         "interfaces": f"only {now.confined_to}, by NEARGPU_INTERFACE" if now.confined_to else networks,
         "worker-python": now.worker_python or "NearGPU's own",
+        "llama-server": now.llama_server or "none",
     }
     print_table(["SETTING", "VALUE"], rows.items())

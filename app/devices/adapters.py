@@ -53,3 +53,18 @@ def join_adapters(cards: list[Device], adapters: list[Adapter]) -> list[Device]:
         )
         for number, each in enumerate(sorted(rest, key=lambda each: (each.software, each.key)))
     ]
+
+
+def llama_device(card: Device, listed: dict[str, str]) -> str | None:
+    """Return llama.cpp's id for a card, from the names that it lists, if that is sure to be the card."""
+    if card.kind == "cpu":
+        return None
+    if card.kind == "cuda" and "CUDA0" in listed:
+        return "CUDA0"  # its process is shown no other
+    name = card.name.partition("(")[2].removesuffix(")") if card.software else card.name
+    alike = [
+        key
+        for key, its_name in listed.items()
+        if _model(its_name) == _model(name) or (card.kind == "mps" and key.startswith(("Metal", "MTL")))
+    ]
+    return alike[0] if len(alike) == 1 else None

@@ -1,15 +1,16 @@
 """All of this machine's devices with their engines. They are read only on demand, to keep an idle node idle."""
 
 import asyncio
+import sys
 import time
 
 import msgspec
 import psutil
 
-from ..protocol.devices import ARRAYS, TORCH, WEBGPU, Device
+from ..protocol.devices import ARRAYS, LLAMA, TORCH, WEBGPU, Device
 from ..protocol.ops.webgpu import REQUIREMENT
 from ..protocol.worker_ipc import Engines
-from .adapters import join_adapters
+from .adapters import join_adapters, llama_device
 from .builds import Builds
 from .cpu import Cpu
 from .mps import mps_pipes
@@ -24,26 +25,26 @@ class Inventory:
     def __init__(self) -> None:
         self._nvidia = NvidiaGpus()
         self._cpu = Cpu()
-        self._engines = Engines({}, {})
-        self._read_with = self._engines
+        self.engines = Engines({}, {})
+        self._read_with = self.engines
         self.latest: list[Device] = []
         self._read_at = -_FRESH_S
         self._reading = asyncio.Lock()
 
     def set_engines(self, engines: Engines) -> None:
-        self._engines = engines
+        self.engines = engines
 
     @property
     def current(self) -> bool:
         """Whether the latest reading has today's engines, and is recent but for its load."""
-        return self._read_with is self._engines and time.monotonic() - self._read_at < _RECENT_S
+        return self._read_with is self.engines and time.monotonic() - self._read_at < _RECENT_S
 
-    async def devices(self) -> list[Device]:
+    async def devices(self, afresh: bool = False) -> list[Device]:
         async with self._reading:
-            if time.monotonic() - self._read_at > _FRESH_S or self._read_with is not self._engines:
-                self._read_with = self._engines
+            if afresh or time.monotonic() - self._read_at > _FRESH_S or self._read_with is not self.engines:
+                self._read_with = self.engines
                 # NVML can take tens of milliseconds, which a relayed call must not wait for.
-                self.latest = await asyncio.to_thread(self._read, self._engines)
+                self.latest = await asyncio.to_thread(self._read, self.engines)
                 self._read_at = time.monotonic()
         return self.latest
 
@@ -57,18 +58,27 @@ class Inventory:
         return self._nvidia.builds_for(device)
 
     def packages_for(self, device: Device) -> dict[str, list[str]]:
-        """Return pip's arguments for each missing engine. PyTorch comes first, since it pins CUDA's libraries."""
+        """Return what to ask of pip or conda for each missing engine. PyTorch comes first: it pins CUDA's libraries."""
         packages = {}
         if device.kind == "cuda" and not isinstance(builds := self.builds_for(device), str):
             packages = {each: builds.pip_arguments(each) for each in (TORCH, ARRAYS) if each in device.installable}
-        return packages | ({WEBGPU: [REQUIREMENT]} if WEBGPU in device.installable else {})
+        packages |= {WEBGPU: [REQUIREMENT]} if WEBGPU in device.installable else {}
+        return packages | ({LLAMA: self._llama_builds()} if LLAMA in device.installable else {})
+
+    def _llama_builds(self) -> list[str]:
+        """Return conda specs, the best first. One build serves all devices, and each but Apple's has Vulkan too."""
+        cards = [self.builds_for(device) for device in self.latest if device.kind == "cuda"]
+        best = (
+            [f"cuda{min(majors)}*"] if (majors := [each.cuda[0] for each in cards if not isinstance(each, str)]) else []
+        )
+        return [f"llama.cpp * {build}" for build in [*best, *["mps*"] * (sys.platform == "darwin"), "*"]]
 
     def memory_by_process(self, uuid: str) -> dict[int, int]:
         return self._nvidia.memory_by_process(uuid)
 
     def owner_uses(self, uuid: str, workers: list[psutil.Process]) -> bool | None:
         """Whether programs other than these keep a device busy. None where that cannot be told."""
-        if uuid == "cpu" or any(each.software and each.key == uuid for each in self._engines.adapters):
+        if uuid == "cpu" or any(each.software and each.key == uuid for each in self.engines.adapters):
             load: float | None = self._cpu.load_beside([psutil.Process(), *workers])
         else:
             load = self._nvidia.load_beside(uuid, {worker.pid for worker in workers})
@@ -99,4 +109,10 @@ class Inventory:
                         device.problem += f". {builds.advice}"
             if engines.webgpu_problem and (device.adapter or device.kind == "mps"):
                 device.installable = [*device.installable, WEBGPU]
+            if engines.llama is not None and (device.kind == "cpu" or llama_device(device, engines.llama)):
+                device.engines = [*device.engines, LLAMA]
+            elif engines.usable and not device.software:
+                device.installable = [*device.installable, LLAMA]
+                if device.kind != "cpu" or not any(each.is_gpu for each in devices):
+                    device.problem = device.problem or engines.llama_problem
         return devices

@@ -16,3 +16,4 @@ LIBRARIES = "NEARGPU_LIBRARIES"  # the suffix of one Python's compiled modules, 
 BORROWING = (ACTIVE, TARGET, GRACE, SYNC, DETERMINISTIC, REPORT, RUNS)  # what NearGPU's own processes must not inherit
 
 NOTEBOOK = "A notebook runs in Jupyter. Put `%load_ext neargpu` in its first cell."
+CONDA_CHANNEL = "NEARGPU_CONDA_CHANNEL"  # a mirror of conda-forge

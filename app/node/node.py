@@ -20,6 +20,7 @@ from ..errors import BadInput, NotShared, UnknownPeer
 from ..protocol.addresses import ambiguous, matching, peer_id
 from ..store.choices import Choices
 from ..store.identity import load_identity
+from ..store.models import Models, StoredEndpoint
 from ..store.pairings import Borrower, Lender, Pairings
 from ..store.running import sole_node
 from ..store.settings import Settings
@@ -31,6 +32,10 @@ from .borrowing.attachments import Attachments
 from .borrowing.kept import KeptByLenders
 from .borrowing.pairing import BorrowerPairing
 from .control_server import Handlers, serving_control
+from .models.endpoint import EndpointServer
+from .models.openai import OpenAi
+from .models.replies import guarded
+from .models.router import Router
 
 _DESCRIPTORS = 8192  # for every connection that the limits allow at once
 _HOME_S = 1.0  # between looks at whether its home is still there
@@ -52,6 +57,8 @@ class Node:
         self._kept = KeptByLenders(home, self._neighbourhood)
         self._pairing = BorrowerPairing(home, settings, self._neighbourhood, self._attachments, self._kept)
         self._activities = Activities()
+        self._models = Router(home, self._attachments.places)
+        self._endpoint = EndpointServer(home, self._models)
         self._stopping = asyncio.Event()
         self.wants_new_identity = False
 
@@ -63,9 +70,13 @@ class Node:
         async with asyncio.TaskGroup() as tasks:
             parts = [tasks.create_task(self._neighbourhood.run()), tasks.create_task(self._sharing.run())]
             parts += [tasks.create_task(self._stop_unless(has_home)), tasks.create_task(self._kept.keep_telling())]
-            async with serving_control(self._home, self._handlers()):
+            await self._endpoint.restore()
+            chat = guarded(OpenAi(self._models).passing("/v1/chat/completions"))
+            async with serving_control(self._home, self._handlers(), chat):
                 log.info("%s is running (id %s). Stop it with `neargpu quit`.", self._sharing.name, self._id)
                 await self._stopping.wait()
+            await self._endpoint.stop()
+            await self._models.close()
             await self._local.close()
             for part in reversed(parts):  # borrowers hear why before mDNS goes quiet
                 part.cancel()
@@ -89,7 +100,7 @@ class Node:
             actions.GetPreferences: lambda _: preferences.shown(self._settings),
             actions.ChangePreferences: lambda asked: preferences.change(self._home, self._settings, sharing, asked),
             actions.Diagnose: lambda asked: self._diagnose(asked.peer),
-            actions.InstallEngines: lambda asked: self._install(asked.device),
+            actions.InstallEngines: lambda asked: self._install(asked),
             actions.GetInstallation: lambda _: sharing.engine_manager.installer.latest,
             actions.CancelInstallation: lambda _: sharing.engine_manager.installer.cancel(),
             actions.Share: sharing.share,
@@ -111,10 +122,16 @@ class Node:
             actions.Unpair: lambda asked: self._unpair(asked.peer),
             actions.PermitKernels: lambda asked: _shown(sharing.permit_kernels(asked.peer, asked.allowed)),
             actions.Attach: lambda asked: attachments.attach(asked.target),
-            actions.Detach: lambda asked: attachments.detach(asked.target),
+            actions.Detach: lambda asked: self._detach(asked.target),
             actions.DismissWarnings: lambda asked: asyncio.to_thread(attachments.dismiss, asked.target),
             actions.PostFigures: self._activities.post,
             actions.PostTrial: lambda asked: self._activities.trials.appendleft(asked.trial),
+            actions.GetModels: lambda _: self._models.listed(afresh=True),
+            actions.GetLoaded: lambda _: self._models.loaded(),
+            actions.AddModel: lambda asked: self._models.add(asked.model),
+            actions.RemoveModel: lambda asked: self._models.remove(asked.name),
+            actions.UnloadModel: lambda asked: self._models.unload(asked.name),
+            actions.SetEndpoint: self._endpoint.change,
             actions.Quit: lambda _: self._stopping.set(),
         }
 
@@ -166,6 +183,9 @@ class Node:
             activity=self._activities.listed() if watching else [],
             trials=list(self._activities.trials),
             installation=self._sharing.engine_manager.installer.latest,
+            models=await self._models.listed() if watching else [],
+            loaded=self._models.loaded(),
+            endpoint=self._endpoint.shown(),
         )
 
     async def _diagnose(self, peer: str | None) -> list[records.Finding]:
@@ -176,8 +196,15 @@ class Node:
         core = interpreter.core if (interpreter := self._sharing.engine_manager.interpreter) else None
         return await doctor.examine_machine(self._neighbourhood, self._network, status, devices, core)
 
-    async def _install(self, device: str | None) -> records.Installation:
-        return await self._sharing.engine_manager.install(await self._sharing.catalog.examined(device))
+    async def _install(self, asked: actions.InstallEngines) -> records.Installation:
+        return await self._sharing.engine_manager.install(
+            await self._sharing.catalog.examined(asked.device), asked.only
+        )
+
+    def _detach(self, target: str | None) -> list[records.Attached]:
+        detached = self._attachments.detach(target)
+        self._models.drop_detached()
+        return detached
 
     async def _invite(self, minutes: int) -> str:
         await self._sharing.catalog.devices(with_engines=True)  # stored shares return just after this
@@ -200,6 +227,7 @@ class Node:
         shown = _shown(pairing)
         if isinstance(pairing, Lender):
             shown.told = await self._pairing.unpair(pairing)
+            self._models.drop_detached()
         else:
             await self._sharing.unpair(pairing)
         return shown
@@ -217,7 +245,8 @@ def serve(home: Path, name: str | None, port: int | None, background: bool, tied
     allow_descriptors(_DESCRIPTORS)
     with sole_node(home) as has_home:
         settings, shares = Settings.load(home), Choices.load(home).shares
-        Pairings.load(home)
+        for kind in (Pairings, Models, StoredEndpoint):
+            kind.load(home)
         if name is not None and not plain_text(name):
             raise BadInput("A name needs at least one visible character. Try --name den-pc.")
         stored = settings.name, settings.port

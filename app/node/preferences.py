@@ -28,6 +28,7 @@ def shown(settings: Settings) -> Preferences:
         port=settings.port,
         interfaces=settings.interfaces,
         worker_python=settings.worker_python,
+        llama_server=settings.llama_server,
         available=_available(),
         confined_to=confinement(),
         cache_size=settings.cache_size,
@@ -63,9 +64,12 @@ async def change(home: Path, settings: Settings, sharing: Sharing, asked: Change
     if asked.cache_size is not None:
         changes["cache_size"] = parse_cache_size(asked.cache_size)
     tried = None
-    if asked.worker_python is not None and (asked.worker_python.strip() or None) != settings.worker_python:
-        tried = await sharing.engine_manager.try_out(asked.worker_python.strip() or None)
-        changes["worker_python"] = tried[0].python if asked.worker_python.strip() else None
+    paths = {"worker_python": asked.worker_python, "llama_server": asked.llama_server}
+    given = {name: path.strip() or None for name, path in paths.items() if path is not None}
+    if new := {name: path for name, path in given.items() if path != getattr(settings, name)}:
+        tried = await sharing.engine_manager.try_settings(msgspec.structs.replace(settings, **new))
+        found = {"worker_python": tried[0].python, "llama_server": tried[0].llama and tried[0].llama.server}
+        changes |= {name: path and found[name] for name, path in new.items()}
 
     def store() -> None:
         msgspec.structs.replace(Settings.load(home), **changes).save(home)

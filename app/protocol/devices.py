@@ -6,11 +6,14 @@ from typing import Annotated, TypeVar
 import msgspec
 
 from ..text import folded, plain_text
+from .limits import MAX_SERVER_MODELS
 from .terms import Sandbox, Terms
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 
-ARRAYS, TORCH, WEBGPU = "arrays", "torch", "webgpu"  # the engines
+ARRAYS, TORCH, WEBGPU = "arrays", "torch", "webgpu"  # the engines that run in a worker
+LLAMA = "llama"  # the engine for language models
+SERVER = "server"  # asked for in place of an engine: the owner's own model server
 
 
 class Device(msgspec.Struct, kw_only=True):
@@ -31,6 +34,7 @@ class Device(msgspec.Struct, kw_only=True):
     paused: bool = False  # its owner is using it, and has asked to come first
     software: bool = False  # a WebGPU adapter that computes on the CPU
     adapter: str | None = None  # which GPU it is to WebGPU; withheld like the UUID
+    models: Annotated[list[str], msgspec.Meta(max_length=MAX_SERVER_MODELS)] = []  # of the owner's server; likewise
     # For the owner only:
     terms: Terms | None = None  # of a shared device
     sandbox: Sandbox | None = None  # once it has been tried under one
@@ -40,11 +44,12 @@ class Device(msgspec.Struct, kw_only=True):
         self.id, self.name, self.kind = plain_text(self.id), plain_text(self.name), plain_text(self.kind)
         self.uuid = self.uuid and plain_text(self.uuid, 200)
         self.engines = [plain_text(engine) for engine in self.engines]
+        self.models = [plain_text(model, 200) for model in self.models]
 
     def offered(self, paired: bool) -> "Device":
         """Return what a neighbour may know."""
         public = ("id", "name", "kind", "memory_total", "memory_free", "utilization", "engines", "memory_limit")
-        names = (*public, "software", *(("uuid", "adapter", "paused") if paired else ()))
+        names = (*public, "software", *(("uuid", "adapter", "paused", "models") if paired else ()))
         return Device(**{name: getattr(self, name) for name in names})
 
     @property
@@ -64,6 +69,7 @@ class Device(msgspec.Struct, kw_only=True):
     def libraries(self, engines: Iterable[str]) -> list[str]:
         """Name engines as people know them."""
         names = {TORCH: "PyTorch", ARRAYS: "CuPy" if self.kind == "cuda" else "NumPy", WEBGPU: "WebGPU"}
+        names[LLAMA] = "llama.cpp"
         return [names.get(engine, engine) for engine in sorted(engines, key=lambda each: (each != TORCH, each))]
 
 

@@ -1,6 +1,7 @@
 """Every cap on what the other side can make us hold or wait for, each with its reason."""
 
 DEFAULT_PORT = 24816
+DEFAULT_ENDPOINT_PORT = 24815
 
 # Frames
 CHUNK_BYTES = 256 * 1024  # array bytes per frame: enough to fill a fast link, little enough to stay in cache
@@ -36,11 +37,22 @@ MAX_SCRATCH_BYTES = 2 * 2**30  # one pairing's compiled kernels; the driver's ow
 MAX_SCRATCH_FILES = 50_000
 
 # The upload cache
-DEFAULT_CACHE_BYTES = 16 * 2**30  # for each borrower, unless the owner sets another size: a 7B model in half precision
+DEFAULT_CACHE_BYTES = 64 * 2**30  # for each borrower, unless the owner sets another size: a few of the largest models
 CACHED_FROM_BYTES = 64 * 1024  # a smaller array crosses the link in less than the round trip that would ask for it
 MAX_CACHED = 32_768  # arrays for each borrower; their hints fit in one frame
 CACHED_DAYS = 30  # since an array was last used
 DISK_RESERVE_BYTES = 5 * 2**30  # it stops growing when less than this is free
+
+# Language models
+MAX_MODEL_PARTS = 64  # files of one model
+MAX_CONTEXT = 2**21  # tokens
+MAX_SLOTS = 16  # requests that one loaded model answers at once
+MAX_STREAMS = 32  # requests under way in one lease; each takes a thread of the server's
+MAX_REQUEST_BYTES = 32 * 2**20  # one request, with its images. A lease holds twice that in all
+MAX_ANSWER_BYTES = 128 * 2**20  # an answer that is not streamed, such as 2,000 embeddings, or one event of a stream
+STREAM_WINDOW_BYTES = 256 * 1024  # of an answer, sent and not yet passed on: a thousand tokens
+MAX_SERVER_MODELS = 64  # of the owner's own server, on one share
+IDLE_MODEL_S = 600.0  # without a request, a model is unloaded
 
 # What one node holds
 DEFAULT_LEASES = 4  # on one share at a time, unless its owner sets another number

@@ -46,6 +46,7 @@ class Cached(msgspec.Struct):
 
     size: Count
     arrays: Count
+    models: Count = 0
 
 
 class Offer(msgspec.Struct):

@@ -1,12 +1,13 @@
 """The terms on which an owner lends a device, and what the sandbox around its workers holds."""
 
+import re
 from typing import Annotated
 
 import msgspec
 
 from ..errors import BadInput
 from ..sizes import format_size, parse_size
-from ..text import folded, plain_text
+from ..text import folded, plain_text, typed
 from .limits import DEFAULT_LEASES, MAX_LEASES
 
 Size = Annotated[int, msgspec.Meta(gt=0, le=2**60)]
@@ -20,6 +21,8 @@ class Terms(msgspec.Struct, kw_only=True):
     leases: Annotated[int, msgspec.Meta(ge=1, le=MAX_LEASES)] = DEFAULT_LEASES
     compute_percent: Annotated[int, msgspec.Meta(ge=1, le=100)] | None = None  # for each lease; only MPS can hold it
     pause_for_owner: bool = False
+    server: str | None = None  # the address of a model server of the owner's that is lent too
+    server_models: list[str] = []
 
     def __str__(self) -> str:
         parts = {
@@ -28,6 +31,7 @@ class Terms(msgspec.Struct, kw_only=True):
             f"{self.leases} program{'s' if self.leases > 1 else ''} at a time": True,
             f"{self.compute_percent}% of the cores each": self.compute_percent,
             "paused while you use it": self.pause_for_owner,
+            f"and {', '.join(self.server_models)} from your own server": self.server,
         }
         return ", ".join(words for words, applies in parts.items() if applies)
 
@@ -55,9 +59,28 @@ def parse_compute(text: str) -> int | None:
     return None if _lifts(text) else _whole(text, 100, "a percentage of the GPU's cores")
 
 
+def parse_server(text: str) -> str | None:
+    """Return a server's address without its /v1."""
+    if folded(text) in ("", "none", "off"):
+        return None
+    words = {"ollama": "127.0.0.1:11434"}.get(folded(text), typed(text))
+    match = re.fullmatch(r"(https?://)?([\w.-]+|\[[0-9a-f:]+\])?(:\d{1,5})?((?:/[\w.-]+)*?)(?:/v1)?/?", words, re.I)
+    if not (match and (match[2] or match[3])) or any(
+        int(port) > 65535 for port in re.findall(r"(?:^|:)(\d+)(?:/|$)", words)
+    ):
+        raise BadInput(f"{plain_text(text)!r} is not a server's address. Write it like localhost:11434, or none.")
+    host = f"127.0.0.1:{match[2]}" if (match[2] or "").isdecimal() else f"{match[2] or '127.0.0.1'}{match[3] or ''}"
+    return f"{(match[1] or 'http://').lower()}{host}{match[4]}"
+
+
 # What a sandbox can lack: Landlock, seccomp, or the part of each that MPS needs open.
 FILES, CALLS, MPS = "files", "calls", "mps"
 GAPS = (FILES, CALLS, MPS)
+OWN_SERVER = "server"  # agreed to like a gap, each time that another server is named
+OWN_SERVER_RISK = (
+    "Your own server runs outside NearGPU's sandbox and memory limit. Borrowers can only run the models that you "
+    "choose, but a hostile one who finds a fault in that server could do all that it can."
+)
 
 _KEPT_FROM = {FILES: "your files and keys", CALLS: "the network and other programs"}
 _EXPOSES = {

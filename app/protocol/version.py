@@ -19,9 +19,10 @@ VERSIONS = Versions(1, 1)
 MEASURES = "measures"  # the PyTorch engine says what a call took of the device's memory, and how it lays out weights
 WHOLE_TOTALS = "whole totals"  # the WebGPU engine refuses a total of integers that does not fit int32
 INTERCHANGE = "interchange"  # an array and a tensor can have the same memory
-FEATURES = ("resume", MEASURES, WHOLE_TOTALS, INTERCHANGE)  # of a lease
+MODELS = "models"  # a lease can serve a language model
+FEATURES = ("resume", MEASURES, WHOLE_TOTALS, INTERCHANGE, MODELS)  # of a lease
 OWN_CACHE = "own cache"  # a probe may ask what the upload cache holds for its pairing, and clear that
-PROBE_FEATURES = (OWN_CACHE,)
+PROBE_FEATURES = (OWN_CACHE, MODELS)
 MAX_FEATURES = 64
 
 

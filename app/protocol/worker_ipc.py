@@ -34,6 +34,23 @@ class Assignment(msgspec.Struct):
     libraries_of: list[str]  # engines whose libraries it loads while it waits. That touches no device
 
 
+class Program(msgspec.Struct):
+    """One that a confined process becomes."""
+
+    command: list[str]
+    reads: list[str]  # a model's files
+    port: int | None = None  # on which it really listens
+
+
+class Launch(msgspec.Struct):
+    confinement: Confinement
+    kind: str
+    program: Program
+
+
+NO_LAYER = 78  # the exit code of a launch that cannot confine itself
+
+
 class Start(msgspec.Struct):
     """What turns a worker to a lease. A spare one may wait days for it, on its second connection."""
 
@@ -66,6 +83,8 @@ class Engines(msgspec.Struct):
     adapters: list[Adapter] = []
     webgpu_problem: str | None = None  # why none of them has the engine
     torch: tuple[str, str] | None = None  # its version and its folder
+    llama: dict[str, str] | None = None  # the GPUs that llama-server lists, if there is one. The node fills it in
+    llama_problem: str | None = None
 
 
 UNLIMITED = 2**62

@@ -23,12 +23,14 @@ _WORD_PROCESSED = str.maketrans("\u201c\u201d\u201e\u00a0\u200b\ufeff", '"""   '
 
 class Settings(StoredFile, forbid_unknown_fields=True):
     FILE: ClassVar[str] = "settings.json"
+    VERSION: ClassVar[int] = 2  # version 1 lacks llama_server, and a release that reads only that would refuse it
     IF_DELETED: ClassVar[str] = "to use the defaults; pairings, shares and attachments are kept in other files"
 
     name: str | None = None  # what neighbours see; the host name if unset
     port: Annotated[int, msgspec.Meta(ge=0, le=65535)] = DEFAULT_PORT  # 0 takes any free port
     interfaces: list[str] = msgspec.field(default_factory=list)  # by name; all of them if empty
     worker_python: str | None = None  # the interpreter or environment with the engines; NearGPU's own if unset
+    llama_server: str | None = None  # llama.cpp's server, for language models
     cache_size: Annotated[int, msgspec.Meta(ge=0)] = DEFAULT_CACHE_BYTES  # of each borrower's upload cache; 0 is none
 
     @property

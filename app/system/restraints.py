@@ -20,12 +20,17 @@ class HostMemory(NamedTuple):
 if sys.platform == "linux":
     import resource
 
-    _PARENT_DEATH_SIGNAL, _CAPABILITIES_V3, _PAST_FILE_MODES = 1, 0x20080522, 0b110
+    _PARENT_DEATH_SIGNAL, _NO_NEW_PRIVILEGES, _CAPABILITIES_V3, _PAST_FILE_MODES = 1, 38, 0x20080522, 0b110
 
     def die_with_parent() -> None:
         """Have the kernel end this process with the thread that started it, even in mid-call or frozen."""
         if ctypes.CDLL(None, use_errno=True).prctl(_PARENT_DEATH_SIGNAL, ctypes.c_ulong(signal.SIGKILL)):
             raise OSError(ctypes.get_errno(), "cannot tie the worker to its node")
+
+    def die_with_parent_after_exec() -> None:
+        die_with_parent()
+        # Or root would get its capabilities back from `exec`, and lose that tie with them.
+        ctypes.CDLL(None).prctl(_NO_NEW_PRIVILEGES, *map(ctypes.c_ulong, (1, 0, 0, 0)))
 
     def give_up_privileges(largest_file: int) -> None:
         """Leave no core dump of a borrower's data, be the first to go when memory runs out, and stop being root."""
@@ -63,6 +68,13 @@ else:
     def die_with_parent() -> None:
         if sys.platform != "win32":  # where the parent's Job Object sees to it
             on_end_of_input(lambda: os._exit(1))
+
+    def die_with_parent_after_exec() -> None:
+        """No thread outlasts `exec`, so a process watches for the end of standard input."""
+        if sys.platform != "win32" and not os.fork():
+            os.closerange(1, 3)
+            sys.stdin.buffer.read()
+            os.killpg(0, signal.SIGKILL)
 
     def give_up_privileges(largest_file: int) -> None:
         pass

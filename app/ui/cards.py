@@ -8,7 +8,7 @@ from PySide6.QtGui import QFocusEvent
 from PySide6.QtWidgets import QWidget
 
 from ..api import actions, formatting, records
-from ..protocol.devices import WEBGPU, Device
+from ..protocol.devices import LLAMA, WEBGPU, Device
 from ..protocol.terms import Sandbox
 from ..sizes import format_size
 from .dialogs.consent import offer
@@ -64,7 +64,7 @@ class LeaseRow(QWidget):
 
     def show_lease(self, lease: records.Lease) -> None:
         held = "memory unknown" if lease.memory_used is None else format_size(lease.memory_used)
-        self.who.setText(f"{lease.peer} is {lease.state}")
+        self.who.setText(formatting.joined(f"{lease.peer} is {lease.state}", lease.model))
         self.amount.setText(formatting.joined(held, formatting.duration(lease.age_s)))
         self.end.setAccessibleName(f"End the lease of {lease.peer}")
 
@@ -130,7 +130,7 @@ class OwnCard(_DeviceCard):
         show_if(self.attach, device.is_gpu and device.engines and not attached)
         if shared:
             self._offer("Take it back" if leases else "Stop sharing", lambda: model.unshare(device))
-        elif device.installable and not device.engines:
+        elif device.installable and not (device.engines or model.terms(device).server):
             self._offer("Share", None)
         else:
             best = device.is_gpu or (no_gpu and not device.software)
@@ -151,8 +151,10 @@ class OwnCard(_DeviceCard):
         failure = installation.step if installation and installation.state == "failed" and device.installable else None
         problems = [device.problem and f"{device.problem}.", failure, other]
         self.problem.say_or_hide("\n".join(filter(None, problems)), "amber")
-        self.install.setText(f"Install {' and '.join(device.libraries(device.installable))}")
-        what = "wgpu, a few MB" if device.installable == [WEBGPU] else "the builds that suit the driver, a few GB"
+        *most, last = device.libraries(device.installable) or [""]
+        self.install.setText(f"Install {', '.join(most)}{' and ' * bool(most)}{last}")
+        sizes = {WEBGPU: "wgpu, a few MB", LLAMA: "llama.cpp, which runs language models, about 1 GB"}
+        what = sizes.get("".join(device.installable), "the builds that suit the driver, a few GB")
         self.install.setToolTip(f"Downloads {what}, into NearGPU's own folder.")
         restyle(self.install, "primary", not device.engines)
         show_if(self.install, device.installable and not installing)

@@ -11,7 +11,7 @@ from ..api.records import PoolFigures, Snapshot
 from ..control.client import SHARE_S
 from ..errors import Error, NoNode, StoreError
 from ..protocol.devices import Device
-from ..protocol.terms import Terms
+from ..protocol.terms import OWN_SERVER, Terms
 from ..store.window import Memory
 from .nearby import Nearby, list_nearby
 from .service import Service
@@ -37,6 +37,9 @@ def _sharing(device: Device, terms: Terms) -> Share:
         host_memory=str(terms.host_memory_limit or ""),
         compute=str(terms.compute_percent or "") if device.mps else "",
         pause_for_owner=terms.pause_for_owner,
+        agree=[OWN_SERVER],  # terms hold a server only once the owner has agreed to it
+        server=terms.server or "",
+        server_models=terms.server_models,
     )
 
 
@@ -91,6 +94,10 @@ class Model:
     def installing(self) -> bool:
         latest = self.snapshot.installation if self.snapshot else None
         return latest is not None and latest.state == "running"
+
+    @property
+    def serving(self) -> bool:
+        return bool(self.snapshot and self.snapshot.endpoint and self.snapshot.endpoint.on)
 
     def subscribe(self, subscriber: Callable[[], None]) -> None:
         self._subscribers.append(subscriber)
@@ -161,7 +168,7 @@ class Model:
     async def share(self, device: Device, gaps: list[str] | None = None) -> None:
         """Offer a device on its terms. `gaps` are those in the sandbox that the owner has just agreed to."""
         asked, uuid = _sharing(device, self.terms(device)), device.uuid or ""
-        asked.agree = gaps or []
+        asked.agree += gaps or []
         asked.tied_to = None if self.service.own else os.getpid()  # in case this window dies before it can withdraw
         self.shared_here.add(uuid)
         self.trying.add(uuid)
@@ -234,6 +241,7 @@ class Model:
             return _UNSEEN_S
         now = self.snapshot
         lively = now and (any(each.running for each in now.activity) or any(not each.over for each in now.requests))
+        lively = lively or (now and any(each.requests for each in now.loaded))
         return _LIVELY_S if lively or self.installing else _QUIET_S
 
     async def _refresh(self) -> None:

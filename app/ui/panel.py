@@ -13,7 +13,7 @@ from ..text import counted
 from .breakdown import Sites, TimeSplit
 from .dialogs.drive import DriveDialog
 from .dialogs.files import choose_file
-from .layouts import Stack, column, row
+from .layouts import Stack, column, holder, row
 from .model import Model
 from .nearby import Nearby
 from .plots import Plot
@@ -46,6 +46,8 @@ class Panel(QWidget):
         self.run = Button("Run a script…", lambda: run_script(self._nearby), "primary", "Ctrl+R")
         self.round_trip, self.throughput = Tile("Round trip"), Tile("Throughput")
         self.calls, self.overhead = Tile("Calls"), Tile("Overhead")
+        self.tokens, self.first_token = Tile("Tokens"), Tile("First token")
+        self._of_a_model = holder(row(self.tokens, self.first_token, stretch=[0, 1]))
         self.latency = Plot("Latency, ms", {"median": "blue", "p99": "purple"}, least_top=1.0)
         self.traffic = Plot("Throughput, MB/s", {"up": "blue", "down": "green"}, least_top=1.0)
         self.usage = Plot("Device, %", {"load": "green", "memory": "blue"}, least_top=100.0)
@@ -63,7 +65,8 @@ class Panel(QWidget):
             row(self.latency, self.traffic, stretch=[0, 1]),
             row(self.sites, self.usage, stretch=[0, 1]),
         )
-        self.setLayout(column(self.pools, *self._rows[:3], self.split, self._rows[3], spacing=12, stretch=[3, 5]))
+        top = self.pools, self._rows[0], self._of_a_model
+        self.setLayout(column(*top, *self._rows[1:3], self.split, self._rows[3], spacing=12, stretch=[4, 6]))
 
     def set_narrow(self, narrow: bool) -> None:
         """Stack what stood side by side, for a small screen, or put it back."""
@@ -108,10 +111,20 @@ class Panel(QWidget):
         memory = [100 * used / total if total and (used := each.memory_used) is not None else None for each in samples]
         self.usage.show_series(ages, [each.utilization for each in samples], memory)
         self._show_traffic(activity, nearby.trial.up_bytes_per_s if nearby.trial else None)
+        self._show_model(nearby)
         report = activity.report if activity else None
         self.overhead.show_figure(*((f"{report.overhead:.0%}", "of wall time, at most") if report else ()))
         self.split.show_report(report, self._sentence(nearby))
         self.sites.show_report(None if activity and activity.program == TEST_DRIVE else report)
+
+    def _show_model(self, nearby: Nearby) -> None:
+        loaded = self._model.snapshot.loaded if self._model.snapshot else []
+        here = (each for each in loaded if (each.peer_id, each.device) == (nearby.peer.id, nearby.device_id))
+        latest = max(here, key=lambda each: (each.requests, each.first_token_s is not None), default=None)
+        show_if(self._of_a_model, latest)
+        if latest is not None:
+            self.tokens.show_figure(formatting.tokens_a_second(latest), f"{latest.name} is {latest.state}")
+            self.first_token.show_figure(formatting.first_token(latest), "of its latest streamed answer")
 
     @staticmethod
     def _sentence(nearby: Nearby) -> str:

@@ -22,7 +22,7 @@ _RESTARTS, _RESTARTS_S = 3, 60.0  # more than that, and restarting does not help
 _STOP_S = 3.0
 
 
-def _in_thread(work: Callable[[], T]) -> Future[T]:
+def in_thread(work: Callable[[], T]) -> Future[T]:
     """Run `work` in a daemon thread. A pool would hold up the exit for as long as a frozen node keeps it waiting."""
     outcome = Future[T]()
     outcome.set_running_or_notify_cancel()
@@ -55,12 +55,12 @@ class Service:
         return self._process() is not None
 
     async def ask(self, action: Action[T], *timeout: float) -> T:
-        return await asyncio.wrap_future(_in_thread(lambda: self.control(action, *timeout)))
+        return await asyncio.wrap_future(in_thread(lambda: self.control(action, *timeout)))
 
     def begin(self) -> Future[subprocess.Popen[bytes] | None]:
         """Start a node unless one runs. This needs no event loop, so it can overlap the loading of Qt."""
         if not self._starts or self._starts[-1].done():
-            self._starts.append(_in_thread(lambda: self.control.start(tied=True)))
+            self._starts.append(in_thread(lambda: self.control.start(tied=True)))
         return self._starts[-1]
 
     async def start(self) -> None:

@@ -9,6 +9,7 @@ from PySide6.QtWidgets import QMainWindow, QSplitter
 
 from ..api import formatting
 from ..errors import Error
+from .chat import ChatPage
 from .console import Console
 from .dialogs.identity import IdentityDialog
 from .dialogs.leave import LeaveDialog
@@ -49,6 +50,9 @@ class Window(QMainWindow):
         self.settle = Button("Decide…", lambda: IdentityDialog(self, model), "link")
         self.sidebar, self.welcome, self.console = Sidebar(model), Welcome(), Console(model)
         self.panel = Panel(model, self._run_script)
+        self.chat = ChatPage(model)
+        self.page = Button("Chat", self._turn_the_page, keys="Ctrl+L")
+        self.page.setMinimumWidth(100)
         self.tray = Tray(self, model, self.bring_forward, self.leave)
         self._model = model
         self._requests = Requests(self, model, self.tray)
@@ -70,7 +74,8 @@ class Window(QMainWindow):
 
     def _lay_out(self) -> None:
         self._right = _splitter(Qt.Orientation.Vertical, 12)
-        self._right.addWidget(scrolling(column(self.welcome, self.panel)))
+        self._figures = scrolling(column(self.welcome, self.panel))
+        self._right.addWidget(holder(column(self._figures, self.chat)))
         self._right.addWidget(self.console)
         self._right.setStretchFactor(0, 1)
         self._right.setMinimumWidth(470)
@@ -81,7 +86,15 @@ class Window(QMainWindow):
         self.columns.setStretchFactor(1, 1)
         self.columns.setSizes([400, 820])
         self.columns.splitterMoved.connect(self._reflow)
-        header = row(Text("NearGPU", "brand"), self.identity, self.troubleshoot, self.settings, spacing=10, stretch=[1])
+        header = row(
+            Text("NearGPU", "brand"),
+            self.identity,
+            self.page,
+            self.troubleshoot,
+            self.settings,
+            spacing=10,
+            stretch=[1],
+        )
         layout = column(header, self._banner, self.columns, spacing=14, stretch=[2])
         layout.setContentsMargins(20, 14, 20, 18)
         self.setCentralWidget(holder(layout))
@@ -121,7 +134,19 @@ class Window(QMainWindow):
         self.sidebar.refresh()
         QTimer.singleShot(_STAGGER_MS, self, self._draw_panel)
 
+    def _turn_the_page(self) -> None:
+        chatting, keys = self.chat.isHidden(), self.page.shortcut()
+        show_if(self._figures, not chatting)
+        show_if(self.chat, chatting)
+        self.page.setText("Live panel" if chatting else "Chat")
+        self.page.setShortcut(keys)  # which a new text clears
+        self._draw_panel()
+        if chatting:
+            self.chat.prompt.setFocus()
+
     def _draw_panel(self) -> None:
+        if not self.chat.isHidden():
+            self.chat.refresh()
         selected = self._model.selected
         show_if(self.welcome, selected is None)
         show_if(self.panel, selected is not None)
@@ -179,6 +204,7 @@ class Window(QMainWindow):
             "sharing": model.sharing,
             "running your script": self.console.running,
             "installing": model.installing and model.service.own,
+            "serving your models": model.serving and model.service.own,
         }
         return next((doing for doing, under_way in doings.items() if under_way), None)
 

@@ -1,8 +1,8 @@
 """Installs a GPU's missing engines, with progress.
 
-They go into a new environment in the home, layered over the worker's present one. So nobody's own environment
-changes, pip still sees what is there already, and a failure leaves everything as it was. One engine that cannot be
-installed does not hold back another.
+Python's go into a new environment in the home, layered over the worker's present one. So nobody's own environment
+changes, pip still sees what is there already, and a failure leaves everything as it was. llama.cpp gets a folder of its
+own. One engine that cannot be installed does not hold back another.
 """
 
 import asyncio
@@ -19,7 +19,8 @@ from subprocess import DEVNULL, PIPE, STDOUT
 
 from ...api.records import Installation
 from ...errors import Busy, Error, SetupError
-from ...protocol.devices import Device
+from ...protocol.devices import LLAMA, Device
+from ...sizes import format_size
 from ...store.files import writing
 from ...system import APART, python_in, stop_group
 from ...text import plain_text
@@ -33,7 +34,7 @@ _DOWNLOADING = re.compile(r"\s*Downloading (?:\S*/)?([^\s/-]+)-\S+\.whl( \(.*\))
 _PROGRESS = re.compile(r"Progress (\d+) of ([1-9]\d*)")
 _LONGEST_LINE = 2**24
 
-Packages = dict[str, list[str]]  # pip's arguments for each engine, in order
+Packages = dict[str, list[str]]  # pip's arguments, or conda's specs, for each engine in order
 
 
 class _Failed(SetupError):
@@ -41,12 +42,12 @@ class _Failed(SetupError):
 
 
 class Installer:
-    """`adopt` is given the new interpreter, and raises if it is no better than the old."""
+    """`adopt` is given a setting and its new value, and raises if that is no better than the old."""
 
-    def __init__(self, home: Path, adopt: Callable[[str, Device], Awaitable[None]]) -> None:
+    def __init__(self, home: Path, adopt: Callable[[str, str, Device], Awaitable[None]]) -> None:
         self.latest: Installation | None = None
         self._folder = home / "engines"
-        self._adopt = adopt
+        self._adopt, self._adopted = adopt, False
         self._task: asyncio.Task[None] | None = None
 
     def start(self, device: Device, packages: Packages, python: str) -> Installation:
@@ -66,36 +67,54 @@ class Installer:
             self._task.cancel()
             await asyncio.wait([self._task])
             if self.latest.state == "running":
-                self.latest.state, self.latest.step = "cancelled", "Cancelled. Nothing was changed."
+                self.latest.state, self.latest.step = "cancelled", f"Cancelled. {self._changed}"
+
+    @property
+    def _changed(self) -> str:
+        return "The rest is installed." if self._adopted else "Nothing was changed."
 
     async def _run(self, progress: Installation, device: Device, packages: Packages, base: str) -> None:
-        folder, failures = None, list[_Failed]()
-        try:
-            with writing(self._folder / "new"):
-                folder = Path(tempfile.mkdtemp(dir=self._folder, prefix=""))
-            python = await _layer(base, folder)
-            for engine, arguments in packages.items():
+        failures, self._adopted = list[Error](), False
+        for_python = {engine: arguments for engine, arguments in packages.items() if engine != LLAMA}
+
+        async def python_engines(folder: Path) -> str:
+            python, before = await _layer(base, folder), len(failures)
+            for engine, arguments in for_python.items():
                 try:
                     await _install(python, arguments, device.libraries([engine])[0], folder, progress)
                 except _Failed as failure:  # such as CuPy, on a Python for which it has no build yet
                     failures.append(failure)
-            if len(failures) == len(packages):
-                raise failures[0]
-            progress.step, progress.share = "Trying it on the GPU", None
-            await self._adopt(python, device)
-            outcome = f"{failures[0]} The rest is installed." if failures else "Installed."
-            progress.state, progress.step, folder = "done", outcome, None
-        except Error as error:
-            cause = failures[0] if failures else error
-            advice = " Nothing was changed. Check the internet connection and the free disk space, and try again."
-            progress.state, progress.step, progress.share = (
-                "failed",
-                f"{cause}{advice * isinstance(cause, _Failed)}",
-                None,
-            )
-        finally:
-            if folder is not None:
-                await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)
+            if len(failures) - before == len(for_python):
+                raise failures[before]
+            return python
+
+        parts: dict[str, Callable[[Path], Awaitable[str]]] = {"worker_python": python_engines} if for_python else {}
+        if LLAMA in packages:
+            parts["llama_server"] = lambda folder: _install_llama(packages[LLAMA], folder, progress)
+        for setting, install in parts.items():
+            try:
+                await self._add(setting, install, device, progress)
+            except Error as error:
+                failures.append(error)
+        outcome = f"{failures[0]} {self._changed}" if failures else "Installed."
+        if not self._adopted and isinstance(failures[0], _Failed):
+            outcome += " Check the internet connection and the free disk space, and try again."
+        progress.state, progress.step, progress.share = "done" if self._adopted else "failed", outcome, None
+
+    async def _add(
+        self, setting: str, install: Callable[[Path], Awaitable[str]], device: Device, progress: Installation
+    ) -> None:
+        """Install into a new folder, which stays only if the device gains by it."""
+        with writing(self._folder / "new"):
+            folder = Path(tempfile.mkdtemp(dir=self._folder, prefix=""))
+        try:
+            value = await install(folder)
+            progress.step, progress.share = f"Trying it on the {'GPU' if device.is_gpu else 'CPU'}", None
+            await self._adopt(setting, value, device)
+        except BaseException:
+            await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)
+            raise
+        self._adopted = True
 
 
 async def _layer(base: str, folder: Path) -> str:
@@ -125,6 +144,18 @@ async def _install(python: str, arguments: list[str], library: str, folder: Path
     command = [sys.executable, "-P", "-m", "pip", "--python", python, *_PIP, *arguments]
     # The system's temporary folder may be in memory, and too small for gigabytes of wheels.
     await _call(command, f"Installing {library}", follow, TMPDIR=str(folder))
+
+
+async def _install_llama(specs: list[str], prefix: Path, progress: Installation) -> str:
+    def follow(line: str) -> None:
+        if counts := _PROGRESS.match(line):
+            progress.step = f"Downloading llama.cpp ({format_size(int(counts[2]))})"
+            progress.share = min(1.0, int(counts[1]) / int(counts[2]))
+
+    progress.step, progress.share = "Looking for llama.cpp", None
+    command = [sys.executable, "-P", "-m", f"{__package__}.llama_download", str(prefix), *specs]
+    await _call(command, "Installing llama.cpp", follow)
+    return str(prefix)
 
 
 async def _call(command: list[str], what: str, follow: Callable[[str], None] | None = None, **variables: str) -> None:

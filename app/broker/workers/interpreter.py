@@ -13,6 +13,7 @@ from ...environments.interpreters import environment_for, find_python
 from ...errors import SetupError
 from ...protocol.limits import WORKER_START_S
 from ...protocol.worker_ipc import Engines
+from .llama import Llama
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,7 @@ class Interpreter:
     python: str
     variables: dict[str, str]
     core: Core | None = None  # for its PyTorch
+    llama: Llama | None = None  # which it confines and starts
 
     @classmethod
     def prepare(cls, setting: str | None, home: Path) -> "Interpreter":

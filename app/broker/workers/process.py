@@ -9,12 +9,9 @@ import logging
 import secrets
 import socket
 import subprocess
-import threading
-import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar
 
 import msgspec
 import psutil
@@ -27,17 +24,16 @@ from ...protocol.lease import decode_failure
 from ...protocol.limits import CONNECT_S, MAX_SCRATCH_BYTES, WORKER_START_S
 from ...protocol.terms import MPS, Terms
 from ...protocol.worker_ipc import CLAIM, GRANT, MEMORY, SOFTWARE, WORK, Assignment, Claim, Confinement, Grant, Start
-from ...system import expanded, hold_child, signal_name, start_apart
-from ...text import plain_text
+from ...system import expanded
 from ..streams import FrameStream
+from .child import Child
 from .interpreter import Interpreter
 from .variables import worker_variables
 
-_POLL_S = 0.02
-_OUTPUT_BYTES = 4096  # read in each _POLL_S, and kept
-_PIPE_BYTES = 2**20  # read at once after its death, since the explanation waits for the last line
 _REFUSALS = {kind.__name__: kind for kind in (LayerMissing, Unsupported, VersionMismatch)}
 _SANDBOX_LIBRARIES = ("py_landlock", "pyseccomp")
+
+Claiming = Callable[[Claim], Awaitable[Grant]]
 
 log = logging.getLogger(__name__)
 
@@ -79,30 +75,23 @@ def _sandbox_libraries() -> list[str]:
     return [str(Path(spec.origin or "").parents[bool(spec.submodule_search_locations)]) for spec in specs]
 
 
-class Worker:
+class Worker(Child):
     """One lease's process. It connects back over loopback, which works alike on every system."""
 
-    living: ClassVar[set["Worker"]] = set()  # sandbox probes too, and those that are still dying
+    idle_since = None  # only a model is ever idle
 
     def __init__(self, config: WorkerConfig, engines: list[str]) -> None:
         self.config, self.engines = config, engines
         self._claims: asyncio.Task[None] | None = None
         self._connections: list[socket.socket] = []  # until a lease takes them
         self._secret = secrets.token_bytes(32)
-        self._output = b""
         with contextlib.ExitStack() as undo:
             self._listener = undo.enter_context(socket.create_server(("127.0.0.1", 0)))
             self._listener.setblocking(False)
             root = Path(Path(config.confinement.scratch).anchor)
-            self._child = start_apart(config.python, config.variables, subprocess.PIPE, subprocess.PIPE, root)
-            undo.callback(self._child.kill)
-            self._let_go = hold_child(self._child.pid)
+            super().__init__(config.python, config.variables, subprocess.PIPE, root)
             undo.pop_all()
-        self.process = psutil.Process(self._child.pid)  # the one that computes
-        self.living.add(self)
         log.debug("Worker %d is starting, with %s.", self._child.pid, engines)
-        self._reading = threading.Thread(target=self._read_output, name="neargpu-worker-output", daemon=True)
-        self._reading.start()
         self._connecting = asyncio.create_task(self._connect())
         assignment = Assignment(self._listener.getsockname()[1], self._secret, config.kind, config.confinement, engines)
         if self._child.stdin is not None:
@@ -110,22 +99,10 @@ class Worker:
                 self._child.stdin.write(msgspec.json.encode(assignment) + b"\n")
                 self._child.stdin.flush()
 
-    def _read_output(self) -> None:
-        """Keep the end of what it prints, which explains a crash. It never reaches the owner's terminal or log."""
-        if (output := self._child.stdout) is not None:
-            with output:
-                while data := output.read1(_OUTPUT_BYTES if self._child.returncode is None else _PIPE_BYTES):  # type: ignore[attr-defined]
-                    self._output = (self._output + data)[-_OUTPUT_BYTES:]
-                    time.sleep(_POLL_S)
-
-    @property
-    def alive(self) -> bool:
-        return self._child.poll() is None
-
-    async def ready(self, start: Start, claim: Callable[[Claim], Grant]) -> FrameStream:
+    async def ready(self, start: Start, claim: Claiming) -> FrameStream:
         """Turn it to a lease, and wait until its engines have started. The stream is paused."""
         greeting = asyncio.ensure_future(self._greeting(start, claim))
-        death = asyncio.ensure_future(self._exit_code())
+        death = asyncio.ensure_future(self.exit_code())
         try:
             await asyncio.wait([greeting, death], timeout=WORKER_START_S, return_when=asyncio.FIRST_COMPLETED)
             if greeting.done() and not greeting.cancelled():
@@ -145,7 +122,7 @@ class Worker:
             children = self.process.children() if psutil.WINDOWS else ()
             self.process = next((each for each in children if each.name().startswith("python")), self.process)
 
-    async def _greeting(self, start: Start, claim: Callable[[Claim], Grant]) -> FrameStream:
+    async def _greeting(self, start: Start, claim: Claiming) -> FrameStream:
         streams: list[FrameStream] = []
         arrived = asyncio.Event()
 
@@ -185,55 +162,27 @@ class Worker:
                         return connection
 
     @staticmethod
-    async def _answer_claims(connection: socket.socket, start: bytes, answer: Callable[[Claim], Grant]) -> None:
+    async def _answer_claims(connection: socket.socket, start: bytes, answer: Claiming) -> None:
         reader, writer = await asyncio.open_connection(sock=connection, limit=CLAIM.size)
         try:
             with contextlib.suppress(OSError, asyncio.IncompleteReadError):
                 writer.write(len(start).to_bytes(4, "big") + start)
                 while True:
                     claim = Claim(*CLAIM.unpack(await reader.readexactly(CLAIM.size)))
-                    writer.write(GRANT.pack(*answer(claim)))
+                    writer.write(GRANT.pack(*await answer(claim)))
                     await writer.drain()
                     await asyncio.sleep(0)  # a flood of claims does not hold up the node
         finally:
             writer.transport.abort()
 
-    async def _exit_code(self) -> int:
-        while (code := self._child.poll()) is None:  # noqa: ASYNC110 (asyncio cannot watch a Popen)
-            await asyncio.sleep(_POLL_S)
-        return code
-
-    async def cause_of_death(self) -> str:
-        """Say how it ended, to follow "The worker"."""
-        try:
-            async with asyncio.timeout(1.0):
-                code = await self._exit_code()
-        except TimeoutError:
-            return "stopped answering"
-        await asyncio.to_thread(self._reading.join, 0.5)
-        name, words = signal_name(code), self.last_output()
-        how = "killed, as the system does when memory runs out" if name == "SIGKILL" else name or f"exit code {code}"
-        return f"stopped ({how}{': ' * bool(words)}{words})"
-
-    def last_output(self) -> str:
-        return plain_text(self._output.decode(errors="replace").strip().rpartition("\n")[2], 400)
-
     def kill(self) -> None:
-        """End the process, even in mid-call."""
-        self._child.kill()
-        self._let_go()
-        self._let_go = lambda: None
+        super().kill()
         if self._claims is not None:
             self._claims.cancel()
         self._connecting.cancel()
 
     async def gone(self) -> None:
-        """Wait until it has been killed, and its memory is free."""
-        await self._exit_code()
-        self.living.discard(self)
+        await super().gone()
         await asyncio.gather(self._connecting, return_exceptions=True)
         for connection in (self._listener, *self._connections):
             connection.close()
-        if self._child.stdin is not None:
-            with contextlib.suppress(OSError):
-                self._child.stdin.close()

@@ -1,19 +1,23 @@
 """Tries a device under the sandbox before it is lent, and finds the most of the sandbox that it works with."""
 
 import asyncio
+import contextlib
 import logging
 import secrets
 import sys
 from pathlib import Path
 from typing import NamedTuple
 
+from ...devices.adapters import llama_device
 from ...errors import Error, LayerMissing, SetupError
-from ...protocol.devices import WEBGPU, Device
+from ...protocol.devices import LLAMA, WEBGPU, Device
+from ...protocol.limits import WORKER_START_S
 from ...protocol.terms import CALLS, FILES, MPS, Sandbox
-from ...protocol.worker_ipc import UNLIMITED, Grant, Start
+from ...protocol.worker_ipc import UNLIMITED, Claim, Grant, Start
 from ...store.scratch import make_scratch, remove_scratch
 from ...text import plain_text
 from .interpreter import Interpreter
+from .llama_process import try_llama
 from .process import Worker, WorkerConfig
 
 _FEWER_AND_FEWER_LAYERS: tuple[list[str], ...] = ([], [CALLS], [FILES], [FILES, CALLS])
@@ -26,14 +30,23 @@ class Outcome(NamedTuple):
     failed: dict[str, str]  # the engines that do not compute even with no sandbox, and why
 
 
+async def _grant(claim: Claim) -> Grant:
+    return Grant(claim.wants, UNLIMITED, UNLIMITED)
+
+
 async def _attempt(interpreter: Interpreter, home: Path, device: Device, engines: list[str], gaps: list[str]) -> None:
     name = f"probe-{secrets.token_hex(4)}"  # empty, so that no kernel comes from a cache
     config = WorkerConfig.of(interpreter, home, device, gaps, make_scratch(home, name))
     start = Start("this machine", device.offered(paired=True), engines, 0, probe=True)
     try:
+        if engines == [LLAMA] and (llama := interpreter.llama):
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(WORKER_START_S):
+                    return await try_llama(llama, config, llama_device(device, llama.devices))
+            raise SetupError("llama-server did not start in time")
         worker = Worker(config, engines)
         try:
-            (await worker.ready(start, lambda claim: Grant(claim.wants, UNLIMITED, UNLIMITED))).transport.abort()
+            (await worker.ready(start, _grant)).transport.abort()
         finally:
             worker.kill()
             await worker.gone()
@@ -44,10 +57,11 @@ async def _attempt(interpreter: Interpreter, home: Path, device: Device, engines
 
 
 def _engines_to_try(device: Device) -> list[str]:
+    in_workers, llama = [each for each in device.engines if each != LLAMA], [LLAMA] * (LLAMA in device.engines)
     if device.kind == "cpu":  # it has no driver to surprise us, and PyTorch would add seconds to a click on Share
-        return device.engines[:1]
+        return in_workers[:1] + llama
     # WebGPU is tried only where it is the one engine: a fault in a graphics driver must not loosen CUDA's sandbox.
-    return [each for each in device.engines if each != WEBGPU] or [WEBGPU]
+    return ([each for each in in_workers if each != WEBGPU] or in_workers) + llama
 
 
 async def _tightest(interpreter: Interpreter, home: Path, device: Device, engine: str) -> tuple[list[str], str | None]:
@@ -117,4 +131,4 @@ class SandboxProbes:
 
 
 def _conditions(interpreter: Interpreter | None, device: Device) -> object:
-    return interpreter and interpreter.python, device.engines, device.mps
+    return interpreter and (interpreter.python, interpreter.llama), device.engines, device.mps

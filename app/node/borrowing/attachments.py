@@ -11,12 +11,14 @@ from ...errors import BadInput, Error, NotAttached, NotPaired, NotShared, StoreE
 from ...protocol.addresses import Address, ambiguous, matching, parse_address, split_target
 from ...protocol.devices import Device, find_device
 from ...protocol.limits import CONNECT_S, MAX_ANNOUNCEMENTS
+from ...protocol.version import MODELS
 from ...store.checks import Checks
 from ...store.choices import Attachment, Choices
 from ...store.local import LOCAL
 from ...store.pairings import Lender
 from ...store.targets import alias, resolve_target
 from ...text import folded, quoted
+from ..models.library import Place
 from .peers import describe, find
 
 log = logging.getLogger(__name__)
@@ -150,6 +152,21 @@ class Attachments:
 
     def attached(self) -> list[Attached]:
         return [shown for _, _, shown in self._attachments()]
+
+    async def places(self, afresh: bool) -> list[Place]:
+        """List the attached devices as their lenders offer them."""
+        if afresh and self.attached():
+            await self._neighbourhood.settle()
+        own, places = await self._local.devices(with_engines=True) if self._local_uuids() else [], []
+        for stored, peer, shown in self._attachments():
+            if isinstance(peer, Lender):
+                lender, devices, features = peer, own, [MODELS]
+            elif peer.lender:
+                offer = peer.route.offer if peer.route and peer.paired else None
+                lender, devices, features = peer.lender, offer.devices if offer else [], offer.features if offer else []
+            device, label = find_device(devices, stored.uuid), f"{shown.name} on {shown.peer}"
+            places.append(Place(shown.alias, (lender, stored.uuid), label, device, MODELS in features))
+        return places
 
     def _split(self, target: str) -> tuple[str, str | None]:
         """Split a target into a peer and a device, unless the slash is part of a peer's name."""

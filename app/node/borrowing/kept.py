@@ -58,7 +58,7 @@ class KeptByLenders:
         cached = await ask_once(route.address, lender.fingerprint, AskCache(lender.token, clear), decode_cached)
         if cached is None:
             raise Unreachable(f"{name} stopped answering. Try again.")
-        return Kept(name, neighbour.id, cached.size, cached.arrays)
+        return Kept(name, neighbour.id, cached.size, cached.arrays, models=cached.models)
 
     async def keep_telling(self) -> None:
         """Tell each lender that was away when this machine unpaired, as soon as it is back."""

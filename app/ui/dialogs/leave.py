@@ -27,6 +27,7 @@ class LeaveDialog(Dialog):
             f"Quitting ends {counted(len(leases), 'borrowing program')}.": leases,
             "Your script is still running, and will be stopped.": script,
             "An installation is under way, and its download will be lost.": model.installing and model.service.own,
+            "Other apps can use your models only while NearGPU runs.": model.serving and model.service.own,
             "Sharing was started outside this window, and can go on without it.": outside,
         }
         text = Text(" ".join(line for line, holds in lines.items() if holds), wrap=True)

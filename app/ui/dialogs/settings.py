@@ -76,6 +76,7 @@ class SettingsDialog(Dialog):
         super().__init__(parent, model, "Settings", "Save", "Cancel", width=600)
         self.name, self.port = field("Name", now.name, "The host name"), field("Port", str(now.port))
         self.worker = field("Python environment for lending", now.worker_python or "", "NearGPU's own")
+        self.llama = field("llama-server for lending", now.llama_server or "", "None yet: click Install on a card")
         size = format_size(now.cache_size) if now.cache_size else "off"
         self.cache_size = field("Upload cache for each borrower", size, format_size(DEFAULT_CACHE_BYTES))
         self.cached = Text(style="muted", wrap=True)
@@ -121,6 +122,7 @@ class SettingsDialog(Dialog):
             column(Text("Networks", "caption"), self.everywhere, *self.interfaces.values()),
             *(Text(note, "muted", wrap=True) for note in notes),
             titled("Python environment for lending", self.worker),
+            titled("llama-server for lending", self.llama),
             column(
                 Text("Upload cache for each borrower", "caption"),
                 row(self.cache_size, self.cached, self.clear, stretch=[1]),
@@ -136,7 +138,7 @@ class SettingsDialog(Dialog):
 
     def _show_cache(self, cached: list[records.CacheUse]) -> None:
         held = ", ".join(f"{format_size(each.size)} for {each.peer}" for each in cached if each.size)
-        self.cached.setText(f"It keeps weights on this disk, and holds {held or 'nothing'}.")
+        self.cached.setText(f"It keeps weights and models on this disk, and holds {held or 'nothing'}.")
         show_if(self.clear, held)
 
     async def _clear(self) -> None:
@@ -196,6 +198,7 @@ class SettingsDialog(Dialog):
     def _values(self) -> dict[str, Any]:
         chosen = [name for name, box in self.interfaces.items() if box.isChecked() and not self.everywhere.isChecked()]
         typed = {"name": self.name, "port": self.port, "worker_python": self.worker, "cache_size": self.cache_size}
+        typed["llama_server"] = self.llama
         return {key: edit.text() for key, edit in typed.items()} | {"interfaces": chosen}
 
     async def _confirmed(self) -> None:

@@ -4,13 +4,14 @@ import msgspec
 import psutil
 from PySide6.QtWidgets import QCheckBox, QLineEdit, QWidget
 
+from ...errors import NeedsConsent
 from ...protocol.devices import Device
 from ...protocol.limits import DEFAULT_LEASES
-from ...protocol.terms import parse_compute, parse_leases, parse_limit
+from ...protocol.terms import OWN_SERVER_RISK, parse_compute, parse_leases, parse_limit, parse_server
 from ...sizes import format_size
 from ..layouts import column, holder, row
 from ..model import Model
-from ..widgets import Text, field
+from ..widgets import Text, field, show_if
 from .base import Dialog
 
 
@@ -32,17 +33,27 @@ class TermsDialog(Dialog):
         self.compute = field("Cores for each program, %", str(terms.compute_percent or ""), "No limit")
         self.pause = QCheckBox("Pause lending while my own programs use it")
         self.pause.setChecked(terms.pause_for_owner)
+        self.server = field("Also lend my own server", terms.server or "", "Such as localhost:11434")
+        self.server_models = field("Which of its models", ", ".join(terms.server_models), "Names, with commas")
+        self.risk, self.agree = Text(OWN_SERVER_RISK, "muted", wrap=True), QCheckBox("Lend it all the same")
+        self.server.textChanged.connect(self._ask_about_the_server)
         self._device, self._terms = device, terms
         self._shown = {line: line.text() for line in (self.limit, self.host)}
         whole = f", of its {format_size(device.memory_total)}" if device.memory_total else ""
         ask = f"How much may all borrowers together take{whole}? Write it like 8 GB or 50%, or leave it empty."
         later = "Programs that are borrowing now keep the memory that they hold."
         for_gpu = [self.host, self.compute] if device.mps else [self.host]
-        lines = [[self.limit, self.leases]] + ([] if cpu else [for_gpu])
+        lines = [[self.limit, self.leases]] + ([] if cpu else [for_gpu]) + [[self.server, self.server_models]]
         rows = [row(*map(_titled, pair), stretch=range(len(pair))) for pair in lines]
-        self._show(Text(ask, wrap=True), *rows, self.pause, Text(later, "muted", wrap=True))
+        self._show(Text(ask, wrap=True), *rows, self.risk, self.agree, self.pause, Text(later, "muted", wrap=True))
+        self._ask_about_the_server()
         self.limit.setFocus()
         self.limit.selectAll()
+
+    def _ask_about_the_server(self) -> None:
+        for widget in (self.risk, self.agree):
+            show_if(widget, self.server.text().strip() not in ("", self._terms.server))
+        self._fit()
 
     def _typed_size(self, line: QLineEdit, before: int | None, total: int | None) -> int | None:
         """Return the size in a field. What was shown is rounded, so it counts only if it has been changed."""
@@ -50,6 +61,10 @@ class TermsDialog(Dialog):
 
     async def _confirmed(self) -> None:
         before, main_memory = self._terms, psutil.virtual_memory().total
+        server = parse_server(self.server.text())
+        names = [name.strip() for name in self.server_models.text().split(",") if server and name.strip()]
+        if server not in (None, before.server) and not self.agree.isChecked():
+            raise NeedsConsent("Tick the box to lend your server, or empty its address.")
         terms = msgspec.structs.replace(
             before,
             memory_limit=self._typed_size(self.limit, before.memory_limit, self._device.memory_total),
@@ -57,6 +72,8 @@ class TermsDialog(Dialog):
             leases=parse_leases(self.leases.text()),
             compute_percent=parse_compute(self.compute.text()),
             pause_for_owner=self.pause.isChecked(),
+            server=server,
+            server_models=names,
         )
         if terms != before:
             await self._model.set_terms(self._device, terms)

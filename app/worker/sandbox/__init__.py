@@ -13,7 +13,7 @@ from types import ModuleType
 
 from ...errors import LayerMissing
 from ...protocol.terms import CALLS, FILES
-from ...protocol.worker_ipc import Confinement
+from ...protocol.worker_ipc import Confinement, Program
 from ...system.restraints import give_up_privileges
 from .access import Access
 from .calls import restrict_calls
@@ -42,7 +42,7 @@ def _cuda_headers() -> str:
         return ""
 
 
-def confine(confinement: Confinement, gpu: bool, vulkan: bool = False) -> None:
+def confine(confinement: Confinement, gpu: bool, vulkan: bool = False, program: Program | None = None) -> None:
     layers = [layer for gap, layer in _LAYERS.items() if gap not in confinement.gaps]
     title = "The sandbox"
     try:
@@ -51,7 +51,7 @@ def confine(confinement: Confinement, gpu: bool, vulkan: bool = False) -> None:
         libraries = {}
         for title, name, _ in layers:
             libraries[title] = _library(name, confinement.libraries)
-        access = Access(gpu, vulkan, _cuda_headers() if layers and gpu else "")
+        access = Access(gpu, vulkan, _cuda_headers() if layers and gpu and not program else "", program)
         if layers and len(list(Path("/proc/self/task").iterdir())) > 1:
             raise RuntimeError("something in the worker's Python environment starts a thread before it")
         for title, _, restrict in layers:

@@ -9,6 +9,7 @@ import os
 from collections.abc import Iterator
 from types import ModuleType
 
+from ...protocol.limits import MAX_WORKER_DESCRIPTORS
 from ...protocol.terms import MPS
 from ...protocol.worker_ipc import Confinement
 from .access import Access
@@ -32,7 +33,8 @@ recvfrom recvmsg shutdown getsockname getpeername getsockopt
 _ALL, _INT = 2**64 - 1, 2**32 - 1
 _ACCESS_MODE, _WRITE_ONLY, _READ_WRITE, _TRUNCATE = 3, 1, 2, 0o1000
 _THREAD, _FAST_OPEN = 0x10000, 0x20000000
-_UNIX, _SEQPACKET, _SOCKET_TYPE, _SOCKET_LEVEL = 1, 5, 0xF, 1
+_UNIX, _INTERNET, _STREAM, _SEQPACKET, _SOCKET_TYPE, _SOCKET_LEVEL, _TCP_LEVEL = 1, 2, 1, 5, 0xF, 1, 6
+_DESCRIPTOR_BITS = [1 << at for at in range(MAX_WORKER_DESCRIPTORS.bit_length())]  # any descriptor but 0 has one
 _DESCRIPTOR_COMMANDS = (0, 1, 2, 3, 4, 1030, 1033, 1034)  # copy, flags and seals. F_SETOWN would signal others
 _LOCK_COMMANDS = (5, 6, 7)
 _PLAIN_IOCTLS = (0x5401, 0x541B, 0x5421, 0x5450, 0x5451)  # TCGETS, FIONREAD, FIONBIO, FIONCLEX, FIOCLEX
@@ -66,12 +68,25 @@ def _for_drivers() -> Iterator[Rule]:
     for call in ("socket", "socketpair"):
         yield call, {0: (_INT, _UNIX), 1: (_SOCKET_TYPE, _SEQPACKET)}
     yield "setsockopt", {1: (_INT, _SOCKET_LEVEL)}
-    yield from ((call, {}) for call in ("bind", "listen", "memfd_create"))
+    yield from ((call, {0: (bit, bit)}) for call in ("bind", "listen") for bit in _DESCRIPTOR_BITS)
+    yield "memfd_create", {}
 
 
 def _for_kernel_caches() -> Iterator[Rule]:
     yield from (("fcntl", {1: (_INT, command)}) for command in _LOCK_COMMANDS)
     yield "flock", {}
+
+
+def _for_a_server(gpu: bool) -> tuple[list[Rule], list[Rule]]:
+    """Return what is allowed, and what is skipped and answered with 0.
+
+    Its listening socket is descriptor 0, which is a Unix socket of the node's. It takes that for the one that it has
+    asked for, so it runs unchanged and opens no port.
+    """
+    given = {0: (_INT, 0)}
+    skipped: list[Rule] = [("socket", {0: (_INT, _INTERNET), 1: (_SOCKET_TYPE, _STREAM)})]
+    skipped += [("bind", given), ("listen", given), ("setsockopt", {1: (_INT, _TCP_LEVEL)} if gpu else {})]
+    return [("execve", {}), ("accept", given), ("accept4", given)], skipped
 
 
 def restrict_calls(seccomp: ModuleType, confinement: Confinement, needs: Access) -> None:
@@ -85,7 +100,8 @@ def restrict_calls(seccomp: ModuleType, confinement: Confinement, needs: Access)
     else:
         refusals["connect"] = errno.ENOENT  # which is what CUDA expects when it looks for MPS
     calls = seccomp.SyscallFilter(seccomp.ERRNO(errno.EPERM))
-    actions = [(seccomp.ALLOW, rule) for rule in rules]
+    allowed, skipped = _for_a_server(needs.gpu) if needs.program else ([], [])
+    actions = [(seccomp.ALLOW, rule) for rule in (*rules, *allowed)] + [(seccomp.ERRNO(0), rule) for rule in skipped]
     actions += [(seccomp.ERRNO(code), (call, {})) for call, code in refusals.items()]
     for action, (call, arguments) in actions:
         if (number := seccomp.resolve_syscall(seccomp.Arch.NATIVE, call)) >= 0:  # else this processor lacks it

@@ -32,6 +32,8 @@ _VULKAN = """
 _VULKAN_VARIABLES = ("VK_DRIVER_FILES", "VK_ICD_FILENAMES", "VK_ADD_DRIVER_FILES")
 _DEVICES = "/dev/nvidia* /dev/dxg /dev/kfd /dev/dri/renderD*".split()
 _THREAD_NAMES = "/proc/self/task"  # CUDA does not start unless it can name its threads there
+_LOADERS = ["/lib*/ld-linux*", "/nix/store/*-glibc-*/lib/ld-linux*"]
+_PREFIX = ("lib", "lib64", "targets")
 _PACKAGES = ("numpy", "msgspec", "torch", "torchvision", "cupy", "wgpu")
 
 
@@ -50,6 +52,11 @@ def _code() -> Iterator[str]:
     for listing in Path("/etc/ld.so.conf.d").glob("*.conf"):
         with contextlib.suppress(OSError, ValueError):
             yield from map(str.strip, listing.read_text().splitlines())
+
+
+def _libraries_of(program: Path) -> list[str]:
+    """Only the libraries beside it, since its folder may be the owner's downloads."""
+    return [*map(str, program.parent.glob("*.so*")), *(f"{program.parents[1]}/{part}" for part in _PREFIX)]
 
 
 def _present(names: Iterable[str], private: list[str]) -> set[Path]:
@@ -82,12 +89,19 @@ def restrict_files(landlock: ModuleType, confinement: Confinement, needs: Access
         grants[read] += [*_matching(_DRIVERS), *toolkits, needs.headers]
         grants[write].append(_THREAD_NAMES)
         grants[write | access.IOCTL_DEV] = _matching(_DEVICES)
+    if needs.program:
+        program = Path(needs.program.command[0])
+        grants[read] += [*_libraries_of(program), *needs.program.reads]
+        grants[read | access.EXECUTE] = [str(program), *_matching(_LOADERS)]
+        grants.setdefault(access.READ_DIR, []).append(str(program.parent))  # where llama.cpp looks for its back ends
     if MPS in confinement.gaps:
         grants[change] += ["/dev/shm", confinement.mps_pipes or ""]
     # A rule is on an inode, and the kernel makes these afresh unless they are held open.
     for folder in ("/proc/self", _THREAD_NAMES):
-        os.open(folder, os.O_RDONLY)
+        os.set_inheritable(os.open(folder, os.O_RDONLY), True)
     for rights, names in grants.items():
         for path in _present(names, confinement.private):
             rules.add_path_rule(path, access=rights | access.READ_DIR if path.is_dir() else rights)
+    if needs.program and needs.program.port:
+        rules.add_net_rule(needs.program.port, access=landlock.AccessNet.BIND_TCP)
     rules.apply()
