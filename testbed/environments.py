@@ -17,6 +17,7 @@ CACHE = ROOT / ".ci" / "cache"
 MAIN, OTHER = ROOT / ".venv", CACHE / "other-python"
 
 CORES = CACHE / "cores"
+LLAMA, OLLAMA, GGUF = CACHE / "llama.cpp", CACHE / "ollama", CACHE / "gguf"
 
 TORCH_VERSIONS = ["2.10", "2.11", "2.12", "2.13", "2.14", "2.15", "2.16"]  # a test holds it to the supported range
 NEWEST = TORCH_VERSIONS[-1]
@@ -109,7 +110,7 @@ def _add_project(folder: Path, extras: str, *requirements: str) -> None:
 
 def main_environment() -> Path:
     """The one that the tests run in. One that is there already keeps what else its owner has put in it."""
-    extras = "pool,test,test-engines,test-pytorch,lint"
+    extras = "pool,test,test-engines,test-models,test-pytorch,lint"
     # CuPy imports without a GPU, which lets the tests hold the allowlist against it.
     cupy = ["cupy-cuda13x"] if sys.platform != "darwin" else []
 
@@ -176,6 +177,23 @@ def use_cores(python: Path) -> None:
     """Have this process and all that it starts use them, unless NEARGPU_CORES says otherwise."""
     if "NEARGPU_CORES" not in os.environ:
         os.environ["NEARGPU_CORES"] = str(cores(python))
+
+
+def from_conda(folder: Path) -> Path:
+    """Install LLAMA or OLLAMA, in the way that `neargpu install` does."""
+    spec = f"{folder.name} {'9222.*' if folder == LLAMA else '0.24.*'} cpu*"
+
+    def make() -> None:
+        shutil.rmtree(folder, ignore_errors=True)
+        command = python_of(MAIN), "-m", "app.broker.workers.llama_download", folder, spec
+        subprocess.run(command, cwd=ROOT, check=True, stdout=subprocess.DEVNULL)
+
+    return _made(folder, spec, make)
+
+
+def gguf_models() -> Path:
+    recipe = (ROOT / "testbed" / "gguf_models.py").read_bytes()
+    return _made(GGUF, recipe, lambda: _run(python_of(MAIN), "-m", "testbed.gguf_models", GGUF))
 
 
 def other_python() -> Path:

@@ -41,7 +41,7 @@ _FOLDERS = {
     "hollow": ["hollow"],
     "pool": ["pool"],
     "window-and-fuzz": ["ui", "fuzz"],
-    "lan": ["lan"],
+    "lan": ["lan", "models"],
     "node": ["broker", "node", "cli"],
     "engines": ["worker/engines", "exact", "client/checks", "client/kernels"],
 }
@@ -110,9 +110,14 @@ def _set_up(for_everything: bool) -> list[str]:
                 environments.unpacked(package, release)
             hollow.build_cuda(str(python))
 
-    steps: dict[str, Callable[[], object]] = {
-        "the models": lambda: subprocess.run([python_of(MAIN), "-m", "testbed.models"], cwd=ROOT, check=True),
-    }
+    def models() -> None:
+        subprocess.run([python_of(MAIN), "-m", "testbed.models"], cwd=ROOT, check=True)
+        if for_everything:
+            environments.gguf_models()
+            for folder in (environments.LLAMA, environments.OLLAMA):
+                environments.from_conda(folder)
+
+    steps: dict[str, Callable[[], object]] = {"the models": models}
     if for_everything:
         steps |= {f"PyTorch {NEWEST}, for the hollow GPU": cuda, "a second Python": environments.other_python}
     with ThreadPoolExecutor() as threads:

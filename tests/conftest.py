@@ -45,10 +45,11 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 STRAY_HOME = tempfile.TemporaryDirectory()
 os.environ["NEARGPU_HOME"] = STRAY_HOME.name  # never the developer's own
 # Each of a thousand processes would otherwise load every certificate authority, and spin a thread for each core.
-os.environ["SSL_CERT_FILE"] = os.path.join(STRAY_HOME.name, "none")  # noqa: PTH118
+os.environ["SSL_CERT_FILE"] = str(Path(__file__).parent / "compatibility/0.1.0/den/identity.pem")  # a throwaway
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 # A node sees WebGPU's adapters only where a test asks for them, so that the others find the same devices anywhere.
 os.environ.update(NO_VULKAN)
+os.environ["NEARGPU_CONDA_CHANNEL"] = Path(STRAY_HOME.name, "none").as_uri()
 os.environ["QT_QPA_PLATFORM"] = "offscreen"
 os.environ["DBUS_SESSION_BUS_ADDRESS"] = "disabled:"  # no notification reaches the developer's desktop
 for variable in ("DISPLAY", "WAYLAND_DISPLAY"):
@@ -242,3 +243,11 @@ def numpy_only(tmp_path_factory):
     for part in Path(numpy.__file__).parents[1].glob("numpy*"):
         shutil.copytree(part, packages / part.name)
     return folder
+
+
+@pytest.fixture(scope="session")
+def gguf():
+    """The folder with smol.gguf, toy.gguf, and that toy in parts."""
+    if not (environments.is_ready(environments.GGUF) and environments.is_ready(environments.LLAMA)):
+        pytest.skip("needs llama.cpp and the models, which `tests/run` sets up")
+    return environments.GGUF

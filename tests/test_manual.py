@@ -93,7 +93,8 @@ def test_commands_options_and_scripts_that_are_named_exist(page):
     for line in [*lines, *re.findall(r"`([^`]+)`", re.sub(r"(?ms)^```.*?^```", "", text_of(page)))]:
         if re.match(r"neargpu +[a-z]", line):
             _, name, *words = shlex.split(line, comments=True)
-            known = {option for each in COMMANDS[name].params for option in (*each.opts, *each.secondary_opts)}
+            command = getattr(COMMANDS[name], "commands", {}).get(words[0] if words else "", COMMANDS[name])
+            known = {option for each in command.params for option in (*each.opts, *each.secondary_opts)}
             theirs = words.index("torchrun") if "torchrun" in words else len(words)  # a command's own options
             assert {word for word in words[:theirs] if word.startswith("--")} <= known, line
             assert all((ROOT / word).exists() for word in words if word.startswith("examples/")), line

@@ -37,7 +37,7 @@ def test_a_gpu_with_no_engine_is_never_swapped_for_the_cpu_and_install_mends_it(
     result = bare_gpu.attempt("share")
     assert result.returncode == 1 and "neargpu install" in result.stderr and not bare_gpu.json("status")["shared"]
     assert "neargpu install cuda:0" in bare_gpu.attempt("doctor").stdout
-    assert "not a GPU" in bare_gpu.attempt("install", "cpu").stderr
+    assert "nothing that NearGPU can install" in bare_gpu.attempt("install", "cpu", "--only", "PyTorch").stderr
     index.offer()
     assert "can now run CuPy" in bare_gpu.cli("install")
     bare_gpu.stop()

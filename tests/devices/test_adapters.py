@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from neargpu.devices.adapters import join_adapters
+from neargpu.devices.adapters import join_adapters, llama_device
 from neargpu.devices.inventory import Inventory
 from neargpu.protocol.devices import Device, best_device, find_device
 from neargpu.protocol.worker_ipc import Engines
@@ -96,7 +96,7 @@ def test_without_wgpu_a_gpu_says_how_to_get_it_and_software_is_not_shown():
     devices = inventory._read(Engines({"cpu": ["arrays"]}, {}, [], found, "wgpu is not installed"))
     (radeon,) = (each for each in devices if each.kind == "webgpu")
     assert (radeon.engines, radeon.problem) == ([], "wgpu is not installed")
-    assert inventory.packages_for(radeon) == {"webgpu": ["wgpu>=0.33,<0.34"]}
+    assert inventory.packages_for(radeon) == {"webgpu": ["wgpu>=0.33,<0.34"], "llama": ["llama.cpp * *"]}
 
 
 def test_a_worker_opens_its_own_twin_or_none(monkeypatch):
@@ -110,3 +110,14 @@ def test_a_worker_opens_its_own_twin_or_none(monkeypatch):
     for key in (*keys, "webgpu-gone", None):
         with pytest.raises(LookupError):
             adapters.open_adapter(key)
+
+
+def test_llama_cpp_gets_a_card_only_when_it_is_sure_to_be_that_one():
+    def found(kind, name, **listed):
+        return llama_device(Device(id=kind, name=name, kind=kind), listed)
+
+    geforce, radeon = "NVIDIA GeForce RTX 4090", "AMD Radeon RX 7900 XTX"
+    assert found("cuda", geforce, Vulkan0=geforce, CUDA0=geforce, CUDA1=geforce) == "CUDA0"
+    assert found("rocm", radeon, Vulkan0=geforce, Vulkan1=f"{radeon} (RADV NAVI31)") == "Vulkan1"
+    assert found("mps", "Apple GPU", MTL0="Apple M3", BLAS="Accelerate") == "MTL0"
+    assert found("cuda", geforce, Vulkan0=geforce, Vulkan1=geforce) is found("cuda", geforce, BLAS="MKL") is None

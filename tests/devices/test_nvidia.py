@@ -216,7 +216,7 @@ def test_a_gpu_without_cupy_offers_it_if_the_driver_will_do(nvml, driver, instal
     inventory = Inventory()
     inventory.set_engines(Engines({"cpu": ["arrays"], "cuda": ["torch"]}, {"cuda": "CuPy is not installed"}))
     first = asyncio.run(inventory.devices())[0]
-    assert (first.engines, first.installable) == (["torch"], installable)
+    assert (first.engines, first.installable) == (["torch"], [*installable, "llama"])
     assert first.problem.startswith("CuPy is not installed") and adds in first.problem
 
 
@@ -224,8 +224,9 @@ def test_a_gpu_in_an_environment_with_no_engine_for_it_says_what_is_missing(nvml
     interpreter, inventory = Interpreter.prepare(str(numpy_only), tmp_path), Inventory()
     inventory.set_engines(interpreter.probe_engines({"cuda", "cpu"}))
     first, *_, cpu = asyncio.run(inventory.devices())
-    assert (first.engines, first.installable, cpu.engines) == ([], ["arrays", "torch"], ["arrays"])
+    assert (first.engines, first.installable, cpu.engines) == ([], ["arrays", "torch", "llama"], ["arrays"])
     assert first.problem == "PyTorch is not installed, and CuPy is not installed"
+    assert inventory.packages_for(first)["llama"] == ["llama.cpp * cuda12*", "llama.cpp * *"]
 
 
 @pytest.mark.gpu

@@ -10,6 +10,7 @@ from neargpu.protocol.addresses import Address
 from neargpu.store import files
 from neargpu.store.choices import Choices
 from neargpu.store.identity import load_identity
+from neargpu.store.models import Models, StoredEndpoint
 from neargpu.store.pairings import Lender, Pairings
 from neargpu.store.settings import Settings
 from neargpu.store.window import Remembered
@@ -37,7 +38,7 @@ def test_settings_as_editors_save_them(tmp_path, content):
 
 
 def test_the_cache_size_may_be_written_as_people_write_sizes(tmp_path):
-    sizes = {'"2,5 gb"': 5 * 2**29, "1073741824": 2**30, '"OFF"': 0, "0": 0, '"0 GB"': 0, "false": 0, '""': 16 * 2**30}
+    sizes = {'"2,5 gb"': 5 * 2**29, "1073741824": 2**30, '"OFF"': 0, "0": 0, '"0 GB"': 0, "false": 0, '""': 64 * 2**30}
     for text, size in sizes.items():
         (tmp_path / "settings.json").write_text(f'{{"cache_size": {text}}}')
         assert Settings.load(tmp_path).cache_size == size
@@ -82,11 +83,11 @@ def test_damaged_settings_name_the_file_the_fault_and_the_way_out(tmp_path, cont
     assert (tmp_path / "settings.json").read_text("utf-8") == content
 
 
-@pytest.mark.parametrize("kind", [Settings, Pairings, Choices, Remembered])
+@pytest.mark.parametrize("kind", [Settings, Pairings, Choices, Remembered, Models, StoredEndpoint])
 def test_each_file_has_a_version_and_a_newer_one_is_left_alone(tmp_path, kind):
     kind().save(tmp_path)
-    assert json.loads((tmp_path / kind.FILE).read_text())["version"] == 1
-    (tmp_path / kind.FILE).write_text('{"version": 2, "future": true}')
+    assert json.loads((tmp_path / kind.FILE).read_text())["version"] == (2 if kind is Settings else 1)
+    (tmp_path / kind.FILE).write_text(json.dumps({"version": kind.VERSION + 1, "future": True}))
     with pytest.raises(StoreError, match="newer NearGPU"):
         kind.load(tmp_path)
 

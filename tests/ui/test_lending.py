@@ -151,7 +151,7 @@ def test_a_shared_gpu_that_has_vanished_is_shown_and_can_be_withdrawn(drive, mac
 
 def test_a_gpu_with_no_engine_says_so_and_installs_one_with_progress(drive, bare_gpu, index, numpy_only):
     before = bare_gpu.ask(actions.GetPreferences()).worker_python
-    offer = "Install PyTorch and CuPy"
+    offer = "Install PyTorch, CuPy and llama.cpp"
 
     def unchanged():
         return bare_gpu.ask(actions.GetPreferences()).worker_python == before and not any(
@@ -186,7 +186,7 @@ def test_a_gpu_with_no_engine_says_so_and_installs_one_with_progress(drive, bare
         await owner.click(card.install, offer)
         await owner.click(owner.window.settings, "Settings")
         settings = await owner.dialog()
-        await until(lambda: card.install.text() == "Install PyTorch" and card.install.isVisible(), 60)
+        await until(lambda: card.install.text() == "Install PyTorch and llama.cpp" and card.install.isVisible(), 60)
         await owner.click(settings.confirm, "Save")  # which must not bring the old environment back
         await until(lambda: settings.closed)
         assert card.problem.text() == "PyTorch is a build without CUDA."

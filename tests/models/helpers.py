@@ -1,0 +1,26 @@
+import psutil
+
+from neargpu.api import actions
+
+HELLO = [{"role": "user", "content": "Hello"}]
+LETTERS = {"ignore_eos": True, "grammar": "root ::= [a-z ]+"}  # the toy's own words are seldom UTF-8
+
+
+def say(app, model="toy", tokens=4, **options):
+    answer = app.chat.completions.create(
+        model=model, messages=HELLO, max_tokens=tokens, temperature=0, extra_body=LETTERS, **options
+    )
+    return answer if options.get("stream") else answer.choices[0].message.content
+
+
+def leases(lender):
+    return lender.ask(actions.GetStatus()).leases
+
+
+def loaded(user):
+    return user.ask(actions.GetLoaded())
+
+
+def server_of(lender):
+    (lease,) = leases(lender)
+    return psutil.Process(lease.pid)
