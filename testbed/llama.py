@@ -7,9 +7,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
+import msgspec
+
 from neargpu.api import actions
 from neargpu.api.models import AddedModel, Endpoint
-from neargpu.models import reading, sources
 
 from .environments import LLAMA
 from .machine import Machine, until
@@ -33,11 +34,16 @@ def lending_models(machine: M, server: Path = SERVER, **settings: Any) -> M:
 
 def add_model(machine: Machine, path: Path, name: str | None = None, **choices: Any) -> AddedModel:
     """Do what `neargpu models add` does, reading each file only once."""
+    from neargpu.models import reading, sources
+
     if (key := (path, path.stat().st_mtime_ns)) not in _described:
         found = sources.find(str(path), lambda _: None)
         _described[key] = reading.describe(found, found.name, lambda _: None)
-    fields = {each: getattr(_described[key], each) for each in AddedModel.__struct_fields__}
-    machine.ask(actions.AddModel(model := AddedModel(**fields | choices | ({"name": name} if name else {}))))
+    machine.ask(
+        actions.AddModel(
+            model := msgspec.structs.replace(_described[key], name=name or _described[key].name, **choices)
+        )
+    )
     return model
 
 

@@ -12,9 +12,10 @@ from zeroconf import DNSCache, DNSIncoming, DNSOutgoing
 from zeroconf import Error as ZeroconfError
 from zeroconf.asyncio import AsyncServiceInfo
 
+from neargpu.broker.models.own_server import permitted
 from neargpu.discovery import mdns
 from neargpu.errors import Error, Failure
-from neargpu.protocol import frames, lease, pairing, probes
+from neargpu.protocol import frames, lease, models, pairing, probes
 from neargpu.protocol.addresses import Address
 from neargpu.protocol.codec import encode
 from neargpu.protocol.devices import Device
@@ -27,6 +28,9 @@ _FINGERPRINT = "ab" * 32
 _INSTANCE = f"den (abababab).{mdns.SERVICE}"
 _DEVICE = Device(id="cpu", name="CPU", kind="cpu", memory_total=2**30)
 _PAIR = lease.Spec("float64", (2,))
+_LOAD = models.Load(
+    name="a", files=[models.ModelFile(_FINGERPRINT, 9)], context=9, least_context=9, fixed_bytes=1, token_bytes=1
+)
 _COMMANDS: list[lease.Command] = [
     lease.Upload(1, "arrays", _PAIR, bytes(16)),
     lease.Define(0, "arrays", "add", [[0], [1]], {}, [_PAIR], []),
@@ -63,6 +67,17 @@ def _handshake(data: bytes) -> None:
         for text in (base64.b64encode(data).decode(), data.decode("latin-1")):
             with contextlib.suppress(Error):
                 lease.from_header(text, shape)
+
+
+def _models(data: bytes) -> None:
+    with contextlib.suppress(Error):
+        models.decode_downward(data)
+    if isinstance(load := models.decode_upward(data), models.Load):
+        assert load.estimate(load.context) >= load.size > 0 and load.key.isalnum()
+
+
+def _for_an_own_server(data: bytes) -> None:
+    assert msgspec.json.decode(msgspec.json.encode(permitted(data, ["lent"], "den")))["model"] == "lent"
 
 
 def _probes(data: bytes) -> None:
@@ -146,6 +161,11 @@ PARSERS: dict[str, tuple[Callable[[bytes], None], list[bytes]]] = {
             _joined(pairing.Commit(1, "a", bytes(32)), pairing.Reveal(bytes(32)), pairing.Grant("a", bytes(32))),
             _joined(pairing.Hello(VERSIONS, "a", bytes(16)), pairing.Abort(Failure("Busy", "Later."))),
         ],
+    ),
+    "models": (_models, [encode(_LOAD), encode(models.Ask(1, "/v1/messages", 9)), encode(models.Wanted([5]))]),
+    "own-server": (
+        _for_an_own_server,
+        [b'{"model": "lent", "tools": [{"type": "function"}], "messages": [{"content": [{"url": "data:,a"}]}]}'],
     ),
     "invitation": (_invitation, [encode(Invitation(bytes(32), bytes(16), [Address("127.0.0.1")]))]),
     "announcement": (_announcement, [announcing()]),

@@ -1,7 +1,8 @@
-import openai
 import pytest
 
 from testbed.llama import add_model, endpoint_of, lending_models
+
+*_, openai = map(pytest.importorskip, ("anthropic", "gguf", "ollama", "rattler", "openai"))
 
 
 def client_of(machine):

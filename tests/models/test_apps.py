@@ -3,7 +3,6 @@
 import contextlib
 import json
 import math
-import os
 import shutil
 
 import anthropic
@@ -184,24 +183,3 @@ def test_a_prompt_that_is_too_long_says_what_to_do(laptop, apps):
         apps[0].chat.completions.create(
             model="smol", messages=[{"role": "user", "content": "word " * 3000}], stream=True
         )
-
-
-@pytest.mark.skipif(not hasattr(os, "openpty"), reason="needs a terminal")
-def test_a_chat_in_a_terminal_can_be_interrupted_and_goes_on(laptop):
-    import signal
-
-    from testbed.machine import NEARGPU
-
-    keyboard, terminal = os.openpty()
-    chatting = laptop.spawn(*NEARGPU, "chat", stdin=terminal)
-    for _ in range(2):
-        os.write(keyboard, b"Tell me a very long story about a dragon.\n")
-        assert chatting.stdout.read(12).strip("> ")
-        chatting.send_signal(signal.SIGINT)
-        until(lambda: not laptop.ask(actions.GetLoaded())[0].requests)
-        while chatting.stdout.read(1) != ">":
-            pass
-    os.write(keyboard, b"/bye\n")
-    assert chatting.wait() == 0
-    for each in (keyboard, terminal):
-        os.close(each)

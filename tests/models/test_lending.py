@@ -9,11 +9,17 @@ import psutil
 import pytest
 
 from neargpu.api import actions
+from neargpu.protocol.codec import encode
+from neargpu.protocol.frames import CALLS, pack
+from neargpu.protocol.lease import Open
 from neargpu.protocol.limits import DISK_RESERVE_BYTES
+from neargpu.protocol.models import Ask, Piece
+from neargpu.protocol.version import FEATURES, VERSIONS
 from testbed.llama import SERVER, add_model, lending_models
 from testbed.machine import until
+from testbed.wire import open_lease, reason_for_ending
 from tests.models.conftest import client_of
-from tests.models.helpers import leases, loaded, say, server_of
+from tests.models.helpers import catch_up, leases, loaded, say, server_of
 
 
 def kept(den):
@@ -33,7 +39,8 @@ def test_it_is_listed_logged_has_no_port_and_goes_with_take_it_back(den, user):
     with pytest.raises(openai.APIError, match=f"{den.name} stopped sharing its CPU"):
         list(stream)
     den.ask(actions.Share("cpu"))
-    assert until(lambda: user.peer(den.name).devices) and say(user.app) and loaded(user)[0].bytes_sent == 0
+    catch_up(user, den)
+    assert say(user.app) and loaded(user)[0].bytes_sent == 0
 
 
 def test_it_dies_with_its_node(den, user):
@@ -101,10 +108,12 @@ def test_the_owner_sees_limits_and_clears_models_and_unpairing_deletes_them(den,
 def test_what_does_not_fit_says_by_how_much_before_any_upload(den, user, gguf):
     add_model(user, gguf / "smol.gguf", context=8192)
     den.cli("share", "cpu", "--memory", "300M")
-    assert "which is 115.2 MB more than CPU" in until(lambda: "more than" in (listed := user.cli("models")) and listed)
+    catch_up(user, den)
+    assert "which is 115.2 MB more than CPU" in user.cli("models")
     with pytest.raises(openai.BadRequestError, match=r"about 415.2 MB with a context of 8,192 tokens.* 115.2 MB more"):
         say(user.app, "smol")
     den.cli("share", "cpu", "--memory", "600M")
+    catch_up(user, den)
     with user.borrow() as gpu:
         held = gpu.xp.ones(2**25)
         gpu.synchronize()
@@ -113,11 +122,13 @@ def test_what_does_not_fit_says_by_how_much_before_any_upload(den, user, gguf):
         assert kept(den) == [] and held.shape
         add_model(user, gguf / "smol.gguf")
         den.cli("share", "cpu", "--memory", "700M")
+        catch_up(user, den)
         assert say(user.app, "smol", 1) and loaded(user)[0].context == 4096  # half of what it would like
 
 
 def test_an_idle_model_makes_way_for_a_program_and_for_another_model(den, user, gguf):
     den.cli("share", "cpu", "--memory", "300M")
+    catch_up(user, den)
     add_model(user, gguf / "toy.gguf", "other")
     wanted = say(user.app)
     assert say(user.app, "other") == wanted and [each.model for each in leases(den)] == ["other"]
@@ -126,6 +137,7 @@ def test_an_idle_model_makes_way_for_a_program_and_for_another_model(den, user, 
         assert gpu.xp.ones(2**25).sum().item() == 2**25 and [each.model for each in leases(den)] == [None]
     until(lambda: not leases(den))
     den.cli("share", "cpu", "--memory", "none", "--leases", "1")
+    catch_up(user, den)
     say(user.app)
     with user.borrow(), pytest.raises(openai.InternalServerError, match="is busy"):
         say(user.app)
@@ -202,7 +214,7 @@ def test_a_model_that_llama_cpp_refuses_gives_its_words(den, user, gguf, tmp_pat
     add_model(user, odd)
     with pytest.raises(openai.InternalServerError, match=r"could not load odd: .*unknown model architecture: 'yak77'"):
         say(user.app, "odd")
-    assert not until(lambda: [leases(den)] if not leases(den) else None)[0]
+    until(lambda: not leases(den))
 
 
 def test_a_lender_without_the_engine_is_told_how_to_get_it(pair, gguf):
@@ -212,7 +224,7 @@ def test_a_lender_without_the_engine_is_told_how_to_get_it(pair, gguf):
     assert "no llama-server at" in lender.attempt("settings", "--llama-server", gguf).stderr
     assert "is not a llama-server" in lender.attempt("settings", "--llama-server", shutil.which("true")).stderr
     assert str(SERVER.resolve()) in lender.cli("settings", "--llama-server", SERVER.parents[1])
-    until(lambda: "llama" in user.peer(lender.name).devices[0].engines)
+    catch_up(user, lender)
     with client_of(user) as app:
         assert say(app)
 
@@ -224,6 +236,7 @@ def test_ones_own_device_reads_the_file_where_it_is(den, gguf):
         assert say(app, "parts") and kept(den) == [] and loaded(den)[0].peer == "local"
 
 
+@pytest.mark.calm  # lavapipe takes half a minute over its shaders, on a machine that does nothing else
 def test_a_gpu_through_vulkan(machine, gguf, lavapipe):
     den, user = machine("den", start=False), machine("laptop")
     den.variables |= lavapipe | {"GGML_VK_VISIBLE_DEVICES": "0", "LP_NUM_THREADS": "1"}
@@ -246,3 +259,30 @@ def test_after_the_owners_end_an_app_keeps_away(den, user):
     with pytest.raises(openai.InternalServerError, match="ended this lease"):
         say(user.app)
     assert not leases(den)
+
+
+def test_a_borrower_who_breaks_the_protocol_loses_only_that_lease(den, user):
+    file = {"sha256": "a" * 64, "size": 4}
+    load = {
+        "type": "Load",
+        "name": "x",
+        "files": [file],
+        "context": 9,
+        "least_context": 9,
+        "fixed_bytes": 0,
+        "token_bytes": 0,
+    }
+    cases = {
+        "Ask came out of turn": [Ask(1, "/v1/messages", 2)],
+        "starts with Load": [Piece(b"GGUF")],
+        "does not fit its file": [load, Piece(b"too long")],
+        "sha256": [load | {"files": [file | {"sha256": "../" * 21 + "a"}]}],
+        "slots": [load | {"slots": 10**6}],
+        "route": [{"type": "Ask", "stream": 1, "route": "/props", "size": 2}],
+    }
+    for words, messages in cases.items():
+        connection, _ = open_lease(user, Open(VERSIONS, [*FEATURES], engines=["llama"]))
+        with connection:
+            connection.sendall(b"".join(pack(CALLS, at, payload=encode(each)) for at, each in enumerate(messages, 1)))
+            assert words in str(reason_for_ending(connection))
+    assert say(user.app) and len(leases(den)) == 1

@@ -1,6 +1,8 @@
 """Lending a server of the owner's: the real Ollama, and a scripted one that shows what reaches it."""
 
 import json
+import os
+import signal
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -15,7 +17,7 @@ from neargpu.errors import BadInput, NotAllowed
 from neargpu.protocol.terms import parse_server
 from testbed import environments
 from testbed.llama import endpoint_of
-from testbed.machine import until
+from testbed.machine import NEARGPU, until
 from tests.models.conftest import client_of
 from tests.models.helpers import HELLO, leases
 
@@ -60,6 +62,9 @@ class Scripted(BaseHTTPRequestHandler):
     def do_POST(self):
         self.server.asked.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
         self.answer(*self.server.answer)
+        if self.server.asked[-1]["messages"][-1]["content"] == "Go on and on.":
+            self.rfile.read()  # until it is hung up on
+            self.server.hung_up.set()
 
     def answer(self, status, body):
         self.send_response(status)
@@ -85,7 +90,7 @@ def scripted(lasting_machine):
         threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
         user.attach_to(lender)
         lend(lender, user, f"localhost:{server.server_port}/v1/", "lent")
-        server.asked, server.user = [], user
+        server.asked, server.user, server.hung_up = [], user, threading.Event()
         with ollama.Client(endpoint_of(user).ollama_host) as server.ollama, client_of(user) as server.openai:
             yield server
         server.shutdown()
@@ -150,6 +155,24 @@ def test_a_slow_reader_holds_up_nobody_and_is_held_for_nowhere(scripted):
         assert scripted.ollama.chat("lent", HELLO).message.content == "Quick."
     assert node.memory_info().rss - before < 30_000_000
     assert sum(len(chunk.choices[0].delta.content or "") for chunk in slow) == 100_000_000
+
+
+@pytest.mark.skipif(not hasattr(os, "openpty"), reason="needs a terminal")
+def test_ctrl_c_in_a_terminal_stops_an_answer_and_the_chat_goes_on(scripted):
+    keyboard, terminal = os.openpty()
+    chatting = scripted.user.spawn(*NEARGPU, "chat", stdin=terminal)
+    scripted.answer = events({"content": "Once"}, reason=None)
+    os.write(keyboard, b"Go on and on.\n")
+    assert chatting.stdout.read(6) == "> Once"
+    chatting.send_signal(signal.SIGINT)
+    assert chatting.stdout.read(3) == "\n> " and until(scripted.hung_up.is_set)
+    scripted.answer = events({"content": "Yes."})
+    os.write(keyboard, b"Done?\n/new\nAgain?\n/bye\n")
+    assert (chatting.stdout.read(), chatting.wait()) == ("Yes.\n> > Yes.\n> ", 0)
+    said = [[each["content"] for each in asked["messages"]] for asked in scripted.asked[-2:]]
+    assert said == [["Go on and on.", "Once", "Done?"], ["Again?"]]
+    for each in (keyboard, terminal):
+        os.close(each)
 
 
 def picture(address, key="url"):

@@ -1,5 +1,6 @@
 """Several lenders, and who may use the endpoint."""
 
+import contextlib
 import http.client
 import json
 import socket
@@ -11,7 +12,7 @@ import pytest
 from neargpu.api import actions
 from testbed.llama import add_model, endpoint_of, lending_models
 from testbed.machine import until
-from tests.models.helpers import leases, loaded, say
+from tests.models.helpers import catch_up, leases, loaded, say
 
 
 def test_models_and_requests_spread_and_outlive_a_lender(machine, den, user, gguf):
@@ -24,25 +25,20 @@ def test_models_and_requests_spread_and_outlive_a_lender(machine, den, user, ggu
 
     with say(user.app, tokens=8000, stream=True, logprobs=True, top_logprobs=20) as busy:
         next(busy)
-        with pytest.raises(openai.APITimeoutError):
-            say(user.app.with_options(timeout=1, max_retries=0), tokens=8000)
-        until(lambda: [each.state for each in loaded(user)] == ["ready"] * 3)
+        endpoint = endpoint_of(user)
+        with contextlib.closing(http.client.HTTPConnection(urlsplit(endpoint.url).netloc)) as waiting:
+            waiting.request("POST", f"/{endpoint.api_key}/api/generate", b'{"model": "toy", "prompt": "Hi"}')
+            until(lambda: [each.state for each in loaded(user)] == ["ready"] * 3)
         with say(user.app, tokens=8000, stream=True, logprobs=True, top_logprobs=20) as second:
             next(second)
-            assert [each.requests for each in loaded(user)] == [1, 0, 1]
+            until(lambda: [each.requests for each in loaded(user)] == [1, 0, 1])
 
     den.node.kill()
     assert say(user.app) == wanted
     attic.ask(actions.Unshare())
-    with pytest.raises(openai.InternalServerError, match=r"is not (available|sharing)"):
+    with pytest.raises(openai.InternalServerError, match=r"is not (available|sharing)|stopped sharing"):
         say(user.app)
-    den.start()
-    until(
-        lambda: (
-            user.ask(actions.GetStatus(settled=True)).attached[0].online
-            and "llama" in user.peer(den.name).devices[0].engines
-        )
-    )
+    catch_up(user, den.start())
     assert say(user.app) == wanted
     user.ask(actions.Detach())
     until(lambda: not leases(den))

@@ -27,7 +27,7 @@ def test_adding_a_model_talking_stopping_and_copying_the_endpoint(drive, machine
         await user.click(dialog.confirm, "Add")
         await until(lambda: page.models.currentText() == "smol" and "Attach a GPU" in page.state.text())
 
-        page.prompt.setText(question := "What is <b>the</b> capital of France? Answer in one word.")
+        page.prompt.setText(question := "Tell me a <b>long</b> story about a dragon.")
         await user.click(page.send, "Send")
         await until(lambda: "No GPU is attached" in page.problem.text() and page.prompt.text() == question)
         laptop.attach_to(den)

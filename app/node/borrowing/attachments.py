@@ -153,10 +153,10 @@ class Attachments:
     def attached(self) -> list[Attached]:
         return [shown for _, _, shown in self._attachments()]
 
-    async def places(self, afresh: bool) -> list[Place]:
-        """List the attached devices as their lenders offer them."""
-        if afresh and self.attached():
-            await self._neighbourhood.settle()
+    async def places(self, patience_s: float) -> list[Place]:
+        """List the attached devices as their lenders offer them, after waiting up to that long for fresh offers."""
+        if patience_s and self.attached():
+            await self._neighbourhood.settle(patience_s)
         own, places = await self._local.devices(with_engines=True) if self._local_uuids() else [], []
         for stored, peer, shown in self._attachments():
             if isinstance(peer, Lender):

@@ -12,14 +12,14 @@ import msgspec
 
 from ...api.models import AddedModel, ListedModel, LoadedModel
 from ...errors import BadInput, EndedByOwner, Error, LenderLost, NotAttached
-from ...protocol.limits import MAX_REQUEST_BYTES
+from ...protocol.limits import CONNECT_S, MAX_REQUEST_BYTES
 from ...protocol.models import Load, Route, find_model
 from ...sizes import format_size
 from ...store.targets import attached_devices, identity
 from .lease import Answer, ModelLease
 from .library import Library, Place, change_in, obstacle, plan, unknown
 
-_GOODBYE_S = 0.5
+_GOODBYE_S = _GLANCE_S = 0.5
 _SHUNNED_S = 60.0  # for which a device gets no second copy after a failure, and no model after its owner's End
 
 Device = tuple[str, str | None]
@@ -45,8 +45,8 @@ class Wish(NamedTuple):
 
 
 class Router:
-    def __init__(self, home: Path, places: Callable[[bool], Awaitable[list[Place]]]) -> None:
-        """`places` lists the attached devices: afresh, if asked."""
+    def __init__(self, home: Path, places: Callable[[float], Awaitable[list[Place]]]) -> None:
+        """`places` lists the attached devices, after waiting up to so many seconds for fresh offers."""
         self.library = Library(home)
         self._home, self._places = home, places
         self._all: list[ModelLease] = []
@@ -68,7 +68,7 @@ class Router:
         return {device: why for device, (at, why) in self._failed.items() if time.monotonic() - at < _SHUNNED_S}
 
     async def listed(self, afresh: bool = False) -> list[ListedModel]:
-        return self.library.listed(await self._places(afresh))
+        return self.library.listed(await self._places(_GLANCE_S * afresh))
 
     def loaded(self) -> list[LoadedModel]:
         return [lease.shown() for lease in self._leases]
@@ -162,20 +162,20 @@ class Router:
         return sorted(found, key=lambda each: (each.held_up, not each.is_ready, _queue(each)))
 
     async def _choose(self, wish: Wish, failures: dict[Device, Error]) -> ModelLease:
-        for afresh in (None, False, True):
-            places = [] if afresh is None else await self._places(afresh)
+        for patience_s in (None, 0.0, CONNECT_S):  # each look costs more than the one before
+            places = [] if patience_s is None else await self._places(patience_s)
             leases = self._meeting(wish, failures)
             best = leases[0] if leases and not leases[0].held_up else None
             if best and (not best.is_ready or _queue(best) < 1):
                 return best
             taken = {*failures, *(identity(each.target) for each in leases)}
             free = [each for each in self._suitable(wish, places) if identity(each.target) not in taken]
-            if best and afresh is not None:
+            if best and patience_s is not None:
                 self._spread(wish, leases, free)
                 return best
             if free:
                 return self._open(wish, free[0])
-            if leases and afresh is not None:
+            if leases and patience_s is not None:
                 return leases[0]
         raise _why_not(wish, places, failures)
 
