@@ -42,7 +42,7 @@ class Index(ThreadingHTTPServer):
         self.flowing.set()
         address = f"http://127.0.0.1:{self.server_port}/"
         self.variables = {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": address, "PIP_CONFIG_FILE": os.devnull}
-        self.variables |= {"PIP_NO_CACHE_DIR": "1", "no_proxy": "*"}
+        self.variables |= {"PIP_NO_CACHE_DIR": "1", "no_proxy": "*", "NEARGPU_CONDA_CHANNEL": (_GPU / "none").as_uri()}
 
     def offer(self, cupy: str = CUPY) -> None:
         """The stand-in for PyTorch is a build without CUDA, so it never gives the GPU an engine."""
