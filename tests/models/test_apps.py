@@ -3,7 +3,9 @@
 import contextlib
 import json
 import math
+import os
 import shutil
+import subprocess
 
 import anthropic
 import ollama
@@ -122,7 +124,35 @@ def test_ollamas_package(laptop, expected):
     assert error.value.status_code == 404
 
 
-def test_ollamas_command(laptop, apps, tmp_path):
+@contextlib.contextmanager
+def ollama_run(laptop, home, tokens):
+    """Yield the letters of an answer in its terminal, which is the only place where it takes a temperature."""
+    keyboard, terminal = os.openpty()
+    pytest.importorskip("tty").setraw(terminal)
+    pytest.importorskip("termios").tcsetwinsize(terminal, (50, 200))
+    variables = {"OLLAMA_HOST": laptop.endpoint.ollama_host, "HOME": str(home), "OLLAMA_NOHISTORY": "1"}
+    how = {"stdin": terminal, "stdout": terminal, "stderr": subprocess.DEVNULL, "env": variables}
+    process = laptop.spawn(environments.OLLAMA / "bin" / "ollama", "run", "smol", "--nowordwrap", **how)
+    os.close(terminal)
+
+    def letters_until(end):
+        seen = b""
+        while not seen.endswith(end):
+            seen += (letter := os.read(keyboard, 1))
+            yield letter.decode("latin-1")
+
+    for line in ("/set parameter temperature 0", f"/set parameter num_predict {tokens}", QUESTION):
+        list(letters_until(b"Send a message"))
+        os.write(keyboard, f"{line}\r".encode())
+    list(letters_until(b"\n"))
+    try:
+        yield (letter for letter in letters_until(b"\n\n") if letter not in "\r\n")
+    finally:
+        process.kill()
+        os.close(keyboard)
+
+
+def test_ollamas_command(laptop, expected, tmp_path):
     def command(*words):
         variables = {"OLLAMA_HOST": laptop.endpoint.ollama_host, "HOME": str(tmp_path), "OLLAMA_NO_CLOUD": "1"}
         process = laptop.spawn(environments.OLLAMA / "bin" / "ollama", *words, env=variables)
@@ -130,30 +160,52 @@ def test_ollamas_command(laptop, apps, tmp_path):
         assert process.returncode == 0, errors
         return out
 
-    # It takes no sampling options on its command line, so a schema leaves the model one thing to say.
-    schema = {"type": "object", "properties": {"city": {"const": "Paris"}}, "required": ["city"]}
-    schema["additionalProperties"] = False
-    direct = chat(apps[1], 60, response_format={"type": "json_schema", "json_schema": {"name": "a", "schema": schema}})
-    said = command("run", "smol", "--format", json.dumps(schema), QUESTION)
-    assert json.loads(said) == json.loads(direct.choices[0].message.content) == {"city": "Paris"}
+    with ollama_run(laptop, tmp_path, TOKENS) as letters:
+        assert "".join(letters) == expected
+    assert command("run", "smol", "--format", '{"const": "Paris"}', QUESTION).strip() == '"Paris"'
     assert command("list").splitlines()[1].startswith("smol ") and "135M" in command("show", "smol")
     assert "100% CPU" in command("ps")
     command("stop", "smol")
     until(lambda: not laptop.den.ask(actions.GetStatus()).leases)
 
 
-def test_an_answer_is_whole_across_a_cable_pull(laptop, apps):
-    ours, direct = apps
-    endless = {"extra_body": {"ignore_eos": True, "cache_prompt": False}}
-    wanted, stream = chat(direct, 60, **endless).choices[0].message.content, chat(ours, 60, stream=True, **endless)
-    said = [next(stream).choices[0].delta.content or "" for _ in range(5)]
-    (before,) = laptop.den.ask(actions.GetStatus()).leases
-    laptop.den.namespace.run("ip link set eth0 down")
-    until(lambda: laptop.ask(actions.GetLoaded())[0].state == "reconnecting")
-    until(lambda: not laptop.den.ask(actions.GetStatus()).leases[0].connected)
-    laptop.den.namespace.run("ip link set eth0 up")
-    assert "".join(said + [chunk.choices[0].delta.content or "" for chunk in stream]) == wanted
-    assert [each.id for each in laptop.den.ask(actions.GetStatus()).leases] == [before.id]
+@contextlib.contextmanager
+def streamed(client, laptop, home, tokens):
+    """Yield the pieces of an answer as a client gives them."""
+    endpoint = laptop.endpoint
+    if client == "openai":
+        with openai.OpenAI(base_url=endpoint.url, api_key=endpoint.api_key) as app:
+            yield (chunk.choices[0].delta.content or "" for chunk in chat(app, tokens, stream=True))
+    elif client == "anthropic":
+        asked = {"model": "smol", "messages": ASKED, "max_tokens": tokens, "extra_body": {"temperature": 0}}
+        with (
+            anthropic.Anthropic(base_url=endpoint.anthropic_url, api_key=endpoint.api_key) as app,
+            app.messages.stream(**asked) as stream,
+        ):
+            yield iter(stream.text_stream)
+    elif client == "ollama":
+        with ollama.Client(endpoint.ollama_host) as app:
+            parts = app.chat("smol", ASKED, options={"temperature": 0, "num_predict": tokens}, stream=True)
+            yield (part.message.content for part in parts)
+    else:
+        with ollama_run(laptop, home, tokens) as letters:
+            yield letters
+
+
+@pytest.mark.parametrize("client", ["openai", "anthropic", "ollama", "the ollama command"])
+def test_an_answer_is_whole_across_a_cable_pull(laptop, apps, client, tmp_path):
+    """For the first it stays out until both ends have given the connection up."""
+    wanted, den = chat(apps[1], 30).choices[0].message.content, laptop.den
+    with streamed(client, laptop, tmp_path, 30) as pieces:
+        said = next(pieces) + next(pieces)
+        den.namespace.run("ip link set eth0 down")
+        (before,) = den.ask(actions.GetStatus()).leases
+        until(lambda: laptop.ask(actions.GetLoaded())[0].state == "reconnecting")
+        until(lambda: client != "openai" or not den.ask(actions.GetStatus()).leases[0].connected)
+        den.namespace.run("ip link set eth0 up")
+        assert said + "".join(pieces) == wanted
+    until(lambda: laptop.ask(actions.GetLoaded())[0].state == "ready")
+    assert [each.id for each in den.ask(actions.GetStatus()).leases] == [before.id]
 
 
 def test_embeddings(laptop, apps, gguf):
