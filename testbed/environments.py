@@ -23,6 +23,7 @@ TORCH_VERSIONS = ["2.10", "2.11", "2.12", "2.13", "2.14", "2.15", "2.16"]  # a t
 NEWEST = TORCH_VERSIONS[-1]
 OUTSIDE_LIBRARIES = {"torchvision": "0.29", "bitsandbytes": "0.51"}  # tried beside that one
 _MAIN_TORCH = "torch==2.13.0"
+_CUPY = "cupy-cuda13x==14.3.*"  # the stand-ins for a GPU depend on its insides
 
 # A confined worker cannot write bytecode, so what it imports is compiled beforehand, by importing it.
 _WORKER_IMPORTS = """
@@ -112,7 +113,7 @@ def main_environment() -> Path:
     """The one that the tests run in. One that is there already keeps what else its owner has put in it."""
     extras = "pool,test,test-engines,test-models,test-pytorch,lint"
     # CuPy imports without a GPU, which lets the tests hold the allowlist against it.
-    cupy = ["cupy-cuda13x"] if sys.platform != "darwin" else []
+    cupy = [_CUPY] if sys.platform != "darwin" else []
 
     def make() -> None:
         if not python_of(MAIN).exists():
@@ -131,7 +132,7 @@ def torch_environment(version: str, python: str | None = None) -> Path:
     """
     folder, extras, requirements = torch_folder(version, python), "test,test-pytorch", [f"torch=={version}.*"]
     if version == NEWEST and sys.platform == "linux" and python is None:
-        extras += ",cuda13,scipy"
+        extras, requirements = f"{extras},cuda13,scipy", [*requirements, _CUPY]
 
     def make() -> None:
         _uv("venv", "--clear", "--python", python or _fastest_python(), folder)

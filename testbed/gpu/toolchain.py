@@ -30,9 +30,14 @@ class Compiled(NamedTuple):
     lowered: dict[str, str]  # the name expressions
 
 
+def with_headers(options: tuple[str, ...]) -> Any:
+    return core.add_cupy_include_dirs(core.add_runtime_include_dirs(options))
+
+
 def nvrtc(source: str, options: Sequence[str] = (), names: Sequence[str] | None = None) -> Compiled:
     """Compile as CuPy would for an A100, or raise its CompileException."""
-    full = (*core.assemble_cupy_compiler_options(tuple(options)), "-ftz=true", "-arch=sm_80", "-default-device")
+    full = (*with_headers(core.assemble_cupy_compiler_options(tuple(options))), "-ftz=true", "-arch=sm_80")
+    full += ("-default-device",)
     program = compiler._NVRTCProgram(source, "/owners/scratch/0a1b.cubin.cu", name_expressions=names, method="cubin")
     binary, lowered = program.compile(full, log := io.StringIO())
     return Compiled(binary, log.getvalue(), lowered or {})

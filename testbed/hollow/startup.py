@@ -27,14 +27,15 @@ def _load_cuda(folder: Path) -> None:
     if (_CARD / "blank").exists():
         os.environ.update(PYTORCH_NO_CUDA_MEMORY_CACHING="1", USE_PYTORCH_KERNEL_CACHE="0", CUPY_CACHE_IN_MEMORY="1")
         ctypes.CDLL(str(folder / "blank" / "nvrtc.so"), ctypes.RTLD_GLOBAL)
-    _redirect_linked_runtimes(json.loads((folder / "linked.json").read_text()), stand_ins)
+    runtime = next(library for library in stand_ins if "libcudart" in library._name)
+    _redirect_linked_runtimes(json.loads((folder / "linked.json").read_text()), runtime)
+    _redirect_bindings(runtime)
 
 
-def _redirect_linked_runtimes(linked: dict[str, dict[str, int]], stand_ins: list[ctypes.CDLL]) -> None:
+def _redirect_linked_runtimes(linked: dict[str, dict[str, int]], runtime: ctypes.CDLL) -> None:
     """Some of CuPy's modules have the runtime inside them. Each of its functions gets a jump to the stand-in's."""
     loader, libc = importlib.machinery.ExtensionFileLoader, ctypes.CDLL(None)
     create = loader.create_module
-    runtime = next(library for library in stand_ins if "libcudart" in library._name)
 
     def create_module(self: Any, spec: Any) -> ModuleType:
         module = create(self, spec)
@@ -49,6 +50,22 @@ def _redirect_linked_runtimes(linked: dict[str, dict[str, int]], stand_ins: list
         return module
 
     loader.create_module = create_module
+
+
+def _redirect_bindings(runtime: ctypes.CDLL) -> None:
+    """From 14.3 on CuPy calls NVIDIA's bindings, whose runtime has no symbols. It takes their addresses from a table."""
+    loader, api = importlib.machinery.ExtensionFileLoader, ctypes.pythonapi
+    execute = loader.exec_module
+
+    def exec_module(self: Any, module: ModuleType) -> None:
+        execute(self, module)
+        for name, capsule in (
+            vars(module)["__pyx_capi__"].items() if module.__name__ == "cuda.bindings.cyruntime" else ()
+        ):
+            if function := getattr(runtime, name, None):
+                api.PyCapsule_SetPointer(ctypes.py_object(capsule), function)
+
+    loader.exec_module = exec_module
 
 
 def _address(function: Any) -> int:

@@ -22,7 +22,7 @@ def identifier(what: str, name: str) -> str:
 
 def parse_parameters(declarations: str, is_const: bool) -> tuple[Parameter, ...]:
     written = text("parameters", declarations)
-    return tuple(_parse(each, is_const) for each in written.split(",")) if written else ()
+    return tuple(_parse(each, is_const) for each in written.split(",")) if written.strip() else ()
 
 
 def _parse(declaration: str, is_const: bool) -> Parameter:

@@ -82,6 +82,10 @@ cudaError_t cudaGetDriverEntryPoint(const char *name, void **function, unsigned 
 // The driver numbers its attributes as the runtime does. There is one context, and its handle is the card.
 
 int cuDriverGetVersion(int *version) { return cudaDriverGetVersion(version); }
+int cuGetProcAddress_v2(const char *name, void **function, int version, unsigned long long flags, void *status) {
+  return cudaGetDriverEntryPointByVersion(name, function, version, flags, status);
+}
+
 int cuDeviceGet(int *device, int index) { *device = 0; return 0; }
 int cuDeviceGetCount(int *count) { *count = is_visible(); return 0; }
 int cuDeviceGetAttribute(int *value, int which, int device) { *value = attribute(which); return 0; }

@@ -71,9 +71,6 @@ def ways(path):
         "__has_include pasted by the compiler's macro": module(
             f"#include <cuda/std/cstdint>\nbool there = _NV_PASTE5(_, _h, as, _inc, lude){probe};"
         ),
-        "__has_include from a header's macro": module(
-            f"#include <cuda/std/cstdint>\nint a = _CCCL_HAS_INCLUDE{probe};"
-        ),
         "underscores from a header's macro": module(
             "#include <cuda/std/cstdint>\n#undef _CCCL_HAS_BUILTIN\n#define _CCCL_HAS_BUILTIN(it, ...) it##__VA_ARGS__"
             + probe
@@ -280,7 +277,7 @@ def test_an_options_value_may_be_the_next_string_and_the_devices_architecture_wi
 
 @pytest.fixture(scope="module")
 def folders(toolchain):
-    return [Path(option[2:]) for option in toolchain.core.assemble_cupy_compiler_options(()) if option[:2] == "-I"]
+    return [Path(option[2:]) for option in toolchain.with_headers(()) if option[:2] == "-I"]
 
 
 def test_every_listed_header_exists(folders):
@@ -303,4 +300,4 @@ def test_no_macro_of_the_headers_is_left_that_could_start_a_probe(toolchain, fol
             if starts.intersection(words) - set(re.findall(r"\w+", parameters)):
                 found.add(name)
     # The form of __location__ that pastes is for Microsoft's compiler, and __global__ needs the other.
-    assert "_CCCL_HAS_INCLUDE" in found and found - set(PROBING_MACROS) == {"__location__"}
+    assert "MDSPAN_IMPL_HAS_INCLUDE" in found and found - set(PROBING_MACROS) == {"__location__"}

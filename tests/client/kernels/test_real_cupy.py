@@ -114,7 +114,9 @@ def test_cupy_compiles_in_the_sandbox_and_caches_in_the_pairings_own_folder(tool
     source = """
         import cupy
         from cupy.cuda import compiler
-        options = cupy._core.core.assemble_cupy_compiler_options(("-arch=sm_80",))
+        core = cupy._core.core
+        options = core.assemble_cupy_compiler_options(("-arch=sm_80", "-default-device"))
+        options = core.add_cupy_include_dirs(core.add_runtime_include_dirs(options))
         code = '#include <cupy/carray.cuh>\\n#include <cuda_fp16.h>\\n__global__ void k() {}'
         binary, _ = compiler._NVRTCProgram(code, method="cubin").compile(options)
         compiler._kernel_cache_backend.save("k.cubin", binary, code)
