@@ -71,8 +71,17 @@ def test_the_keyboard_reaches_everything_in_reading_order_and_all_has_a_name(dri
         await until(lambda: user.panel.export.isVisible() and user.card(other.name))
         await user.activate()
         own, card, panel = await user.own(), user.card(den.name), user.panel
-        order = [user.window.troubleshoot, user.window.settings, user.sidebar.log, own.action, own.change]
-        order += [user.sidebar.add, card, card.action, panel.drive, panel.copy, panel.export, panel.run]
+        order = [user.window.troubleshoot, user.window.settings, user.sidebar.log, own.action, own.change, own.install]
+        order += [
+            user.sidebar.add,
+            card,
+            card.action,
+            panel.drive,
+            panel.copy,
+            panel.export,
+            panel.run,
+            user.window.page,
+        ]
         order[0].setFocus()
         for widget in [*order[1:], order[0]]:
             user.press("Tab")

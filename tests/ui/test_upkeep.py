@@ -105,7 +105,7 @@ def test_the_owner_sees_sizes_and_clears_the_upload_cache(drive, pair):
     async def scenario(owner):
         await owner.click(owner.window.settings, "Settings")
         dialog = await owner.dialog()
-        assert dialog.cache_size.text() == "16 GB" and f"3 MB for {laptop.name}" in dialog.cached.text()
+        assert dialog.cache_size.text() == "64 GB" and f"3 MB for {laptop.name}" in dialog.cached.text()
         await owner.click(dialog.clear, "Clear it")
         await until(lambda: "holds nothing" in dialog.cached.text())
         dialog.cache_size.setText("2 gb")

@@ -114,11 +114,12 @@ def test_a_training_step_replayed_on_the_meta_device_misplaces_no_tensor(cuda, s
         torch.zeros(2, device="cuda").resize_(5)
         return model, x
 
-    step()  # after which no call waits, and so all are sent
-    remote, commands, send = Generator.devices.remote(), [], Lease._send
+    step()  # after which few calls wait
+    remote, commands, send, ask = Generator.devices.remote(), [], Lease._send, Lease._ask
     for owner in (remote, remote.services):
         monkeypatch.setattr(owner, "_plans", {})
     monkeypatch.setattr(Lease, "_send", lambda lease, command: commands.append(encode(command)) or send(lease, command))
+    monkeypatch.setattr(Lease, "_ask", lambda lease, call: commands.append(call) or ask(lease, call))
     monkeypatch.setattr(Lease, "_batch_limit", property(lambda _: 0, lambda *_: None), raising=False)  # no short cut
     pause(PROFILING, True)  # or the core would send them
     _kept = step()
@@ -126,7 +127,11 @@ def test_a_training_step_replayed_on_the_meta_device_misplaces_no_tensor(cuda, s
     monkeypatch.undo()
 
     session = start("meta")
-    session.execute([msgspec.msgpack.decode(command, type=Command) for command in commands])
+    for command in commands:
+        if isinstance(command, bytes):
+            session.execute([msgspec.msgpack.decode(command, type=Command)])
+        else:
+            assert session.answer(1, command)[0].failure is None
     assert len(commands) > 100 and session.answer(1, Synchronize())[0].failure is None
     kept = [value.base for value, _ in session._handles._entries.values() if value.tape is None]
     assert len(kept) > 40 and all(tensor.is_meta for tensor in kept)
