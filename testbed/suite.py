@@ -36,13 +36,14 @@ _IN_PROCESS = ["tests/client/pytorch", *(f"--ignore={path}" for path in _PROGRAM
 _QUICK_SLICE = [f"tests/client/pytorch/test_{name}.py" for name in ("training", "cuda_functions")]
 _WITHOUT_CORES = [*_IN_PROCESS, "tests/client/pytorch/test_errors.py", "--ignore=tests/client/pytorch/test_cores.py"]
 
-# They run side by side, since much of their time is spent waiting. Each has a network namespace of its own.
+# Some run side by side, since much of their time is spent waiting. Each has a network namespace of its own.
+_SIDE_BY_SIDE = 2 * (os.cpu_count() or 1) + 1
 _FOLDERS = {
-    "hollow": ["hollow"],
-    "pool": ["pool"],
-    "window-and-fuzz": ["ui", "fuzz"],
     "lan": ["lan", "models"],
+    "hollow": ["hollow"],
+    "window-and-fuzz": ["ui", "fuzz"],
     "node": ["broker", "node", "cli"],
+    "pool": ["pool"],
     "engines": ["worker/engines", "exact", "client/checks", "client/kernels"],
 }
 
@@ -76,10 +77,10 @@ def _lint() -> Part:
 def _everything() -> Iterator[list[Part]]:
     """Yield groups of parts. A group has the machine to itself."""
     named = ["client/pytorch", *(folder for folders in _FOLDERS.values() for folder in folders)]
-    parts = [_pytest(name, [f"tests/{folder}" for folder in folders]) for name, folders in _FOLDERS.items()]
-    parts += [_pytest("pytorch-programs", _PROGRAMS), _pytest("pytorch", _IN_PROCESS)]
-    parts += [_pytest("pytorch-in-python", _WITHOUT_CORES, NEARGPU_CORES="off")]
-    parts += [_pytest("rest", [f"--ignore=tests/{folder}" for folder in named]), _lint()]
+    parts = [_pytest("rest", [f"--ignore=tests/{folder}" for folder in named])]  # the longest start first
+    parts += [_pytest(name, [f"tests/{folder}" for folder in folders]) for name, folders in _FOLDERS.items()]
+    parts[2:2] = [_pytest("pytorch-programs", _PROGRAMS), _pytest("pytorch", _IN_PROCESS)]
+    parts += [_pytest("pytorch-in-python", _WITHOUT_CORES, NEARGPU_CORES="off"), _lint()]
     if environments.is_ready(torch_folder(NEWEST)):
         parts.append(_pytest(f"pytorch-{NEWEST}", _QUICK_SLICE, torch_folder(NEWEST)))
     yield parts
@@ -145,7 +146,9 @@ def _run(parts: list[Part]) -> list[Part]:
         return not any(codes)
 
     variables = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
-    with ThreadPoolExecutor(len(parts)) as threads:
+    if len(parts) > 1:
+        variables.setdefault("OMP_NUM_THREADS", "1")  # PyTorch's threads would spin for a core that another part has
+    with ThreadPoolExecutor(_SIDE_BY_SIDE) as threads:
         try:
             return [part for part, passed in zip(parts, threads.map(passes, parts), strict=True) if not passed]
         finally:
