@@ -53,7 +53,7 @@ def _redirect_linked_runtimes(linked: dict[str, dict[str, int]], runtime: ctypes
 
 
 def _redirect_bindings(runtime: ctypes.CDLL) -> None:
-    """From 14.3 on CuPy calls NVIDIA's bindings, whose runtime has no symbols. It takes their addresses from a table."""
+    """CuPy calls NVIDIA's bindings, whose runtime has no symbols. It takes their addresses from a table."""
     loader, api = importlib.machinery.ExtensionFileLoader, ctypes.pythonapi
     execute = loader.exec_module
 
