@@ -161,4 +161,5 @@ def install(devices: Devices) -> list[tuple[str, bool]]:
     patches.replace("set_autocast_dtype", lambda device_type, dtype: change(set_dtype, device_type, dtype))
     patches.replace("get_autocast_gpu_dtype", lambda: _low_dtype("cuda"))
     patches.replace("set_autocast_gpu_dtype", lambda dtype: torch.set_autocast_dtype("cuda", dtype))
-    return plain
+    # The core casts through PyTorch's own cache, which in older versions serves stale weights in inference mode.
+    return plain if torch.__version__ >= "2.13" else []
