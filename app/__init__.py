@@ -30,6 +30,9 @@ if TYPE_CHECKING:
     from .client.activation import activate, load_ipython_extension, report
     from .client.checks.verification import verify
     from .client.gpu import Gpu, borrow
+    from .client.lease.notices import on_notice
+    from .client.opening import notice
+    from .link.channel import Notice
     from .pool.dask.plugin import DaskPlugin as DaskPlugin
     from .pool.diloco import DiLoCo as DiLoCo
     from .pool.pool import Pool
@@ -49,6 +52,7 @@ __all__ = [
     "NotAttached",
     "NotPaired",
     "NotShared",
+    "Notice",
     "OperationFailed",
     "OutOfMemory",
     "Pool",
@@ -63,6 +67,8 @@ __all__ = [
     "borrow",
     "exact",
     "load_ipython_extension",
+    "notice",
+    "on_notice",
     "report",
     "verify",
 ]
@@ -71,6 +77,9 @@ __all__ = [
 _LAZY = {
     **dict.fromkeys(("activate", "load_ipython_extension", "report"), ".client.activation"),
     **dict.fromkeys(("borrow", "Gpu"), ".client.gpu"),
+    "Notice": ".link.channel",
+    "notice": ".client.opening",
+    "on_notice": ".client.lease.notices",
     "verify": ".client.checks.verification",
     "Pool": ".pool.pool",
     "PoolReport": ".pool.report",

@@ -37,6 +37,18 @@ def parse_size(text: str, total: int | None) -> int:
     return size
 
 
+def parse_need(value: object) -> int:
+    """Return the memory that a program says it needs, as bytes or as a size."""
+    if isinstance(value, str) and "%" in value:
+        raise BadInput(f"{value!r} depends on the device. Say what the program needs, like 8G.")
+    if isinstance(value, bool) or not isinstance(value, str | int | float):
+        raise BadInput(f"{value!r} is not a size. Write it like 8G.")
+    size = parse_size(value if isinstance(value, str) else f"{value:.0f}", None)
+    if size > 2**60:
+        raise BadInput(f"{value!r} is more than any device has. Write it like 8G.")
+    return size
+
+
 def format_size(size: int) -> str:
     for power, unit in ((4, "TB"), (3, "GB"), (2, "MB"), (1, "KB")):
         if size >= 1024**power:

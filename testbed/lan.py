@@ -46,7 +46,7 @@ class Lan:
             self.plug(host, "eth0", host.address)
         return host
 
-    def plug(self, host: Host, interface: str, address: str, bridge: str = "lan") -> None:
+    def plug(self, host: Host, interface: str, address: str | None, bridge: str = "lan") -> None:
         if bridge not in self._bridges:
             self._bridges.add(bridge)
             self._switch.run(f"ip link add name {bridge} up type bridge mcast_snooping 0")
@@ -54,7 +54,9 @@ class Lan:
         self._switch.run(
             f"ip link add name {port} up master {bridge} type veth peer name {interface} netns {host.namespace.path}"
         )
-        host.namespace.run(f"ip address add {address}/24 dev {interface}", f"ip link set {interface} up")
+        if address is not None:  # or it has only its link-local one
+            host.namespace.run(f"ip address add {address}/24 dev {interface}")
+        host.namespace.run(f"ip link set {interface} up")
 
     def close(self) -> None:
         for host in self.hosts:

@@ -30,16 +30,26 @@ _LOGS = CACHE / "logs"
 _PACKAGES = ROOT / "testbed" / "debian-packages.txt"
 _PROGRAMS = [
     f"tests/client/pytorch/test_{name}.py"
-    for name in ("distributed", "errors", "libraries", "outside_libraries", "processes", "saving", "versions")
+    for name in (
+        "distributed",
+        "errors",
+        "lender_returns",
+        "libraries",
+        "outside_libraries",
+        "processes",
+        "saving",
+        "versions",
+    )
 ]
 _IN_PROCESS = ["tests/client/pytorch", *(f"--ignore={path}" for path in _PROGRAMS)]
 _QUICK_SLICE = [f"tests/client/pytorch/test_{name}.py" for name in ("training", "cuda_functions")]
-_WITHOUT_CORES = [*_IN_PROCESS, "tests/client/pytorch/test_errors.py", "--ignore=tests/client/pytorch/test_cores.py"]
+_WITHOUT_CORES = [*_IN_PROCESS, *_PROGRAMS[1:3], "--ignore=tests/client/pytorch/test_cores.py"]
 
 # Some run side by side, since much of their time is spent waiting. Each has a network namespace of its own.
 _SIDE_BY_SIDE = 2 * (os.cpu_count() or 1) + 1
 _FOLDERS = {
     "lan": ["lan", "models"],
+    "room": ["room"],
     "hollow": ["hollow"],
     "window-and-fuzz": ["ui", "fuzz"],
     "node": ["broker", "node", "cli"],
@@ -148,6 +158,7 @@ def _run(parts: list[Part]) -> list[Part]:
     variables = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
     if len(parts) > 1:
         variables.setdefault("OMP_NUM_THREADS", "1")  # PyTorch's threads would spin for a core that another part has
+        variables["NEARGPU_TEST_CROWDED"] = "1"
     with ThreadPoolExecutor(_SIDE_BY_SIDE) as threads:
         try:
             return [part for part, passed in zip(parts, threads.map(passes, parts), strict=True) if not passed]

@@ -55,10 +55,12 @@ os.environ["DBUS_SESSION_BUS_ADDRESS"] = "disabled:"  # no notification reaches 
 for variable in ("DISPLAY", "WAYLAND_DISPLAY"):
     os.environ.pop(variable, None)
 
+import psutil  # noqa: E402
 import pytest  # noqa: E402
 from hypothesis import HealthCheck, settings  # noqa: E402
 
 from neargpu.api.actions import ChangePreferences  # noqa: E402
+from neargpu.system.priority import lower_priority  # noqa: E402
 from testbed import environments  # noqa: E402
 from testbed.effort import THOROUGH  # noqa: E402
 from testbed.forks import Forks  # noqa: E402
@@ -84,6 +86,8 @@ NUMBERS = itertools.count()
 
 def pytest_configure(config):
     config.isolated = ISOLATED
+    if os.environ.get("NEARGPU_TEST_CROWDED"):  # workers yield to all else, and would get next to nothing
+        lower_priority(psutil.Process())
     config.add_cleanup(gc.unfreeze)  # or Triton reports what is frozen as leaked
     if sys.platform == "linux" and not THOROUGH:
         Machine.forks = Forks()

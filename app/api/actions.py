@@ -5,7 +5,7 @@ from typing import Any, Generic, TypeVar, get_args
 import msgspec
 
 from ..protocol.devices import Device
-from ..protocol.limits import INVITATION_MINUTES
+from ..protocol.limits import GROUP_INVITATION_MINUTES, INVITATION_MINUTES
 from .models import AddedModel, Endpoint, ListedModel, LoadedModel
 from .records import (
     Attached,
@@ -13,6 +13,7 @@ from .records import (
     Checked,
     Exchange,
     Finding,
+    Group,
     Installation,
     Kept,
     LeaseState,
@@ -137,16 +138,25 @@ class Share(Action[Device]):
     agree: list[str] = msgspec.field(default_factory=list)  # the gaps in the sandbox that the owner has been told of
     server: str | None = None
     server_models: list[str] | None = None
+    away: str | None = None
+    idle: str | None = None
+    hours: str | None = None
+    group: bool | None = None
 
 
 class GetLoans(Action[list[Loan]]):
     """Lists this machine's loans, the newest first."""
 
     count: int | None = None
+    turned_away: bool = False  # list those among them
 
 
 class Unshare(Action[list[str]]):
+    """Stops sharing at once. With `after_s` or `drain` it admits nobody new, and stops when its programs are done."""
+
     device: str | None = None
+    after_s: float | None = None  # at the latest, and they are told so
+    drain: bool = False
 
 
 class EndLease(Action[None]):
@@ -172,6 +182,47 @@ class ForgetAddress(Action[None]):
 
 class StartPairing(Action[Exchange]):
     peer: str  # or an invitation
+    mutual: bool = False
+
+
+class Wake(Action[Peer]):
+    """Sends a paired lender a wake-up, and waits for it."""
+
+    peer: str | None = None  # the first attached one by default
+
+
+class GetGroups(Action[list[Group]]):
+    pass
+
+
+class CreateGroup(Action[Group]):
+    name: str
+
+
+class InviteToGroup(Action[str]):
+    group: str | None = None  # None is this machine's only one, here and below
+    minutes: int = GROUP_INVITATION_MINUTES
+    uses: int | None = None
+
+
+class WithdrawInvitations(Action[int]):
+    group: str | None = None
+    invitation: str | None = None  # its text or its id; None for all
+
+
+class JoinGroup(Action[Exchange]):
+    peer: str  # the admin, or an invitation
+    group: str | None = None
+
+
+class RemoveMember(Action[str]):
+    peer: str
+    group: str | None = None
+
+
+class LeaveGroup(Action[Group]):
+    group: str | None = None
+    end: bool = False  # an admin's leaving ends the group, and must say so
 
 
 class GetPairing(Action[Exchange]):
@@ -217,6 +268,7 @@ class PostFigures(Action[None]):
     pool: PoolShare | None = None
     pid: int | None = None
     lost: bool = False  # it is over, and the program did not close it
+    working: bool = False  # it is inside a call, such as a long wait
 
 
 class PostTrial(Action[None]):

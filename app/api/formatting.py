@@ -1,18 +1,23 @@
 """Puts measured figures into words, for the window and the command line alike. What is unknown says so."""
 
 import time
+from collections.abc import Iterable
 
 from ..protocol.devices import Device
 from ..sizes import format_size
 from ..text import counted, plain_text
 from .models import Endpoint, LoadedModel
-from .records import Checked, Loan, Pairing, PoolDevice, PoolFigures, Trial
+from .records import Checked, Exchange, Loan, Pairing, PoolDevice, PoolFigures, Total, Trial
 from .report import Report
 
 MISSING_GPU = "A GPU that is shared is no longer listed by its driver. It will be lent again when it returns."
 UNTOLD = "It did not answer, and is told when it is next seen. It then deletes what it keeps of this machine's."
 NEW_IDENTITY = "A new identity forgets every pairing here, as a lender and as a borrower. The other machine keeps them."
 PAIRING_ALLOWS = "Pairing lets it compute on whatever you share, whenever you share it, until you unpair."
+GROUP_ALLOWS = (
+    "In a group, every member may compute on whatever any member shares, this machine's shares too, with no further "
+    "pairing. Its admin decides who is in it. `neargpu share --no-group` keeps a share from it."
+)
 PAIRING_WARNING = (
     "The lender can see the data that the borrower sends. Where the lender has no sandbox (Windows, macOS, an old "
     "Linux), a hostile borrower might take over the owner's account. Pair only with people you trust."
@@ -24,7 +29,7 @@ KERNELS_WARNING = (
 )
 
 UNKNOWN = "–"
-LOAN_COLUMNS = ("began", "peer", "id", "device", "lasted", "end")
+LOAN_COLUMNS = ("began", "peer", "id", "program", "device", "lasted", "end")
 
 _SMALL_OVERHEAD = 0.25
 GIGABIT_CABLE = 0.0004, 117e6  # a typical round trip through a switch, and what TCP carries of 1 Gbit/s
@@ -68,7 +73,63 @@ def loan_row(loan: Loan) -> tuple[str, ...]:
     lasted = UNKNOWN if loan.ended is None else duration(max(0.0, loan.ended - loan.started))
     device = loan.device_name if loan.device == "cpu" else f"{loan.device_name} ({loan.device})"
     device += f", for {plain_text(loan.model, 200)}" if loan.model else ""
-    return began, plain_text(loan.peer), loan.peer_id, device, lasted, plain_text(loan.outcome or "Still running", 200)
+    end = "Turned away: " * loan.turned_away + plain_text(loan.outcome or "Still running", 200)
+    program = plain_text(loan.program or "") or UNKNOWN
+    return (
+        began,
+        plain_text(loan.peer),
+        loan.peer_id or UNKNOWN,
+        program,
+        device if loan.device else UNKNOWN,
+        lasted,
+        end,
+    )
+
+
+def totals(loans: Iterable[Loan]) -> list[Total]:
+    """Sum a record up by borrower, the one who had the most time first. A lease with no recorded end adds no time."""
+    found: dict[str, Total] = {}
+    for loan in loans:
+        total = found.setdefault(loan.peer_id or loan.peer, Total(loan.peer, loan.peer_id))
+        total.leases += not loan.turned_away
+        total.turned_away += loan.turned_away
+        total.seconds += max(0.0, (loan.ended or (loan.started if loan.outcome else time.time())) - loan.started)
+    return sorted(found.values(), key=lambda total: -total.seconds)
+
+
+def request_words(request: Exchange) -> tuple[str, str]:
+    """Say what a neighbour asks of the owner, and what that allows."""
+    if request.group is not None:
+        return f"asks to join {request.group}", "Joining lets it compute on whatever any member shares."
+    both = " It also lends to this machine in return." * request.mutual
+    return "asks to pair", PAIRING_ALLOWS + both
+
+
+def room(device: Device) -> str:
+    """Say whether a shared device can be had now."""
+    if (now := device.room) is None:
+        return {None: "unknown", True: "free", False: "full"}[device.has_room]
+    places = f"{now.free_places} of {now.places} free" if now.free_places else "full"
+    return ("paused" if device.paused else "closed" if now.closed else places) + f", {now.waiting} waiting" * bool(
+        now.waiting
+    )
+
+
+def users(device: Device) -> list[str]:
+    """Say who is on a shared device, who waits, and why nobody is let in."""
+    if (now := device.room) is None:
+        return []
+    on, waiting = (
+        ", ".join(
+            f"{each.peer} ({', '.join(filter(None, [each.program, 'away' * each.away])) or 'a program'})"
+            for each in some
+        )
+        for some in (now.users, now.queue)
+    )
+    lines = {f"On it: {on}": on, f"Waiting: {waiting}{', …' * (now.waiting > len(now.queue))}": now.waiting}
+    return [
+        line for line, applies in (lines | {f"Nobody is let in, because {now.closed}": now.closed}).items() if applies
+    ]
 
 
 def model_state(model: LoadedModel) -> str:

@@ -45,6 +45,8 @@ class Peer(msgspec.Struct, kw_only=True):
     problem: str | None = None
     remembered: list[str] = []  # those of its addresses that were typed in
     checks: list[Checked] = []
+    asleep: bool = False  # or off: it is paired, all is silent where it was, and it can be sent a wake-up
+    by_group: bool = False  # of the pairing
 
     def checked(self, device: Device) -> Checked | None:
         """Find a device's checks. A warning follows its id once its UUID is gone, so a new UUID does not shed it."""
@@ -74,6 +76,9 @@ class Lease(msgspec.Struct):
     memory_used: int | None = None  # by its arrays and tensors, when its worker last had a moment to say
     state: LeaseState = "borrowing"
     model: str | None = None
+    program: str | None = None
+    idle_s: float = 0.0
+    notice_s: float | None = None  # until it is ended, if it has been told so
 
 
 class Loan(msgspec.Struct):
@@ -88,6 +93,18 @@ class Loan(msgspec.Struct):
     ended: float | None = None
     outcome: str | None = None  # None while it runs
     model: str | None = None
+    program: str | None = None
+    turned_away: bool = False  # it never began, and `outcome` says why
+
+
+class Total(msgspec.Struct):
+    """One borrower's part of the owner's record."""
+
+    peer: str
+    peer_id: str
+    leases: int = 0
+    seconds: float = 0.0
+    turned_away: int = 0
 
 
 class Pairing(msgspec.Struct):
@@ -96,6 +113,27 @@ class Pairing(msgspec.Struct):
     role: Literal["lender", "borrower"]  # what the other machine is to this one
     kernels: bool | None = None  # whether a borrower may send kernels; None for a lender
     told: bool | None = None  # in answer to Unpair: whether a lender has heard
+    by_group: bool = False
+
+
+class Member(msgspec.Struct):
+    id: str
+    name: str
+    admin: bool
+    online: bool  # it is this machine, or shares and answers
+
+
+class GroupInvitation(msgspec.Struct):
+    id: str
+    expires: float  # seconds since 1970
+    uses: int | None  # that are left
+
+
+class Group(msgspec.Struct):
+    name: str
+    state: Literal["admin", "member", "leaving", "out", "ended"]  # leaving: the admin has yet to hear
+    members: list[Member]
+    invitations: list[GroupInvitation]
 
 
 class PoolDevice(msgspec.Struct, kw_only=True):
@@ -148,6 +186,8 @@ class Exchange(msgspec.Struct):
     peer_id: str | None = None
     failure: Failure | None = None
     new: bool = True  # False if the two were paired already
+    mutual: bool = False
+    group: str | None = None  # the one that is joined, in place of pairing
 
     @property
     def over(self) -> bool:
@@ -287,3 +327,4 @@ class Snapshot(msgspec.Struct):
     models: list[ListedModel] = []
     loaded: list[LoadedModel] = []
     endpoint: Endpoint | None = None
+    groups: list[Group] = []

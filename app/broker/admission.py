@@ -1,19 +1,20 @@
 """Decides whether a borrower gets a lease, is refused, or finds the device busy."""
 
+import asyncio
 import contextlib
 from pathlib import Path
 
 from ..errors import Busy, NotPaired, NotShared, SetupError, StoreError
 from ..protocol.addresses import peer_id
 from ..protocol.devices import ARRAYS, LLAMA, SERVER, TORCH, Device, find_device
-from ..protocol.lease import Open
-from ..protocol.limits import MAX_LEASES
+from ..protocol.lease import Open, Standing
 from ..protocol.terms import Sandbox, Terms
 from ..protocol.worker_ipc import Start
+from ..sizes import format_size
 from ..store.pairings import Borrower
 from ..store.scratch import make_scratch
 from ..store.settings import Settings
-from ..text import counted, quoted
+from ..text import quoted
 from .caches import Caches
 from .catalog import Catalog
 from .leases import Lease, Leases
@@ -22,6 +23,7 @@ from .models.own_server import UsedModels
 from .models.shelf import UploadShelf
 from .pairing import LenderPairing
 from .relay import Relay
+from .rooms import Rooms
 from .workers.interpreter import Interpreter
 from .workers.process import WorkerConfig
 
@@ -30,27 +32,66 @@ def on_offer(shared: list[Device]) -> list[Device]:
     return [device for device in shared if device.sandbox is None or device.sandbox.agreed]
 
 
+def open_to(borrower: Borrower | None, shared: list[Device]) -> list[Device]:
+    """Leave out, for one who is paired only by a group, the shares that are kept from groups."""
+    return [each for each in shared if not (borrower and borrower.by_group and each.terms and not each.terms.group)]
+
+
+def _check_size(lender: str, devices: list[Device], memory: int) -> list[Device]:
+    """Return those that could ever have this much memory."""
+    if not (fitting := [each for each in devices if memory <= (each.most_memory or memory)]):
+        most = format_size(max(each.most_memory or 0 for each in devices))
+        raise NotShared(f"{lender} lends at most {most}, not {format_size(memory)}", "Ask for less, or elsewhere.")
+    return fitting
+
+
 class Admission:
     def __init__(
-        self, home: Path, settings: Settings, catalog: Catalog, pairing: LenderPairing, leases: Leases, caches: Caches
+        self,
+        home: Path,
+        settings: Settings,
+        catalog: Catalog,
+        pairing: LenderPairing,
+        leases: Leases,
+        caches: Caches,
+        rooms: Rooms,
     ) -> None:
         self._home, self._settings, self._catalog = home, settings, catalog
-        self._pairing, self._leases, self._caches = pairing, leases, caches
+        self._pairing, self._leases, self._caches, self._rooms = pairing, leases, caches, rooms
         self.used_models = UsedModels()
         self._last_borrowed: dict[str, tuple[Borrower, list[str]]] = {}  # by UUID: by whom, with which engines
 
-    async def lease(self, borrower: Borrower | None, request: Open) -> tuple[Lease, Relay]:
+    async def lease(self, borrower: Borrower | None, host: str, request: Open) -> tuple[Lease, Relay]:
         if request.resume is not None:
             return self._leases.resume(borrower, request.resume)
         # Not read afresh where that will do: a reading can take longer than all the rest of opening a lease.
-        shared = [
-            device for device in map(self._catalog.as_lent, self._catalog.engines.inventory.latest) if device.terms
-        ]
-        if borrower and (len(shared) < len(self._catalog.shares.terms) or not self._catalog.engines.inventory.current):
+        shared = self._catalog.shared_lately()
+        stale = len(shared) < len(self._catalog.shares.terms) or not self._catalog.engines.inventory.current
+        if borrower and (stale or request.memory):
             shared = await self._catalog.shared()
+        try:
+            return await self._open(borrower, shared, request)
+        except (Busy, NotPaired, NotShared) as refusal:
+            if not (request.waits and isinstance(refusal, Busy)):
+                who = (borrower.name, borrower.id) if borrower else (host, "")
+                self._leases.turn_away(*who, find_device(shared, request.device), request.program, refusal)
+            raise
+
+    async def wait(self, borrower: Borrower | None, request: Open, connection: asyncio.BaseTransport) -> Standing:
+        """Queue for the device that is named, or with none named for any that has the engines and the memory."""
+        shared = await self._catalog.shared() if borrower else []
+        borrower, named, _ = self._permitted(borrower, shared, request.device)
+        devices = [named] if request.device else open_to(borrower, shared)
+        devices = [each for each in on_offer(devices) if each.uuid not in self._catalog.shares.closing]
+        if not (devices := [each for each in devices if request.device or all(map(each.runs, request.engines))]):
+            raise NotShared(f"{self._leases.lender} offers no such device any longer", "Choose another.")
+        fitting = _check_size(self._leases.lender, devices, request.memory)
+        return await self._rooms.wait(borrower, request, connection, fitting)
+
+    async def _open(self, borrower: Borrower | None, shared: list[Device], request: Open) -> tuple[Lease, Relay]:
         borrower, device, terms = self._permitted(borrower, shared, request.device)
         if SERVER in request.engines:
-            self._check_room(device, terms)
+            self._rooms.admit(borrower, device, request)
             return await open_own_server(self._leases, self.used_models, device, terms, borrower, request)
         interpreter, (sandbox, failed) = await self._catalog.sandbox(
             device, device.sandbox.gaps if device.sandbox else None
@@ -61,8 +102,9 @@ class Admission:
             raise NotShared(
                 f"The sandbox on {self._leases.lender} has a new gap. Its owner must agree to it, by sharing again."
             )
-        self._check_room(device, terms)
         config = self._config(interpreter, device, sandbox, borrower)
+        _check_size(self._leases.lender, [device], request.memory)
+        self._rooms.admit(borrower, device, request)
         if LLAMA in request.engines:
             shelf = UploadShelf(self._home, self._settings, self._caches, borrower.id)
             return await open_model(self._leases, self._catalog, config, shelf, device, terms, borrower, request)
@@ -70,38 +112,25 @@ class Admission:
             self._last_borrowed[device.uuid or ""] = borrower, engines
         start = Start(self._leases.lender, device.offered(paired=True), request.engines, self._settings.cache_size)
         start.failed = [*failed]
-        return await self._leases.open(config, start, terms, borrower, request.grace_s)
+        return await self._leases.open(config, start, terms, borrower, request)
 
     def _permitted(
         self, borrower: Borrower | None, shared: list[Device], wanted: str | None
     ) -> tuple[Borrower, Device, Terms]:
         if borrower is None or borrower.id not in self._pairing.borrower_ids:
             name = quoted(self._leases.lender, peer_id(self._pairing.fingerprint))
-            raise NotPaired(f"{self._leases.lender} is no longer paired with this machine. Run `neargpu pair {name}`.")
-        device = find_device(on_offer(shared), wanted) or find_device(shared, wanted)
-        if device is None or (terms := self._catalog.shares.terms.get(device.uuid or "")) is None:
-            offered = ", ".join(each.id for each in shared) or "nothing"
-            raise NotShared(
-                f"{self._leases.lender} is not sharing that device. It shares: {offered}. "
-                "Ask its owner, or attach another GPU with `neargpu attach`."
+            raise NotPaired(
+                f"{self._leases.lender} is no longer paired with this machine", f"Run `neargpu pair {name}`."
             )
-        return borrower, device, terms
-
-    def _check_room(self, device: Device, terms: Terms) -> None:
-        """Raise `Busy` unless the device can take one more lease now."""
-        if sum(lease.device.uuid == device.uuid for lease in self._leases.running) >= terms.leases:
-            self._leases.unload_idle(self._leases.set_terms(device, terms), 1)
-        running, later = self._leases.running, "Try again when one has finished."
-        if self._catalog.as_lent(device).paused:
-            why = f"its owner is using its {device.name}. Try again later."
-        elif (count := sum(lease.device.uuid == device.uuid for lease in running)) >= terms.leases:
-            allowed = f"its owner allows {terms.leases} at a time"
-            why = f"its {device.name} has {counted(count, 'program')}, and {allowed}. {later}"
-        elif len(running) >= MAX_LEASES:
-            why = f"it is already serving {MAX_LEASES} programs. {later}"
-        else:
-            return
-        raise Busy(f"{self._leases.lender} is busy: {why}")
+        allowed = open_to(borrower, [*map(self._catalog.as_lent, shared)])
+        device = find_device(on_offer(allowed), wanted) or find_device(allowed, wanted)
+        if device is None or device.terms is None:
+            offered = ", ".join(each.id for each in allowed if each.terms) or "nothing"
+            raise NotShared(
+                f"{self._leases.lender} is not sharing that device",
+                f"It shares: {offered}. Ask its owner, or attach another GPU with `neargpu attach`.",
+            )
+        return borrower, device, device.terms
 
     def _config(self, interpreter: Interpreter, device: Device, sandbox: Sandbox, borrower: Borrower) -> WorkerConfig:
         try:

@@ -64,6 +64,7 @@ class Budget:
     def __init__(self, device: Device, terms: Terms) -> None:
         self.terms = terms
         self.accounts: set[Account] = set()
+        self.ceiling: int | None = None  # with no limit: what the device holds, while a lease on it would give way
         self._device = device
         self._half_of_main_memory = psutil.virtual_memory().total // 2
 
@@ -110,7 +111,7 @@ class Budget:
             account.granted = max(claim.needs, min(claim.wants, allowed))
         if self._granted_on_host(account) > before:
             account.cap_host(self.host_allowance(account))
-        account.unmetered = self.limit == UNLIMITED and not _in_main_memory(self._device)
+        account.unmetered = self.limit == UNLIMITED and not _in_main_memory(self._device) and self.ceiling is None
         return Grant(UNLIMITED if account.unmetered else account.granted, allowed, self.limit)
 
     def _left_by_others(self, account: Account) -> int:
@@ -118,6 +119,11 @@ class Budget:
 
     def allowed(self, account: Account) -> int:
         return max(0, self._left_by_others(account) - account.overhead)
+
+    def shortfall(self, account: Account, needs: int) -> int:
+        """Return how much the others would have to let go of."""
+        over_ceiling = self.limit - self.ceiling if self.ceiling is not None and self.limit == UNLIMITED else 0
+        return needs - max(self.allowed(account) - over_ceiling, account.granted)
 
     def host_allowance(self, account: Account) -> int:
         """Return the most main memory that a lease's worker may take now."""

@@ -52,6 +52,9 @@ class Catalog:
     async def shared(self) -> list[Device]:
         return [device for device in await self.devices() if device.terms] if self.shares.terms else []
 
+    def shared_lately(self) -> list[Device]:
+        return [device for device in map(self.as_lent, self.engines.inventory.latest) if device.terms]
+
     async def missing(self) -> list[str]:
         listed = {device.uuid for device in await self.shared()}
         return [uuid for uuid in self.shares.terms if uuid not in listed]

@@ -19,7 +19,7 @@ import psutil
 from ..api import records
 from ..errors import Error, LenderLost, SetupError, StoreError
 from ..protocol.devices import Device
-from ..protocol.lease import Resume
+from ..protocol.lease import Open, Resume
 from ..protocol.limits import MAX_ENDED_LEASES
 from ..protocol.terms import Terms
 from ..protocol.worker_ipc import UNLIMITED, Claim, Grant, Start
@@ -35,6 +35,7 @@ from .workers.spares import Spares
 
 _LAST_WORDS_S = 0.5
 _MEMORY_S = 0.02  # for a worker that is not in a long call to say what it holds
+_REPEAT_S, _MOST_REFUSALS = 60.0, 64  # that are recorded in that time
 _DYING_S = 5.0  # a driver can keep a killed process for good
 
 log = logging.getLogger(__name__)
@@ -67,12 +68,38 @@ class Lease:
     relay: Relay | None = None  # None while the worker starts
     ended: Error | None = None
     on_own_server: bool = False
+    needs: int = 0  # the memory that its program said it would
     secret: bytes = field(default_factory=lambda: secrets.token_bytes(32))
     started: float = field(default_factory=time.monotonic)
 
     @property
     def id(self) -> str:
         return self.loan.lease
+
+    @property
+    def program(self) -> str:
+        return self.loan.model or self.loan.program or ""
+
+    @property
+    def away(self) -> bool:
+        return self.relay is not None and self.relay.away_since is not None
+
+    @property
+    def yields(self) -> bool:
+        """Whether it gives way at once to anyone who needs the room."""
+        return self.away or self.worker.idle_since is not None
+
+    @property
+    def idle_s(self) -> float:
+        return time.monotonic() - self.relay.worked_at if self.relay else 0.0
+
+    @property
+    def held(self) -> int:
+        return self.account.charge
+
+    @property
+    def promised(self) -> int:
+        return max(self.held, self.needs + self.account.overhead)
 
 
 class Leases:
@@ -82,6 +109,7 @@ class Leases:
         self._settings, self._recorded = settings, recorded
         self.on_open: Callable[[Lease], Coroutine[None, None, None]] | None = None  # before its first call
         self.spares = Spares()
+        self.changed = asyncio.Event()  # a lease has begun or ended, or someone has asked for one
         self._home = home
         self._name_in_commands = name_in_commands
         self._open: dict[str, Lease] = {}
@@ -89,6 +117,7 @@ class Leases:
         self._budgets: dict[str | None, Budget] = {}  # by UUID
         self._disk = ThreadPoolExecutor(1, "neargpu-loans")  # the event loop relays every frame, and must not wait
         self._chores: set[asyncio.Task[None]] = set()
+        self._refused: dict[tuple[str, str], float] = {}
 
     @property
     def lender(self) -> str:
@@ -128,15 +157,15 @@ class Leases:
         return [_shown(lease) for lease in self._open.values()]
 
     async def open(
-        self, config: WorkerConfig, start: Start, terms: Terms, borrower: Borrower, grace_s: float
+        self, config: WorkerConfig, start: Start, terms: Terms, borrower: Borrower, request: Open
     ) -> tuple[Lease, Relay]:
         device = start.device
         if (budget := self.set_terms(device, terms)).limit == UNLIMITED:  # its worker will take memory without asking
             self.unload_idle(budget)
         lease, worker = self.begin(
-            device, terms, borrower, lambda: self.spares.take(device.uuid or "", config, start.engines)
+            device, terms, borrower, lambda: self.spares.take(device.uuid or "", config, start.engines), request
         )
-        return await self.serve(lease, worker.ready(start, functools.partial(self._claim, lease)), grace_s)
+        return await self.serve(lease, worker.ready(start, functools.partial(self._claim, lease)), request.grace_s)
 
     async def serve(self, lease: Lease, starting: Awaitable[FrameStream], grace_s: float) -> tuple[Lease, Relay]:
         """Wait for a lease that has just begun to be ready, and put a relay in front of it."""
@@ -144,6 +173,7 @@ class Leases:
         try:
             stream = await starting
             lease.relay = Relay(stream, self.lender, grace_s, functools.partial(self.end_one, lease))
+            lease.relay.kept_s = lambda: lease.budget.terms.away_s
             stream.on_lost = lambda _: self._chore(self._report_crash(lease))
             self._pass_on_grant(lease)
             if lease.budget.terms != terms:  # the owner changed them while it started
@@ -164,10 +194,12 @@ class Leases:
         log.info("%s is borrowing %s (lease %s).", lease.borrower.name, lease.device.name, lease.id)
         return lease, lease.relay
 
-    def begin(self, device: Device, terms: Terms, borrower: Borrower, start: Callable[[], W]) -> tuple[Lease, W]:
+    def begin(
+        self, device: Device, terms: Terms, borrower: Borrower, start: Callable[[], W], request: Open | None = None
+    ) -> tuple[Lease, W]:
         budget = self.set_terms(device, terms)
         if not budget.has_room_for_a_context():
-            self.unload_idle(budget, 1)
+            self.make_way(budget, 1)
         account = budget.open(self.lender)
         try:
             worker = start()
@@ -176,13 +208,16 @@ class Leases:
             raise SetupError(f"{self.lender} cannot start a worker: {error.strerror}. Tell its owner.") from None
         loan = records.Loan(secrets.token_hex(6), borrower.name, borrower.id, device.id, device.name, time.time())
         lease = self._open[loan.lease] = Lease(borrower, device, worker, budget, account, loan)
+        if request is not None:
+            loan.program, lease.needs = request.program or None, request.memory
         self._record(loan)
+        self.changed.set()
         return lease, worker
 
     async def _claim(self, lease: Lease, claim: Claim) -> Grant:
         budget, account = lease.budget, lease.account
-        while 0 < claim.needs - max(budget.allowed(account), account.granted) <= self.idle_bytes(budget):
-            self.unload_idle(budget, 1)
+        while not lease.away and 0 < budget.shortfall(account, claim.needs) <= self.yielding_bytes(budget):
+            self.make_way(budget, 1)
             await self.ended()
         return budget.claim(account, claim)
 
@@ -190,19 +225,33 @@ class Leases:
         lease.loan.model = name
         self._record(lease.loan)
 
-    def idle_bytes(self, budget: Budget) -> int:
-        return sum(each.account.charge for each in self._idle_models(budget))
+    def yielding_bytes(self, budget: Budget) -> int:
+        return sum(each.held for each in self.yielding(budget))
 
-    def _idle_models(self, budget: Budget) -> list[Lease]:
-        """List those on a device, the longest idle first."""
-        idle = [each for each in self._open.values() if each.budget is budget and each.worker.idle_since is not None]
-        return sorted(idle, key=lambda each: each.worker.idle_since or 0)
+    def yielding(self, budget: Budget | None) -> list[Lease]:
+        """List those on a device, or on any, that give way: idle models before vanished borrowers, the oldest first."""
 
-    def unload_idle(self, budget: Budget, most: int | None = None) -> int:
-        for lease in (idle := self._idle_models(budget)[:most]):
-            self.end_one(lease, LenderLost(f"{self.lender} unloaded the idle model to make room."))
-            budget.accounts.discard(lease.account)
-        return len(idle)
+        def order(lease: Lease) -> tuple[bool, float]:
+            since = lease.worker.idle_since or (lease.relay and lease.relay.away_since)
+            return lease.worker.idle_since is None, since or 0
+
+        return sorted(
+            (each for each in self._open.values() if each.yields and budget in (None, each.budget)), key=order
+        )
+
+    def make_way(self, budget: Budget | None, most: int) -> int:
+        """End that many of those, and return how many there were."""
+        vanished = f"{self.lender} gave this lease's place to another program while this machine was away"
+        for lease in (leases := self.yielding(budget)[:most]):
+            what = (
+                vanished if lease.worker.idle_since is None else f"{self.lender} unloaded the idle model to make room"
+            )
+            self.end_one(lease, LenderLost(what, "Borrow again."))
+            lease.budget.accounts.discard(lease.account)
+        return len(leases)
+
+    def unload_idle(self, budget: Budget) -> None:
+        self.make_way(budget, sum(each.worker.idle_since is not None for each in self.yielding(budget)))
 
     def resume(self, borrower: Borrower | None, resume: Resume) -> tuple[Lease, Relay]:
         secret, reason = self._ended.get(resume.lease, (b"", None))
@@ -245,9 +294,21 @@ class Leases:
         self._chore(self._clear_up(lease))
         if lease.relay is not None and (link := lease.relay.close(reason)):
             self._chore(_give_time(link.closed))
+        self.changed.set()
         lease.loan.ended, lease.loan.outcome = time.time(), reason.what[:200]
         self._record(lease.loan)
         log.info("Lease %s of %s is over. %s.", lease.id, lease.borrower.name, lease.loan.outcome)
+
+    def turn_away(self, peer: str, peer_id: str, device: Device | None, program: str, reason: Error) -> None:
+        """Record a refusal. One that a program keeps running into is recorded once a minute."""
+        now, what = time.monotonic(), reason.what[:200]
+        self._refused = {key: at for key, at in self._refused.items() if now - at < _REPEAT_S}
+        if (key := (peer_id or peer, what)) not in self._refused and len(self._refused) < _MOST_REFUSALS:
+            self._refused[key] = now
+            where = (device.id, device.name) if device else ("", "")
+            loan = records.Loan(secrets.token_hex(6), peer, peer_id, *where, time.time(), outcome=what)
+            loan.program, loan.turned_away = program or None, True
+            self._record(loan)
 
     def _record(self, loan: records.Loan) -> None:
         def write(loan: records.Loan) -> None:
@@ -259,9 +320,13 @@ class Leases:
         if self._recorded:
             self._disk.submit(write, copy.copy(loan))
 
-    async def loans(self, count: int | None) -> list[records.Loan]:
+    async def loans(self, count: int | None, turned_away: bool) -> list[records.Loan]:
         running = set(self._open)
-        loans = (await asyncio.wrap_future(self._disk.submit(read_loans, self._home)))[:count]
+        loans = await asyncio.wrap_future(self._disk.submit(read_loans, self._home))
+        if turned_away:
+            loans += await asyncio.wrap_future(self._disk.submit(read_loans, self._home, True))
+            loans.sort(key=lambda loan: -loan.started)
+        loans = loans[:count]
         for loan in loans:
             if loan.outcome is None and loan.lease not in running:
                 loan.outcome = "Its end was not recorded"
@@ -302,6 +367,9 @@ def _shown(lease: Lease) -> records.Lease:
         memory_used=None if told is None or process is None else min(told, most),
         state=relay.state if relay else "borrowing",
         model=lease.loan.model,
+        program=lease.loan.program,
+        idle_s=round(lease.idle_s, 1),
+        notice_s=round(max(0.0, relay.notice.at - time.monotonic()), 1) if relay and relay.notice else None,
     )
 
 

@@ -6,6 +6,7 @@ import errno
 import functools
 import ipaddress
 import logging
+import secrets
 import socket
 import ssl
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
@@ -18,14 +19,28 @@ from ..discovery.contact import LINK_FAULTS, PAIR_PATH, PROBE_PATH, Conversation
 from ..discovery.interfaces import Network, confinement
 from ..errors import Error, Failure, NotPaired, SetupError
 from ..protocol.codec import encode
-from ..protocol.lease import HEADER, PATH, UPGRADE, Introduction, Open, Opened, from_header, to_header
+from ..protocol.groups import Enrol, Join, Leave, Mention, Outcome, Swap
+from ..protocol.lease import (
+    HEADER,
+    OFFER_PATH,
+    PATH,
+    QUEUE_PATH,
+    UPGRADE,
+    Introduction,
+    Open,
+    Opened,
+    from_header,
+    to_header,
+)
 from ..protocol.limits import HEARTBEAT_S, MAX_MESSAGE, MAX_PER_ADDRESS, MAX_PROBES
-from ..protocol.probes import AskCache, Cached, Echo, Forget, Greeting, Offer, Question, decode_question
+from ..protocol.probes import AskCache, Cached, Describe, Echo, Forget, Greeting, Offer, Question, decode_question
 from ..protocol.version import FEATURES, VERSIONS, agree
 from ..store.pairings import Borrower
+from ..system import notice_dead_peer
 from .accept import Acceptor
 from .admission import Admission
 from .caches import Caches
+from .groups import Groups
 from .leases import Lease
 from .pairing import LenderPairing
 from .relay import Relay
@@ -47,10 +62,11 @@ class Lender(Protocol):
     admission: Admission
     pairing: LenderPairing
     caches: Caches
+    groups: Groups
 
     @property
     def name(self) -> str: ...
-    async def offer(self, paired: bool) -> Offer: ...
+    async def offer(self, borrower: Borrower | None, groups: list[Mention]) -> Offer: ...
     async def unpair(self, borrower: Borrower) -> None: ...
 
 
@@ -59,9 +75,10 @@ def bind(host: str | None, port: int) -> socket.socket:
     try:
         if host is None and socket.has_dualstack_ipv6():
             return socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True)
-        return socket.create_server(
-            (host or "", port), family=socket.AF_INET6 if ":" in (host or "") else socket.AF_INET
-        )
+        if ":" not in (host or ""):
+            return socket.create_server((host or "", port))
+        where = socket.getaddrinfo(host, port, socket.AF_INET6, socket.SOCK_STREAM)[0][4]  # with its link's number
+        return socket.create_server(where, family=socket.AF_INET6)
     except OSError as error:
         if error.errno == errno.EADDRNOTAVAIL and not confinement():
             raise SetupError(f"The address {host} is not ready yet. Wait a moment, and try again.") from None
@@ -81,6 +98,7 @@ class Listener:
         self._conversations: dict[web.WebSocketResponse, str | None] = {}  # with each one's address
         app = web.Application(client_max_size=MAX_MESSAGE)
         app.add_routes([web.get(PROBE_PATH, self._probe), web.get(PAIR_PATH, self._pair), web.get(PATH, self._lease)])
+        app.add_routes([web.get(QUEUE_PATH, self._queue), web.get(OFFER_PATH, self._offer)])
         self._runner = web.AppRunner(app, access_log=None, logger=_http_log, shutdown_timeout=0.1, max_headers=32)
         self._acceptor: Acceptor
         self._sites: dict[str | None, tuple[socket.socket, asyncio.Task[None]]] = {}
@@ -154,50 +172,90 @@ class Listener:
 
     async def _probe(self, request: web.Request) -> web.StreamResponse:
         async with self._converse(request) as (conversation, response):
-            await conversation.send(Greeting(VERSIONS, self._lender.name))
+            await conversation.send(Greeting(VERSIONS, self._lender.name, challenge := secrets.token_bytes(32)))
             while True:
                 async with asyncio.timeout(_PROBE_SILENCE_S):
                     question = decode_question(await conversation.receive(None))
-                    await conversation.send(await self._answer(question))
+                    await conversation.send(await self._answer(question, challenge, _host_of(request)))
         return response
 
-    async def _answer(self, question: Question) -> Echo | Offer | Cached:
+    async def _answer(self, question: Question, challenge: bytes, host: str) -> Echo | Offer | Cached | Outcome:
         if isinstance(question, Echo):
             return question
+        if isinstance(question, Swap | Enrol | Join | Leave):
+            try:
+                if isinstance(question, Enrol):
+                    return self._lender.pairing.enrol(question, challenge, host)
+                return self._lender.groups.answer(question, challenge)
+            except Error as error:
+                return Outcome(failure=Failure.of(error))
         borrower = self._lender.pairing.borrower(question.token)
         if isinstance(question, AskCache):
             return Cached(0, 0) if borrower is None else await self._lender.caches.own(borrower, question.clear)
         if borrower is not None and isinstance(question, Forget):
             await self._lender.unpair(borrower)
             borrower = None
-        return await self._lender.offer(paired=borrower is not None)
+        return await self._lender.offer(borrower, question.groups if isinstance(question, Describe) else [])
 
     async def _pair(self, request: web.Request) -> web.StreamResponse:
-        remote = ipaddress.ip_address(request.remote or "::")
         async with self._converse(request) as (conversation, response):
-            await self._lender.pairing.receive(conversation, str(getattr(remote, "ipv4_mapped", None) or remote))
+            await self._lender.pairing.receive(conversation, _host_of(request))
         return response
 
     async def _lease(self, request: web.Request) -> web.StreamResponse:
         borrower = self._lender.pairing.borrower(bearer_token(request))
         with self._admitted(request) if borrower else contextlib.nullcontext():
-            admit = functools.partial(self._lender.admission.lease, borrower)
+            admit = functools.partial(self._lender.admission.lease, borrower, _host_of(request))
             return await serve_lease(request, self._lender.name, admit)
+
+    async def _offer(self, request: web.Request) -> web.StreamResponse:
+        borrower = self._lender.pairing.borrower(bearer_token(request))
+        return web.Response(body=encode(await self._lender.offer(borrower, [])))
+
+    async def _queue(self, request: web.Request) -> web.StreamResponse:
+        borrower, transport = self._lender.pairing.borrower(bearer_token(request)), request.transport
+        if transport is None:
+            raise web.HTTPBadRequest
+        try:
+            standing = await self._lender.admission.wait(borrower, _asked(request, self._lender.name)[1], transport)
+        except Error as error:
+            asyncio.get_running_loop().call_later(_HANG_UP_S, drop, transport)
+            return _refusal(request, error)
+        self._acceptor.admit(transport)  # the queue's own limits hold from here
+        if not transport.is_closing():
+            notice_dead_peer(transport.get_extra_info("socket"))
+        return web.Response(body=encode(standing))
+
+
+def _host_of(request: web.Request) -> str:
+    """Return the caller's address, as this machine would dial it."""
+    name, *numbers = (request.transport and request.transport.get_extra_info("peername")) or ["::"]
+    host, link = ipaddress.ip_address(name.partition("%")[0]), numbers[2] if numbers[2:] else 0
+    return f"{host}%{link}" if link else str(getattr(host, "ipv4_mapped", None) or host)
+
+
+def _asked(request: web.Request, lender: str) -> tuple[int, Open]:
+    """Return the version to speak, and what is asked for."""
+    header = request.headers.get(HEADER, "")
+    version = agree(VERSIONS, from_header(header, Introduction).versions, lender, "the borrower")
+    return version, from_header(header, Open)
+
+
+def _refusal(request: web.Request, error: Error) -> web.Response:
+    log.debug("%s was refused. %s", request.remote, error)
+    status = web.HTTPUnauthorized if isinstance(error, NotPaired) else web.HTTPConflict
+    return web.Response(status=status.status_code, body=encode(Failure.of(error)))
 
 
 async def serve_lease(
     request: web.Request, lender: str, admit: Callable[[Open], Awaitable[tuple[Lease, Relay]]]
 ) -> web.StreamResponse:
     """Answer a lease's handshake, and relay the connection until it closes."""
-    header = request.headers.get(HEADER, "")
     try:
-        version = agree(VERSIONS, from_header(header, Introduction).versions, lender, "the borrower")
-        asked = from_header(header, Open)
+        version, asked = _asked(request, lender)
         lease, relay = await admit(asked)
     except Error as error:
-        log.debug("A lease for %s was refused. %s", request.remote, error)
-        status = web.HTTPUnauthorized if isinstance(error, NotPaired) else web.HTTPConflict
-        return web.Response(status=status.status_code, body=encode(Failure.of(error)))
+        return _refusal(request, error)
     features = [feature for feature in FEATURES if feature in asked.features]
     opened = Opened(version, features, lease.id, lease.secret, relay.received, lease.device.offered(paired=True))
     headers = {"Connection": "Upgrade", "Upgrade": UPGRADE, HEADER: to_header(opened)}

@@ -31,6 +31,7 @@ from .relay import Relay
 from .workers.process import WorkerConfig
 
 _LOOPBACK = "127.0.0.1"
+_NO_TERMS = Terms(away_s=0)
 
 
 class LocalLending:
@@ -85,11 +86,11 @@ class LocalLending:
         interpreter, (sandbox, failed) = await self._catalog.sandbox(device, gaps)
         config = WorkerConfig.of(interpreter, self._home, device, sandbox.gaps, make_scratch(self._home, LOCAL), 0)
         if LLAMA in request.engines:
-            lent = OwnShelf(self._home), _without_terms(device), Terms(), self._owner
+            lent = OwnShelf(self._home), _without_terms(device), _NO_TERMS, self._owner
             return await open_model(self._leases, self._catalog, config, *lent, request)
         start = Start(LOCAL, _without_terms(device), request.engines, 0)
         start.failed = [*failed]
-        return await self._leases.open(config, start, Terms(), self._owner, request.grace_s)
+        return await self._leases.open(config, start, _NO_TERMS, self._owner, request)
 
 
 def _without_terms(device: Device) -> Device:

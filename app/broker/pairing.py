@@ -6,27 +6,42 @@ import logging
 import secrets
 import time
 from collections import deque
+from collections.abc import Callable
 from pathlib import Path
 
 from ..api.records import Exchange
 from ..discovery.contact import LINK_FAULTS, Conversation
-from ..errors import BadInput, Busy, Error, PairingFailed, StoreError, UnknownPeer
+from ..errors import BadInput, Busy, Error, NotPaired, PairingFailed, StoreError, UnknownPeer
 from ..protocol.addresses import Address, ambiguous, matching
+from ..protocol.groups import Enrol, Outcome
 from ..protocol.invitation import Invitation
-from ..protocol.limits import MAX_INVITATIONS, PAIRING_ATTEMPTS, PAIRING_PERIOD_S
+from ..protocol.limits import (
+    MAX_INVITATION_MINUTES,
+    MAX_INVITATIONS,
+    PAIRING_ATTEMPTS,
+    PAIRING_PEOPLE_S,
+    PAIRING_PERIOD_S,
+)
 from ..protocol.pairing import LenderSide, Message, parse_code, secret_hash
-from ..store.pairings import Borrower, IssuedInvitation, Pairings
+from ..protocol.signing import signer_of
+from ..store.pairings import Borrower, IssuedInvitation, Lender, Pairings
 from ..store.settings import Settings
 from ..text import plain_text, quoted
 from .exchanges import Exchanges, LiveExchange
-
-_LONGEST_INVITATION_MINUTES = 7 * 24 * 60
+from .groups import Groups
 
 log = logging.getLogger(__name__)
 
 
+def check_minutes(minutes: int) -> None:
+    if not 0 < minutes <= MAX_INVITATION_MINUTES:
+        raise BadInput(f"An invitation lasts from 1 to {MAX_INVITATION_MINUTES} minutes, not {minutes}.")
+
+
 class LenderPairing:
-    def __init__(self, home: Path, settings: Settings, fingerprint: str) -> None:
+    def __init__(self, home: Path, settings: Settings, fingerprint: str, groups: Groups) -> None:
+        self.on_mutual: Callable[[], None] = lambda: None  # there is a new lender
+        self._groups = groups
         self.exchanges = Exchanges()
         self._home = home
         self._settings = settings
@@ -74,9 +89,31 @@ class LenderPairing:
         with Pairings.edit(self._home) as pairings:
             pairings.borrowers = self.borrowers
 
+    def add(self, borrower: Borrower) -> None:
+        """Store a new pairing, or one that has changed."""
+        with Pairings.edit(self._home) as pairings:
+            pairings.borrowers = [*(each for each in self.borrowers if each.id != borrower.id), borrower]
+        self.borrowers = pairings.borrowers
+
+    def enrol(self, asked: Enrol, challenge: bytes, host: str) -> Outcome:
+        """Pair with a member of a group. A pairing that it has already is marked as that member's."""
+        member = self._groups.memberships.answer_enrol(asked, challenge)
+        if known := self.borrower(asked.token):
+            if known.fingerprint is None:
+                known.fingerprint = member
+                self._save()
+            return Outcome()
+        if member in self._groups.stored.kept_out:
+            raise NotPaired(f"The owner of {self._settings.shown_name} has unpaired this machine. Ask them.")
+        token, name = secrets.token_bytes(32), self._groups.memberships.fellows()[member]
+        earlier = next((each for each in self.borrowers if each.by_group and each.fingerprint == member), None)
+        pairing = earlier.id if earlier else secrets.token_hex(8)  # it has only lost the token
+        self.add(Borrower(pairing, name, secret_hash(token), [Address(host)], fingerprint=member, by_group=True))
+        log.info("Paired with %s (%s), which is in a group with this machine.", name, host)
+        return Outcome(token=token)
+
     def invite(self, addresses: list[Address], minutes: int) -> Invitation:
-        if not 0 < minutes <= _LONGEST_INVITATION_MINUTES:
-            raise BadInput(f"An invitation lasts from 1 to {_LONGEST_INVITATION_MINUTES} minutes, not {minutes}.")
+        check_minutes(minutes)
         secret, now = secrets.token_bytes(16), time.time()
         with Pairings.edit(self._home) as pairings:
             kept = [issued for issued in pairings.invitations if issued.expires > now][1 - MAX_INVITATIONS :]
@@ -129,7 +166,13 @@ class LenderPairing:
                     )
                 answer: Message | None = side.type_code(event) if isinstance(event, str) else side.receive(event)
                 exchange.record.peer = plain_text(side.borrower_name) or exchange.record.address
-                if side.trusted:
+                exchange.record.mutual = side.mutual
+                if side.group is not None:
+                    exchange.record.group = self._group_meant(side.group)
+                if side.trusted and exchange.record.group is not None:
+                    self._groups.invite(exchange.record.group, PAIRING_PEOPLE_S, 1, side.token or b"")
+                    exchange.move("paired")
+                elif side.trusted:
                     self._store(exchange, side)
                 elif side.code and exchange.record.state == "starting":
                     exchange.move("asking")
@@ -139,16 +182,30 @@ class LenderPairing:
                 if side.trusted:
                     return
 
+    def _group_meant(self, name: str) -> str:
+        try:
+            return self._groups.memberships.named(name, as_admin=True).name
+        except BadInput:  # which would tell a stranger their names
+            advice = "Ask its owner for the group's name, and give that with --group."
+            raise PairingFailed(f"{self._settings.shown_name} is not the admin of just that group. {advice}") from None
+
     def _store(self, exchange: LiveExchange, side: LenderSide) -> None:
         record = exchange.record
         borrower = Borrower(
             secrets.token_hex(8), record.peer, secret_hash(side.token or b""), [Address(record.address)]
         )
         with Pairings.edit(self._home) as pairings:
+            if back := side.back:
+                borrower.fingerprint = signer_of(back.proof, "mutual", self.fingerprint, side.token or b"")
+                pairings.add_lender(
+                    Lender(borrower.fingerprint, record.peer, back.token, [Address(record.address, back.port)])
+                )
             if side.invitation is not None:
                 self._invitation(pairings, side.invitation).used = True
             pairings.borrowers = [*self.borrowers, borrower]
         self.borrowers = pairings.borrowers
+        if side.back:
+            self.on_mutual()
         record.peer_id = borrower.id
         exchange.move("paired")
         log.info("Paired with %s (%s), which may now borrow.", record.peer, record.address)

@@ -7,12 +7,14 @@ connections. It reads headers only, and trusts neither side's.
 import asyncio
 import logging
 from collections.abc import Callable
-from time import perf_counter_ns
+from time import monotonic, perf_counter_ns
+from typing import NamedTuple
 
 from ..api.records import LeaseState
 from ..errors import Error, Failure, LenderLost, ProtocolError
 from ..protocol.codec import encode
 from ..protocol.frames import ACK, CHUNK, END, HEADER_BYTES, KERNELS, PAUSED, PING, REPLY, REQUEST, Outbox, pack
+from ..protocol.lease import Ending
 from ..protocol.limits import (
     ACK_EVERY_BYTES,
     HANG_UP_S,
@@ -33,9 +35,20 @@ _LINGER_S = 2.0  # closing on a borrower that is still sending would wipe out th
 log = logging.getLogger(__name__)
 
 
+class Notice(NamedTuple):
+    at: float  # when the lease ends
+    reason: str
+    ending: Error
+    idle: bool = False
+
+
 class Relay:
     def __init__(self, worker: FrameStream, lender: str, grace_s: float, end: Callable[[Error], None]) -> None:
         self.grace_s = grace_s
+        self.kept_s: Callable[[], float] = lambda: 0  # for a borrower that vanishes, if its grace period is shorter
+        self.away_since: float | None = None
+        self.worked_at = monotonic()
+        self.notice: Notice | None = None
         self.paused = False
         self.received = 0
         self.memory_used: int | None = None
@@ -59,6 +72,7 @@ class Relay:
         self._link_congested = False
         self._expiry: asyncio.TimerHandle | None = None
         self._gives_up_at: float | None = None  # on the latest break in the link
+        self._frames_seen, self._asked_after_work = 0, False
         worker.transport.set_write_buffer_limits(_WORKER_BUFFER)
         worker.on_data, worker.on_congestion = self._from_worker, self._on_worker_congestion
 
@@ -85,6 +99,20 @@ class Relay:
         self.paused = paused
         self._acknowledge()
 
+    def give_notice(self, notice: Notice | None) -> None:
+        before, self.notice = self.notice, notice
+        if (before and before[:2]) != (notice and notice[:2]):
+            self._acknowledge()
+
+    def note_work(self) -> None:
+        """Call this every second or so. A worker that has not answered since the last time is in a long call."""
+        frames = self.received + self._outbox.last
+        if frames != self._frames_seen or self.paused or (self._asked_after_work and not self.memory_told.is_set()):
+            self.worked_at = monotonic()
+        self._asked_after_work, self._frames_seen = frames == self._frames_seen, frames
+        if self._asked_after_work:
+            self.ask_memory()
+
     def ask_memory(self) -> None:
         """Ask only when someone looks, so that calls pay nothing for it. A busy worker answers after its call."""
         if self.memory_told.is_set() and not self._worker.transport.is_closing():
@@ -106,12 +134,12 @@ class Relay:
 
     def connect(self, link: FrameStream, borrower_has: int) -> None:
         if self._link is not None:
-            self._gives_up_at = self._loop.time() + self.grace_s
+            self._gives_up_at = self._loop.time() + max(self.grace_s, self.kept_s())
             self._link.release()
             drop(self._link.transport)
         if self._expiry is not None:
             self._expiry.cancel()
-        self._link, self._resume_after = link, borrower_has
+        self._link, self._resume_after, self.away_since = link, borrower_has, None
         notice_dead_peer(link.transport.get_extra_info("socket"))
         link.on_data, link.on_lost = self._from_borrower, self._on_link_lost
         link.on_congestion, self._link_congested = self._on_link_congestion, False
@@ -234,7 +262,9 @@ class Relay:
 
     def _acknowledge(self) -> None:
         stalled_ns = self._stalled_ns + (perf_counter_ns() - self._stalled_since if self._stalled_since else 0)
-        self._to_borrower(pack(ACK, PAUSED * self.paused, self._acknowledged, stalled_ns))
+        notice = self.notice
+        ending = encode(Ending(max(0.0, notice.at - monotonic()), notice.reason, notice.idle)) if notice else b""
+        self._to_borrower(pack(ACK, PAUSED * self.paused, self._acknowledged, stalled_ns, ending))
         self._unacknowledged_bytes, self._spoke_at = 0, self._loop.time()
 
     def _on_worker_congestion(self, congested: bool) -> None:
@@ -261,7 +291,9 @@ class Relay:
             return
         if self._resume_after is None or self._gives_up_at is None:
             # The borrower notices a little later than the link falls silent, and counts from then.
-            self._gives_up_at = self._loop.time() - min(self.silent_s, DEAD_PEER_S) + self.grace_s + SILENCE_S
+            kept_s = max(self.grace_s + SILENCE_S, self.kept_s())
+            self._gives_up_at = self._loop.time() - min(self.silent_s, DEAD_PEER_S) + kept_s
+        self.away_since = monotonic()
         self._expire_in(max(HANG_UP_S, self._gives_up_at - self._loop.time()))
 
     def _because(self, cause: Error) -> LenderLost:

@@ -12,10 +12,13 @@ from ..protocol.devices import Device
 from ..protocol.terms import (
     Sandbox,
     Terms,
+    parse_away,
     parse_compute,
+    parse_idle,
     parse_leases,
     parse_limit,
 )
+from ..protocol.times import parse_hours
 from ..sizes import format_size
 from ..store.choices import Choices, StoredShare
 from .budget import context_bytes
@@ -48,6 +51,14 @@ def asked_terms(asked: Share, device: Device) -> Terms:
             raise BadInput("Only NVIDIA's MPS can limit a share of the cores. Start its daemon, or leave that out.")
     if asked.pause_for_owner is not None:
         terms.pause_for_owner = asked.pause_for_owner
+    if asked.away is not None:
+        terms.away_s = parse_away(asked.away)
+    if asked.idle is not None:
+        terms.idle_s = parse_idle(asked.idle)
+    if asked.hours is not None:
+        terms.hours = parse_hours(asked.hours)
+    if asked.group is not None:
+        terms.group = asked.group
     return terms
 
 
@@ -57,6 +68,7 @@ class Shares:
     def __init__(self, home: Path) -> None:
         choices = Choices.load(home)
         self.terms = {share.uuid: share.terms for share in choices.shares}
+        self.closing: dict[str, float] = {}  # when each is taken back at the latest. It does not return at a restart
         self._home = home
         self._agreed = choices.agreed_gaps
         self._ties: dict[str, psutil.Process] = {}
@@ -68,19 +80,24 @@ class Shares:
     def add(self, uuid: str, terms: Terms, gaps: list[str], tie: psutil.Process | None) -> None:
         """Only the gaps that are there now stay agreed, so one that was mended is asked about if it comes back."""
         agreed = {key: value for key, value in (self._agreed | {uuid: gaps}).items() if value}
-        self._store(self.terms | {uuid: terms}, agreed)
+        self._store(self._lasting | {uuid: terms}, agreed)
+        self.closing.pop(uuid, None)
         self.terms[uuid], self._agreed = terms, agreed
         if tie is not None:
             self._ties[uuid] = tie
 
     def remove(self, uuid: str | None) -> None:
         """None is all of them. It holds at once, and after a restart once `save` has worked."""
-        for table in (self.terms, self._ties):
+        for table in (self.terms, self._ties, self.closing):
             for key in [key for key in table if uuid in (None, key)]:
                 del table[key]
 
+    @property
+    def _lasting(self) -> dict[str, Terms]:
+        return {uuid: terms for uuid, terms in self.terms.items() if uuid not in self.closing}
+
     def save(self) -> None:
-        self._store(self.terms, self._agreed)
+        self._store(self._lasting, self._agreed)
 
     def abandoned(self) -> list[str]:
         """List those whose window has died."""

@@ -3,19 +3,22 @@
 import asyncio
 import contextlib
 import logging
+import math
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import psutil
 
-from ..api.actions import Share
+from ..api.actions import Share, Unshare
 from ..discovery.interfaces import Network
 from ..discovery.mdns import Mdns
 from ..errors import BadInput, EndedByOwner, Error, LenderLost, NeedsConsent, NotShared, SetupError, StoreError
+from ..protocol.addresses import on_link
 from ..protocol.devices import Device
+from ..protocol.groups import Mention
 from ..protocol.probes import Offer
-from ..protocol.terms import Sandbox
+from ..protocol.terms import Sandbox, Terms
 from ..protocol.version import PROBE_FEATURES
 from ..store.identity import Identity
 from ..store.local import LOCAL
@@ -23,20 +26,24 @@ from ..store.model_files import keep_models_of
 from ..store.pairings import Borrower
 from ..store.scratch import keep_only, remove_scratch
 from ..store.settings import Settings
-from .admission import Admission, on_offer
+from .admission import Admission, on_offer, open_to
 from .advertising import Advertising
 from .caches import Caches
 from .catalog import Catalog
+from .groups import Groups
 from .leases import Leases
 from .listener import bind
 from .models.own_server import with_own_server
 from .monitor import WorkerMonitor
+from .notices import Notices
 from .pairing import LenderPairing
+from .rooms import Rooms
 from .shares import Shares, asked_terms
 from .twins import Twins
 from .workers.engines import EngineManager
 
 _RETRY_S = 2.0
+_DEAL_S, _REVIEW_S = 0.2, 1.0  # between rounds while someone waits, and while there are leases
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +63,8 @@ class Sharing:
     def __init__(self, home: Path, settings: Settings, identity: Identity, network: Network, mdns: Mdns) -> None:
         self._home, self._settings, self._network = home, settings, network
         self._shares = Shares(home)
-        self.pairing = LenderPairing(home, settings, identity.fingerprint)
+        self.groups = Groups(home, identity.signer)
+        self.pairing = LenderPairing(home, settings, identity.fingerprint, self.groups)
         self.leases = Leases(settings, home, self.pairing.name_in_commands)
         self.engine_manager = EngineManager(home, settings)
         self.caches = Caches(home, settings, self.pairing)
@@ -64,7 +72,9 @@ class Sharing:
         self.advertising = Advertising(self, identity, network, mdns)
         self._monitor = WorkerMonitor(home, self.leases, self._shares, self.engine_manager.inventory, self.caches)
         self.catalog = Catalog(settings, self.engine_manager, self._shares, self._monitor)
-        self.admission = Admission(home, settings, self.catalog, self.pairing, self.leases, self.caches)
+        self._rooms = Rooms(self.leases, self._shares)
+        self._notices = Notices(self.leases, self._shares, self._rooms)
+        self.admission = Admission(home, settings, self.catalog, self.pairing, self.leases, self.caches, self._rooms)
         self._withdrawn_at: dict[str | None, float] = {}  # by UUID; None for all devices
         self._changing = asyncio.Lock()
 
@@ -72,8 +82,17 @@ class Sharing:
     def name(self) -> str:
         return self._settings.shown_name
 
+    @property
+    def _listens(self) -> bool:
+        """A group's admin must be there for those who join or leave."""
+        return bool(self._shares.terms) or self.groups.is_admin
+
+    async def shared(self) -> list[Device]:
+        return self._rooms.shown(await self.catalog.shared())
+
     async def run(self) -> None:
         try:
+            await self.keep_to_groups()
             await asyncio.to_thread(keep_only, self._home, {LOCAL, *self.pairing.borrower_ids})
             await asyncio.to_thread(keep_models_of, self._home, self.pairing.borrower_ids)
             await self.caches.trim()
@@ -82,6 +101,8 @@ class Sharing:
                 await self.engine_manager.probe()
                 tasks.create_task(self._monitor.run())
                 tasks.create_task(self._keep_offering())
+                tasks.create_task(self._keep_dealing())
+                tasks.create_task(self._follow_groups())
                 tasks.create_task(self.caches.keep_trimming())
         finally:
             await self._take_back(None, "shut NearGPU down")
@@ -94,15 +115,7 @@ class Sharing:
         while True:
             await self._unshare_abandoned()
             await self.engine_manager.follow_driver()
-            async with self._changing:
-                try:
-                    await self.advertising.follow()
-                    if self._shares.terms and not self.advertising.port:
-                        await self._listen(self._settings.port)
-                except Error as error:
-                    if self.advertising.problem != str(error):
-                        log.warning("%s", error)
-                    self.advertising.problem = str(error)
+            await self.follow_network()
             if (interpreter := self.engine_manager.interpreter) and interpreter is not tried_with:
                 tried_with = interpreter  # now, so that the owner hears of a new gap before a borrower does
                 for device in await self.catalog.shared():
@@ -110,6 +123,55 @@ class Sharing:
                         self.engine_manager.sandbox_probes.start(interpreter, self.catalog.as_found(device))
             self.admission.keep_spares()
             await asyncio.sleep(_RETRY_S)
+
+    async def follow_network(self) -> None:
+        async with self._changing:
+            try:
+                await self.advertising.follow()
+                if self._listens != bool(self.advertising.port):
+                    await (self._listen(self._settings.port) if self._listens else self.advertising.stop())
+            except Error as error:
+                if self.advertising.problem != str(error):
+                    log.warning("%s", error)
+                self.advertising.problem = str(error)
+
+    async def _keep_dealing(self) -> None:
+        """Give out free places, give notice, and take back the shares that have drained."""
+        leases, rooms, noted_at = self.leases, self._rooms, 0.0
+        while True:
+            leases.changed.clear()
+            if time.monotonic() - noted_at >= _REVIEW_S:
+                noted_at = time.monotonic()
+                for relay in filter(None, (lease.relay for lease in leases.running)):
+                    relay.note_work()
+            if rooms.queue.tickets or any(lease.away for lease in leases.running):
+                await self.catalog.shared()  # their free memory counts
+            for device in (devices := self.catalog.shared_lately()):
+                self._notices.review(device, device.terms or Terms())
+                rooms.watch_memory(device)
+            rooms.deal([each for each in on_offer(devices) if each.uuid not in self._shares.closing])
+            for uuid in self._shares.closing.keys() - {lease.device.uuid for lease in leases.running}:
+                if uuid in self._shares.closing:
+                    with contextlib.suppress(StoreError):  # which its owner has been told of
+                        await self.unshare(uuid)
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_DEAL_S if rooms.queue.tickets else _REVIEW_S if leases.running else None):
+                    await leases.changed.wait()
+
+    async def _follow_groups(self) -> None:
+        changed = self.groups.watch()
+        while await changed.wait():
+            changed.clear()
+            await self.keep_to_groups()
+
+    async def keep_to_groups(self) -> None:
+        """Unpair those who were paired by a group, and are no longer in one with this machine."""
+        why = f"This machine and {self.name} are no longer in a group together", "Ask its admin, or pair with it."
+        fellows = self.groups.memberships.fellows()
+        gone = [each for each in self.pairing.borrowers if each.by_group and each.fingerprint not in fellows]
+        for outcome in await asyncio.gather(*(self.unpair(each, why) for each in gone), return_exceptions=True):
+            if outcome is not None:
+                log.warning("%s", outcome)
 
     async def _unshare_abandoned(self) -> None:
         for uuid in self._shares.abandoned():
@@ -153,9 +215,15 @@ class Sharing:
                         settings.port = self._settings.port = port
                 self._shares.add(uuid, terms, sandbox.gaps, tie)
             finally:
-                if not self._shares.terms:
+                if not self._listens:
                     await self.advertising.stop()
         self.leases.set_terms(device, terms)
+        self.leases.changed.set()
+        if device.terms and device.terms.hours != terms.hours:
+            self._notices.forget(uuid)
+        if not terms.group:
+            kept = LenderLost(f"{self.name} no longer lends its {device.name} to the group", "Ask its owner.")
+            self.leases.end(lambda lease: lease.device.uuid == uuid and lease.borrower.by_group, lambda _: kept)
         if device.terms and device.terms.server != terms.server:
             why = LenderLost(f"{self.name} no longer lends that server", "`neargpu models` lists what there is.")
             self.leases.end(lambda lease: lease.device.uuid == uuid and lease.on_own_server, lambda _: why)
@@ -163,6 +231,18 @@ class Sharing:
         self._monitor.wake()
         log.info("Sharing %s on port %s.", device.name, self.advertising.port)
         return self.catalog.as_lent(self.catalog.as_found(device))
+
+    async def wind_down(self, asked: Unshare) -> list[str]:
+        """Admit nobody new to one share or all, and return their names."""
+        wanted = asked.device and self.catalog.pick(await self.catalog.devices(), asked.device).uuid
+        at = math.inf if asked.after_s is None else time.monotonic() + asked.after_s
+        chosen = [uuid for uuid in self._shares.terms if wanted in (None, uuid)]
+        names = [device.name for device in await self.catalog.shared() if device.uuid in chosen]
+        self._shares.closing |= {uuid: at for uuid in chosen if uuid in self._shares.terms}
+        self.leases.changed.set()
+        with _until_restart("Sharing is winding down", "stop sharing again"):
+            self._shares.save()
+        return names
 
     async def unshare(self, wanted: str | None) -> list[str]:
         """Stop sharing one device or all. Return the names of those that were shared."""
@@ -173,7 +253,8 @@ class Sharing:
             before = set(self._shares.terms)
             self._shares.remove(uuid)
             await self._take_back(uuid, "stopped sharing its {device}")  # first, since a disk can be slow
-            if not self._shares.terms:
+            self.leases.changed.set()
+            if not self._listens:
                 await self.advertising.stop()
             with _until_restart("Sharing has stopped", "stop sharing again"):
                 self._shares.save()
@@ -239,18 +320,21 @@ class Sharing:
 
     # What the listener asks of its lender
 
-    async def offer(self, paired: bool) -> Offer:
-        addresses = self.advertising.addresses if paired else []
-        return Offer(on_offer(await self.catalog.shared()), paired, addresses, [*PROBE_FEATURES], self.twins.mark)
+    async def offer(self, borrower: Borrower | None, groups: list[Mention]) -> Offer:
+        devices = self._rooms.shown(open_to(borrower, on_offer(await self.catalog.shared())))
+        offer = Offer(devices, borrower is not None, [], [*PROBE_FEATURES], self.twins.mark)
+        offer.groups = self.groups.memberships.recognise(groups)
+        if borrower is not None:
+            offer.addresses = [on_link(address, "") for address in self.advertising.addresses]
+            offer.hardware = self._network.hardware
+        return offer
 
-    async def unpair(self, borrower: Borrower) -> None:
+    async def unpair(self, borrower: Borrower, why: tuple[str, str] | None = None) -> None:
+        why = why or (f"This machine and {self.name} are no longer paired", "Pair again with `neargpu pair`.")
+        for waiter in [each for each in self._rooms.queue.tickets if each.borrower.id == borrower.id]:
+            self._rooms.dismiss(waiter)
         self.leases.spares.keep_only(set(self._shares.terms), without=borrower.id)
-        self.leases.end(
-            lambda lease: lease.borrower.id == borrower.id,
-            lambda _: LenderLost(
-                f"This machine and {self.name} are no longer paired", "Pair again with `neargpu pair`."
-            ),
-        )
+        self.leases.end(lambda lease: lease.borrower.id == borrower.id, lambda _: LenderLost(*why))
         try:
             with _until_restart(f"{borrower.name} is shut out", "unpair again"):
                 self.pairing.forget(borrower)

@@ -19,6 +19,7 @@ from ..protocol.limits import MAX_ADDRESSES
 from ..protocol.probes import Describe, decode_offer
 from ..store.choices import Choices
 from ..store.files import writing
+from ..store.groups import StoredGroups
 from ..store.identity import FILE as IDENTITY
 from ..store.origin import Origin
 from ..store.pairings import Pairings
@@ -107,4 +108,5 @@ def renew_identity(home: Path) -> None:
     with Choices.edit(home) as choices:
         choices.attachments = []
     with writing(home / IDENTITY):
+        (home / StoredGroups.FILE).unlink(missing_ok=True)
         (home / IDENTITY).unlink()

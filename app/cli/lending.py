@@ -1,4 +1,4 @@
-"""The owner's commands: share, unshare, end, allow, deny and log."""
+"""The owner's commands: share, unshare, end, allow and deny."""
 
 import sys
 from typing import Annotated
@@ -6,18 +6,19 @@ from typing import Annotated
 import typer
 
 from ..api import actions, formatting, records
-from ..api.formatting import LOAN_COLUMNS, loan_row
 from ..control.client import SHARE_S, Control
 from ..errors import BadInput, NeedsConsent
 from ..protocol.devices import Device, find_device
 from ..protocol.terms import GAPS, OWN_SERVER, OWN_SERVER_RISK, parse_server
-from ..text import folded
+from ..protocol.times import format_duration, is_time_unit, parse_duration
+from ..text import counted, folded
 from . import output
-from .common import UNIT, AsJson, DeviceName, PeerName, Port, node
+from .common import UNIT, PeerName, Port, node
 from .output import note
 
 commands = typer.Typer()
 
+DeviceWords = Annotated[list[str] | None, typer.Argument(metavar="[DEVICE]", help="As `neargpu gpus` lists it.")]
 Grant = Annotated[str, typer.Argument(metavar="kernels", help="CUDA or WGSL code that the borrower wrote.")]
 
 
@@ -31,6 +32,15 @@ def _with_units(words: list[str], values: list[str | None]) -> tuple[str | None,
     if units and (len(units) != len(sizes) or len({unit.lower() for unit in units}) > 1):
         raise BadInput("It is not clear which number each unit belongs to. Write each size as one word, such as 8GB.")
     return device, [f"{value}{units[0]}" if units and at in sizes else value for at, value in enumerate(values)]
+
+
+def _with_time_units(words: list[str], values: list[str | None]) -> tuple[list[str], list[str | None]]:
+    """Do the same for `--idle 5 min`."""
+    bare = [at for at, value in enumerate(values) if value and value[-1].isdigit() and value.strip() != "0"]
+    if len(units := [word for word in words if bare and is_time_unit(word)]) != len(bare) or len({*units}) > 1:
+        return words[: 0 if units else None], values  # and the first that lacks its unit is refused
+    rest = [word for word in words if word not in units]
+    return rest, [f"{value}{units[0]}" if at in bare else value for at, value in enumerate(values)]
 
 
 def _agrees_to_own_server(server: str, control: Control) -> bool:
@@ -56,7 +66,7 @@ def _share_with_consent(control: Control, asked: actions.Share) -> Device:
 
 @commands.command()
 def share(
-    words: Annotated[list[str] | None, typer.Argument(metavar="[DEVICE]", help="As `neargpu gpus` lists it.")] = None,
+    words: DeviceWords = None,
     memory: Annotated[
         str | None, typer.Option(metavar="SIZE", help="For all programs together: 8G, 7.5 GB, 50%, or none.")
     ] = None,
@@ -70,13 +80,25 @@ def share(
         str | None, typer.Option(metavar="ADDRESS", help="Also lend a model server of your own: ollama, or none.")
     ] = None,
     models: Annotated[str | None, typer.Option(metavar="NAME,...", help="Which of that server's models.")] = None,
+    away: Annotated[
+        str | None, typer.Option(metavar="TIME", help="How long a vanished borrower's work is kept: 15m.")
+    ] = None,
+    idle: Annotated[
+        str | None, typer.Option(metavar="TIME", help="When an idle program makes way for another: 15m, or never.")
+    ] = None,
+    hours: Annotated[
+        str | None, typer.Option("--hours", metavar="WHEN", help='Such as "Mon-Fri 18:00-08:00; Sat-Sun", or always.')
+    ] = None,
+    group: Annotated[bool | None, typer.Option("--group/--no-group", help="Lend it to this machine's groups.")] = None,
     agree: Annotated[bool, typer.Option("--agree", help="Share even if the sandbox has gaps on this machine.")] = False,
     port: Port = None,
 ) -> None:
     """Offer the best device, or a named one, to the network. On a shared device, change the terms that are given."""
-    device, (memory, host_memory, compute) = _with_units(words or [], [memory, host_memory, compute])
+    words, (away, idle) = _with_time_units(words or [], [away, idle])
+    device, (memory, host_memory, compute) = _with_units(words, [memory, host_memory, compute])
     control = node()
     asked = actions.Share(device, memory, port, None, leases, host_memory, compute, pause, [*GAPS] if agree else [])
+    asked.away, asked.idle, asked.hours, asked.group = away, idle, hours, group
     asked.server, asked.server_models = server, None if models is None else models.split(",")
     if parse_server(server or "") and (agree or _agrees_to_own_server(server or "", control)):
         asked.agree.append(OWN_SERVER)
@@ -88,15 +110,38 @@ def share(
     now = control(actions.GetStatus())
     print(f"Sharing {shared.name} as {now.name} at {now.addresses[0]}: {shared.terms}.")
     print(*filter(None, [shared.sandbox, shared.terms and shared.terms.server and OWN_SERVER_RISK]))
+    if (
+        shared.terms
+        and shared.terms.group
+        and (names := [each.name for each in control(actions.GetSnapshot(False)).groups if each.members])
+    ):
+        print(f"Every member of {' and '.join(names)} may borrow it. `--no-group` keeps it from them.")
     print("When a neighbour asks to pair, answer with `neargpu requests`.")
 
 
 @commands.command()
-def unshare(device: DeviceName = None) -> None:
-    """Stop sharing a device, or all of them. Its leases end at once."""
-    names = node()(actions.Unshare(device))
-    nothing = f"{device} was not shared." if device else "Nothing was shared."
-    print(f"Stopped sharing {', '.join(names)}." if names else nothing)
+def unshare(
+    words: DeviceWords = None,
+    after: Annotated[
+        str | None, typer.Option(metavar="TIME", help="Warn its programs, and give them so long, such as 5m.")
+    ] = None,
+    drain: Annotated[bool, typer.Option("--drain", help="Admit nobody new, and stop when the work is done.")] = False,
+) -> None:
+    """Stop sharing a device, or all of them. Without an option, its leases end at once."""
+    words, (after,) = _with_time_units(words or [], [after])
+    device, after_s = " ".join(words) or None, None if after is None else parse_duration(after)
+    control, gently = node(), bool(drain if after_s is None else after_s)
+    running = len(control(actions.GetStatus()).leases) if gently else 0
+    if not (names := ", ".join(control(actions.Unshare(device, after_s, gently)))):
+        print(f"{device} was not shared." if device else "Nothing was shared.")
+    elif not running:
+        print(f"Stopped sharing {names}.")
+    else:
+        latest = f", or in {format_duration(after_s)}, as they have been told" if after_s else ""
+        print(f"{names} admits nobody new. Sharing stops when its programs are done{latest}.")
+        print(
+            f"`neargpu status` lists {counted(running, 'lease')}, `neargpu unshare` stops now, `neargpu share` goes on."
+        )
 
 
 @commands.command()
@@ -124,18 +169,3 @@ def allow(peer: PeerName, grant: Grant) -> None:
 def deny(peer: PeerName, grant: Grant) -> None:
     """Take that back, from running programs too."""
     print(f"{_permit(peer, grant, False).name} may not send kernels.")
-
-
-@commands.command()
-def log(
-    count: Annotated[int, typer.Option("--count", "-n", min=0, help="How many of the latest leases; 0 for all.")] = 50,
-    as_json: AsJson = False,
-) -> None:
-    """Say who borrowed what from this machine, and when."""
-    loans = node()(actions.GetLoans(count or None))
-    if as_json:
-        output.print_json(loans)
-    elif loans:
-        output.print_table([title.upper() for title in LOAN_COLUMNS], map(loan_row, reversed(loans)))
-    else:
-        print("Nobody has borrowed from this machine.")

@@ -13,16 +13,16 @@ from .. import __version__
 from ..api import actions, formatting
 from ..control.client import Control
 from ..environments.variables import ACTIVE, BORROWING, DEBUG, TARGET
-from ..errors import AlreadyRunning, Error, NotPaired
+from ..errors import AlreadyRunning, BadInput, Error, NotPaired
 from ..protocol.addresses import split_target
 from ..protocol.invitation import is_invitation
-from ..protocol.limits import INVITATION_MINUTES, MAX_GRACE_S
+from ..protocol.limits import INVITATION_MINUTES, MAX_GRACE_S, WAKE_S
 from ..store.running import BoundedLog
 from ..system.shells import Syntax
 from ..system.streams import prepare_streams, report_failure
 from ..text import quoted
-from . import cache, lending, models, output, pairing, setup, upkeep
-from .common import AsJson, PeerName, Port, node
+from . import cache, groups, lending, log, models, output, pairing, setup, upkeep
+from .common import UNIT, AsJson, PeerName, Port, node
 from .output import note
 
 app = typer.Typer(
@@ -32,16 +32,22 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.add_typer(lending.commands)
+app.add_typer(log.commands)
+app.add_typer(groups.commands)
 app.add_typer(models.commands)
 app.add_typer(cache.commands)
 app.add_typer(upkeep.commands)
 app.add_typer(setup.commands)
 
-On = Annotated[str | None, typer.Option(metavar="TARGET", help="In place of the attached devices.")]
+On = Annotated[
+    str | None, typer.Option(metavar="TARGET", help="In place of the attached devices; any takes the best free one.")
+]
 Python = Annotated[str | None, typer.Option(metavar="PATH", help="An interpreter or its environment.")]
 Grace = Annotated[
     float | None, typer.Option(metavar="SECONDS", min=0, max=MAX_GRACE_S, help="How long to wait for a lost link.")
 ]
+Wait = Annotated[bool, typer.Option("--wait", help="Queue for the device if it is busy.")]
+Memory = Annotated[str | None, typer.Option(metavar="SIZE", help="What must be free on it, such as 8G.")]
 Sync = Annotated[bool, typer.Option("--sync", help="Wait for every call, to pin an error to its line.")]
 Deterministic = Annotated[
     bool, typer.Option("--deterministic", help="Use PyTorch's deterministic algorithms, here and on the lender.")
@@ -135,12 +141,15 @@ def status(as_json: AsJson = False) -> None:
 
 
 @app.command()
-def pair(peer: Annotated[list[str], typer.Argument(metavar="PEER|INVITATION")]) -> None:
+def pair(
+    peer: Annotated[list[str], typer.Argument(metavar="PEER|INVITATION")],
+    mutual: Annotated[bool, typer.Option("--mutual", help="Also let it borrow whatever this machine shares.")] = False,
+) -> None:
     """Pair with a lender, by six digits or by its invitation."""
-    exchange = pairing.pair(node(), " ".join(peer))  # an e-mail may have wrapped the invitation
+    exchange = pairing.pair(node(), actions.StartPairing(" ".join(peer), mutual))  # an e-mail may have wrapped it
     outcome = "Paired" if exchange.new else "Already paired"
     name = quoted(exchange.peer, exchange.peer_id or "PEER")
-    print(f"{outcome} with {exchange.peer}. Next: `neargpu attach {name}`.")
+    print(f"{outcome} with {exchange.peer}{', both ways' * mutual}. Next: `neargpu attach {name}`.")
 
 
 @app.command()
@@ -149,7 +158,9 @@ def requests(as_json: Annotated[bool, typer.Option("--json", help="List recent r
     if as_json:
         output.print_json(node()(actions.GetRequests()))
     else:
-        print(f"Paired with {pairing.answer_request(node()).peer}, which may now borrow.")
+        done = pairing.answer_request(node())
+        paired = f"Paired with {done.peer}, which may now borrow{', and lends in return' * done.mutual}."
+        print(paired if done.group is None else f"Let {done.peer} into {done.group}.")
 
 
 @app.command()
@@ -173,13 +184,13 @@ def attach(
     """Make a peer's device this machine's GPU."""
     control = node()
     if is_invitation(target):
-        target = pairing.pair(control, target).peer_id or ""
+        target = pairing.pair(control, actions.StartPairing(target)).peer_id or ""
     try:
         attached = control(actions.Attach(target))
     except NotPaired:
         if not (sys.stdin and sys.stdin.isatty()):
             raise
-        pairing.pair(control, split_target(target)[0])
+        pairing.pair(control, actions.StartPairing(split_target(target)[0]))
         attached = control(actions.Attach(target))
     print(f"Attached {attached.name} on {attached.peer} as {attached.alias}.")
 
@@ -191,6 +202,16 @@ def detach(target: Annotated[str | None, typer.Argument(help="PEER, PEER/DEVICE 
     print("\n".join(f"Detached {each.name} on {each.peer}." for each in detached) or "Nothing was attached.")
 
 
+@app.command()
+def wake(
+    peer: Annotated[list[str] | None, typer.Argument(metavar="[PEER]", help="The first attached by default.")] = None,
+) -> None:
+    """Wake a paired lender over the LAN, and wait until it answers."""
+    control = node()
+    note(f"Waiting up to {WAKE_S:.0f} s for it to answer...")
+    print(f"{control(actions.Wake(' '.join(peer) if peer else None)).name} is awake.")
+
+
 @app.command(context_settings={"allow_interspersed_args": False, "ignore_unknown_options": True})
 def run(
     arguments: Annotated[list[str] | None, typer.Argument(metavar="COMMAND|SCRIPT|-m MODULE [ARGS]...")] = None,
@@ -200,21 +221,31 @@ def run(
     grace: Grace = None,
     sync: Sync = False,
     deterministic: Deterministic = False,
+    wait: Wait = False,
+    memory: Memory = None,
 ) -> None:
     """Run a command with the attached GPUs as "cuda" in every Python beneath it, and summarise the overhead."""
     from . import run as running
 
-    running.run(arguments or [], running.Options(_target(on), grace, sync, deterministic), python, report)
+    if memory and memory[-1].isdigit() and arguments and UNIT.fullmatch(arguments[0]):  # its options have ended there
+        raise BadInput(f"Write the size as one word: --memory {memory}{arguments[0]}.")
+    running.run(arguments or [], running.Options(_target(on), grace, sync, deterministic, wait, memory), python, report)
 
 
 @app.command()
 def shell(
-    on: On = None, python: Python = None, grace: Grace = None, sync: Sync = False, deterministic: Deterministic = False
+    on: On = None,
+    python: Python = None,
+    grace: Grace = None,
+    sync: Sync = False,
+    deterministic: Deterministic = False,
+    wait: Wait = False,
+    memory: Memory = None,
 ) -> None:
     """Open a shell in which every Python has the attached GPUs as "cuda"."""
     from . import run as running
 
-    running.shell(running.Options(_target(on), grace, sync, deterministic), python)
+    running.shell(running.Options(_target(on), grace, sync, deterministic, wait, memory), python)
 
 
 @app.command()
@@ -225,11 +256,13 @@ def env(
     grace: Grace = None,
     sync: Sync = False,
     deterministic: Deterministic = False,
+    wait: Wait = False,
+    memory: Memory = None,
 ) -> None:
     """Print the variables that do what `neargpu shell` does, for an IDE or this shell."""
     from . import run as running
 
-    running.env(running.Options(on, grace, sync, deterministic), syntax, as_json)
+    running.env(running.Options(on, grace, sync, deterministic, wait, memory), syntax, as_json)
 
 
 def _target(on: str | None) -> str | None:

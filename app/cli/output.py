@@ -10,6 +10,7 @@ from ..api import formatting
 from ..api.formatting import MISSING_GPU
 from ..api.records import Lease, Peer, Status
 from ..protocol.devices import Device
+from ..protocol.times import format_duration
 from ..sizes import format_size
 from ..system.streams import printable_json
 from ..text import quoted
@@ -39,6 +40,13 @@ def _memory(device: Device) -> str:
     return f"{format_size(device.memory_free)} of {format_size(device.memory_total)}"
 
 
+def _usable(device: Device) -> str:
+    """Return what this machine may take of a peer's device, where the peer says."""
+    if device.room is None or device.room.memory is None or device.most_memory is None:
+        return _memory(device)
+    return f"{format_size(device.room.memory)} of {format_size(device.most_memory)}"
+
+
 def _load(device: Device) -> str:
     return UNKNOWN if device.utilization is None else f"{device.utilization:.0f}%"
 
@@ -56,7 +64,9 @@ def _lease(lease: Lease) -> str:
     held = f"memory {UNKNOWN}" if lease.memory_used is None else format_size(lease.memory_used)
     state = "" if lease.state == "borrowing" else f", {lease.state}"
     model = f", for {lease.model}" if lease.model else ""
-    return f"{lease.id}  {lease.peer} on {lease.device}{model}, {held}, {lease.age_s:.0f} s{state}"
+    state += "" if lease.notice_s is None else f", ends in {format_duration(lease.notice_s)}"
+    program = f", running {lease.program}" if lease.program else ""
+    return f"{lease.id}  {lease.peer} on {lease.device}{model}{program}, {held}, {lease.age_s:.0f} s{state}"
 
 
 def print_gpus(devices: list[Device]) -> None:
@@ -77,13 +87,25 @@ def print_peers(peers: list[Peer]) -> None:
     rows = []
     for peer in peers:
         path = f"{peer.address} via {peer.interface}" if peer.interface else peer.address or UNKNOWN
-        latency = "offline" if peer.rtt_ms is None else f"{peer.rtt_ms:.2f} ms"
-        about = [peer.name, peer.id or UNKNOWN, path, latency, "yes" if peer.paired else "no"]
-        devices = [[each.id, each.name, _measured(peer, each), _memory(each), _load(each)] for each in peer.devices]
-        rows += [about + device for device in devices or [[""] * 5]]
+        latency = ("asleep" if peer.asleep else "offline") if peer.rtt_ms is None else f"{peer.rtt_ms:.2f} ms"
+        about = [
+            peer.name,
+            peer.id or UNKNOWN,
+            path,
+            latency,
+            ("group" if peer.by_group else "yes") if peer.paired else "no",
+        ]
+        devices = [
+            [each.id, each.name, _measured(peer, each), _usable(each), _load(each), formatting.room(each)]
+            for each in peer.devices
+        ]
+        rows += [about + device for device in devices or [[""] * 6]]
     header = "PEER", "ID", "ADDRESS", "ROUND TRIP", "PAIRED", "DEVICE", "NAME", "MEASURED", "FREE MEMORY", "LOAD"
-    print_table(header, rows)
+    print_table([*header, "PLACES"], rows)
     for peer in peers:
+        for device in peer.devices:
+            if lines := formatting.users(device):
+                print(f"{device.name} on {peer.name}. {'. '.join(lines)}.")
         if peer.problem:
             print(peer.problem)
         for each in peer.checks:
@@ -104,7 +126,8 @@ def print_status(status: Status) -> None:
             for each in status.attached
         ],
         "Paired": [
-            f"{each.id}  {each.name}, as a {each.role}{' that may send kernels' if each.kernels else ''}"
+            f"{each.id}  {each.name}, as a {each.role}{' by a group' * each.by_group}"
+            + " that may send kernels" * bool(each.kernels)
             for each in status.pairings
         ],
     }
@@ -120,6 +143,8 @@ def print_status(status: Status) -> None:
     if status.missing:
         print(f"{MISSING_GPU} `neargpu unshare` ends that.")
     for device in status.shared:
+        if device.room and (device.room.waiting or device.room.closed):
+            print(f"{device.id}: {'. '.join(formatting.users(device))}.")
         if device.problem:
             print(f"{device.id if device.engines else 'Not on offer'}: {problem_of(device)}")
         if device.sandbox and not device.sandbox.agreed:

@@ -6,8 +6,8 @@ import threading
 import time
 from collections.abc import Callable
 
-from ..api.actions import AnswerRequest, ConfirmPairing, GetPairing, GetRequests, GetStatus, StartPairing
-from ..api.formatting import PAIRING_ALLOWS, PAIRING_WARNING
+from ..api.actions import AnswerRequest, ConfirmPairing, GetPairing, GetRequests, GetStatus, JoinGroup, StartPairing
+from ..api.formatting import PAIRING_WARNING, request_words
 from ..api.records import Exchange
 from ..control.client import Control
 from ..errors import BadInput, NotShared, PairingFailed
@@ -57,8 +57,8 @@ def _confirmed(abandon: Callable[[], bool]) -> bool:
             return True
 
 
-def pair(control: Control, peer: str) -> Exchange:
-    exchange = control(StartPairing(peer))
+def pair(control: Control, asked: StartPairing | JoinGroup) -> Exchange:
+    exchange = control(asked)
     exchange_id = exchange.id
 
     def latest() -> Exchange:
@@ -68,7 +68,7 @@ def pair(control: Control, peer: str) -> Exchange:
         while exchange.state == "starting":
             time.sleep(_POLL_S)
             exchange = latest()
-        if exchange.failure is None and exchange.new:
+        if exchange.failure is None and exchange.new and exchange.group is None:
             note(PAIRING_WARNING)
         if exchange.code is not None and not exchange.over:
             print(f"Pairing code: {format_code(exchange.code)}", flush=True)
@@ -90,7 +90,8 @@ def answer_request(control: Control) -> Exchange:
         gone = Exchange(request.id, request.peer, request.address, "failed")
         return next((each for each in control(GetRequests()) if each.id == request.id), gone)
 
-    note(f"{request.peer} ({request.address}) asks to borrow from this machine.\n{PAIRING_ALLOWS}\n{PAIRING_WARNING}")
+    asks, allows = request_words(request)
+    note(f"{request.peer} ({request.address}) {asks}.\n{allows}\n{PAIRING_WARNING}")
     while True:
         try:
             code = _ask(f"Type the six digits that {request.peer} shows, or nothing to decline:", lambda: latest().over)

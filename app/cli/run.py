@@ -14,9 +14,29 @@ from ..api.actions import GetStatus
 from ..control.client import Control
 from ..environments import runs
 from ..environments.interpreters import activated_python, environment_for, find_python, startup_path
-from ..environments.variables import ACTIVE, DETERMINISTIC, GRACE, LIBRARIES, MAIN, PYTHON, REPORT, SYNC, TARGET
+from ..environments.variables import (
+    ACTIVE,
+    DETERMINISTIC,
+    GRACE,
+    LIBRARIES,
+    MAIN,
+    MEMORY,
+    PYTHON,
+    REPORT,
+    SYNC,
+    TARGET,
+    TURN,
+    WAIT,
+)
 from ..errors import BadInput, Error
+from ..link.choosing import means_any, trusted_lenders
+from ..link.news import say
+from ..link.queueing import Turn, take_turn
+from ..protocol.lease import Open
+from ..protocol.version import FEATURES, VERSIONS
+from ..sizes import parse_need
 from ..store.files import home
+from ..store.local import LOCAL
 from ..store.outputs import checked_output
 from ..store.targets import resolve_target
 from ..system import end_as, exec_program, run_in_front
@@ -35,9 +55,11 @@ class Options:
     grace: float | None
     sync: bool
     deterministic: bool
+    wait: bool
+    memory: str | None
 
     def variables(self) -> dict[str, str]:
-        resolve_target(home(), self.target)
+        trusted_lenders(home()) if means_any(home(), self.target) else resolve_target(home(), self.target)
         chosen = {
             "NEARGPU_HOME": str(home()),
             "PYTHONPATH": startup_path(),
@@ -45,6 +67,8 @@ class Options:
             ACTIVE: self.target or " ",  # never empty, since Windows would then delete the variable
             TARGET: self.target,
             GRACE: None if self.grace is None else str(self.grace),
+            WAIT: "1" if self.wait else None,
+            MEMORY: self.memory and str(parse_need(self.memory)),
             SYNC: "1" if self.sync else None,
             DETERMINISTIC: "1" if self.deterministic else None,
             _DASK_NVML: os.environ.get(_DASK_NVML, "False"),
@@ -65,10 +89,13 @@ def run(arguments: list[str], options: Options, python: str | None, report: Path
         if libraries := environment_for(interpreter, home()).get(LIBRARIES):
             variables[LIBRARIES] = libraries
         _start_node()
+        if turn := _take_turn(options.target, variables, arguments):
+            turn.connection.set_inheritable(True)  # it is the program's until that ends, or has used it
         runs.begin(variables)
         with _starting(interpreter):
             exec_program([interpreter, *arguments], variables | {MAIN: "1", REPORT: str(report or "")})
     _start_node()
+    turn = _take_turn(options.target, variables, arguments)
     folder, began = runs.begin(variables), perf_counter()
     try:
         with _starting(command[0]):
@@ -77,6 +104,20 @@ def run(arguments: list[str], options: Options, python: str | None, report: Path
         wall_s, processes = perf_counter() - began, runs.collect(folder)
     runs.summarise([*processes.values()], wall_s, report)
     end_as(code)
+
+
+def _take_turn(target: str | None, variables: dict[str, str], arguments: list[str]) -> Turn | None:
+    """Choose a device or wait for one before the command starts, and name the turn in its variables."""
+    anywhere, waits = means_any(home(), target), bool(variables.get(WAIT))
+    named = None if anywhere else resolve_target(home(), target)
+    if named and (not waits or named[0].name == LOCAL):
+        return None
+    program = next((Path(word).name for word in arguments if word.endswith(".py")), Path(arguments[0]).name)
+    request = Open(VERSIONS, [*FEATURES], program=program, memory=int(variables.get(MEMORY) or 0), waits=waits)
+    turn = take_turn(home(), named, request)
+    variables[TURN] = f"{turn.target[0].fingerprint} {turn.ticket.hex()} {turn.target[1]}"
+    say(f"Running on {turn.label}.")
+    return turn
 
 
 def shell(options: Options, python: str | None) -> NoReturn:
@@ -92,7 +133,7 @@ def shell(options: Options, python: str | None) -> NoReturn:
 def env(options: Options, syntax: Syntax | None, as_json: bool) -> None:
     if syntax and as_json:
         raise BadInput("--format and --json are two ways to print the same. Give one of them.")
-    earlier = {name: "" for name in (TARGET, GRACE, SYNC, DETERMINISTIC) if os.environ.get(name)}
+    earlier = {name: "" for name in (TARGET, GRACE, WAIT, MEMORY, SYNC, DETERMINISTIC) if os.environ.get(name)}
     variables = earlier | options.variables() | {"PATH": _inherited(None)["PATH"]}
     _start_node()
     if as_json:

@@ -11,32 +11,51 @@ from typing import Any, cast
 from ..api.report import Report
 from ..environments.interpreters import startup_path, untested_refusal
 from ..environments.startup.neargpu_imports import CUPY, after_import, stand_in
-from ..environments.variables import ACTIVE
+from ..environments.variables import ACTIVE, GRACE, MEMORY, WAIT
 from ..errors import BadInput, Error, SetupError
+from ..link.choosing import means_any, resolve
 from ..protocol.ops.tensors import REQUIREMENT, SUPPORTED, is_too_old, is_untested
+from ..sizes import parse_need
 from ..store.files import home
 from ..store.targets import attached_devices, identity, resolve_target
 from ..system import pip_command
 from . import program
 from .lease.meter import combine, inside_any_s
+from .opening import parse_grace
 from .registry import Registry
 
 _registry: Registry | None = None
 _activating = threading.Lock()
 
 
-def activate(*targets: str) -> None:
-    """From here on, PyTorch's "cuda" and CuPy's devices are the attached GPUs, or `targets`. No lease opens yet."""
+def activate(
+    *targets: str, grace: float | None = None, wait: bool | None = None, memory: str | int | None = None
+) -> None:
+    """From here on, PyTorch's "cuda" and CuPy's devices are the attached GPUs, or `targets`. No lease opens yet.
+
+    The options are those of `borrow`, for the leases that open later, in child processes too.
+    """
+    options = {} if grace is None else {GRACE: str(parse_grace(grace))}
+    options |= {} if wait is None else {WAIT: "1" if wait else ""}
+    options |= {} if memory is None else {MEMORY: str(parse_need(memory))}
+    _activate(targets)
+    os.environ |= options
+
+
+def _activate(targets: tuple[str, ...]) -> None:
     global _registry
     if _registry is None and not targets:
         targets = tuple(os.environ.get(ACTIVE, "").strip().splitlines())
     folder = home()
-    chosen = [resolve_target(folder, target) for target in targets]
+    anywhere = {index for index, target in enumerate(targets) if means_any(folder, target)}
+    kept = _registry.named if _registry is not None and anywhere <= _registry.anywhere else []
+    chosen = [kept[at] if kept and at in anywhere else resolve(folder, target) for at, target in enumerate(targets)]
     if _registry is not None:
         if chosen and [*map(identity, chosen)] != [*map(identity, _registry.named or _registry.targets)]:
             raise BadInput("NearGPU is already active with other devices. Restart Python to change them.")
         return
     registry = Registry(chosen or attached_devices(folder) or [resolve_target(folder, None)], named=bool(chosen))
+    registry.anywhere = anywhere
     after_import("torch", lambda: _install(registry))
     if "cupy" in sys.modules:
         warnings.warn("CuPy is already imported, and stays on this machine. Activate NearGPU first.", stacklevel=2)

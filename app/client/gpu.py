@@ -10,6 +10,7 @@ from ..api.report import Report
 from ..environments.variables import TARGET
 from ..errors import BadInput, SetupError, Unsupported
 from ..exact.namespace import Exact
+from ..link.channel import Notice
 from ..protocol.devices import ARRAYS, WEBGPU, Device
 from ..store.targets import Target
 from . import program
@@ -18,7 +19,7 @@ from .exact.matmul import checked_matmul
 from .exact.remote import Remote
 from .lease.lease import Lease
 from .namespace import make_namespace
-from .opening import open_lease
+from .opening import Needs, open_lease
 from .webgpu.dispatch import dispatcher_for
 from .webgpu.kernel import Kernel
 
@@ -83,6 +84,10 @@ class Gpu:
         """Wait, and return the bytes that this lease's arrays hold on the device."""
         return self._lease.synchronize().memory_used or 0
 
+    def notice(self) -> Notice | None:
+        """Return the lender's notice that it will end this lease, if it has given one. It never waits."""
+        return self._lease.notice
+
     def report(self) -> Report:
         """Return the overhead report on this lease so far."""
         return self._lease.meter.report()
@@ -110,22 +115,30 @@ def dispatcher_of(gpu: Gpu) -> Dispatcher:
     return gpu._made_arrays()[0]  # noqa: SLF001
 
 
-def borrow(target: str | None = None, *, grace: float | None = None, engine: str | None = None) -> Gpu:
-    """Open a lease on the first attached device, or on `target`: "den-pc", "den-pc/cuda:0", or an alias.
+def borrow(
+    target: str | None = None,
+    *,
+    grace: float | None = None,
+    engine: str | None = None,
+    wait: bool | None = None,
+    memory: str | int | None = None,
+) -> Gpu:
+    """Open a lease on the first attached device, or on `target`: "den-pc", "den-pc/cuda:0", an alias, or "any".
 
     A broken connection is resumed for up to `grace` seconds. After that, calls raise `LenderLost`.
+    `memory`, such as "8G", must be free for it. With `wait` it queues for the device, in place of raising `Busy`.
     `gpu.xp` runs on CuPy or NumPy where the device has them, and else on WebGPU. `engine` chooses: "arrays", "webgpu".
     """
     if engine not in (None, ARRAYS, WEBGPU):
         raise BadInput(f'{engine!r} is not an engine for gpu.xp. Give "{ARRAYS}" or "{WEBGPU}", or leave it out.')
-    gpu = open_gpu(target or os.environ.get(TARGET) or None, grace, engine or ARRAYS)
+    gpu = open_gpu(target or os.environ.get(TARGET) or None, grace, engine or ARRAYS, Needs.given(wait, memory))
     if engine not in (None, gpu.engine):
         gpu.close()
         raise Unsupported(f"{gpu.device.name} on {gpu.peer} has no CuPy or NumPy engine. Leave out engine=.")
     return gpu
 
 
-def open_gpu(target: str | Target | None, grace: float | None, engine: str) -> Gpu:
+def open_gpu(target: str | Target | None, grace: float | None, engine: str, needs: Needs | None = None) -> Gpu:
     program.begin_borrowing()
     _check_numpy()
-    return Gpu(open_lease(target, grace, engine), engine)
+    return Gpu(open_lease(target, grace, engine, None, needs or Needs.given()), engine)

@@ -7,12 +7,24 @@ from time import perf_counter
 from typing import Any
 
 from ..errors import LenderLost
+from ..link.channel import ARRAYS_LOST, Loss
+from ..store.files import home
+from ..store.local import LocalPort
+from ..store.pairings import Lender, Pairings
 from ..store.targets import Target, identity
 from ..system import after_fork
 from .lease.lease import Lease
 from .lease.meter import Meter
 from .lease.slot import DeviceSlot
-from .opening import open_lease
+from .opening import Needs, open_lease
+
+_LOSS = Loss(ARRAYS_LOST.what, "", "Old tensors and arrays go on raising this. New ones work once it is back.")
+
+
+def _own_again(lender: Lender) -> Lender:
+    """This machine's own devices have a new port and token at each start of its node."""
+    own = LocalPort.load(home()).lender
+    return own if own and own.fingerprint == lender.fingerprint else lender
 
 
 class Current(threading.local):
@@ -26,6 +38,7 @@ class Registry:
     def __init__(self, targets: list[Target], named: bool = False) -> None:
         self.slots: list[DeviceSlot] = []  # a pool adds more
         self.named = [*targets] if named else []  # what the program asked for, if not all that is attached
+        self.anywhere: set[int] = set()  # the numbers of those that stand for any device
         self.meters: list[Meter] = []  # of past leases too
         self.current = Current()
         self.on_added: list[Callable[[int], object]] = []
@@ -45,7 +58,9 @@ class Registry:
     def lease(self, index: int, engine: str) -> Lease:
         """Return the lease that PyTorch and CuPy share. It opens with the engine of whichever asks first."""
         with (slot := self.slots[index]).lock:
-            if slot.lease is None and self.current.confined and index == self.current.index:
+            if slot.lease is not None and self.current.confined:  # the pool borrows again, and repeats the task
+                return slot.lease
+            if self.current.confined and index == self.current.index:
                 raise LenderLost("This task's device has left its pool, or the pool has closed.")
             return slot.use(engine)
 
@@ -60,12 +75,18 @@ class Registry:
 
     def _add(self, target: Target) -> int:
         index = len(self.slots)
-        self.slots.append(DeviceSlot(target, self._open, functools.partial(self._tell, self.on_dropped, index)))
+        dropped = functools.partial(self._tell, self.on_dropped, index)
+        self.slots.append(DeviceSlot(target, functools.partial(self._open, index), dropped))
         self._tell(self.on_added, index)
         return index
 
-    def _open(self, target: Target, grace: float | None, engine: str | None) -> Lease:
-        self.meters.append((lease := open_lease(target, grace, engine)).meter)
+    def _open(self, index: int, target: Target, grace: float | None, engine: str | None, own: bool) -> Lease:
+        needs = Needs.given()._replace(anywhere=index in self.anywhere, loss=_LOSS) if own else Needs()
+        if self.slots[index].lease is not None:  # its lender may have come back at another address, or paired again
+            target = Pairings.load(home()).lender(target[0].fingerprint) or _own_again(target[0]), target[1]
+        self.meters.append((lease := open_lease(target, grace, engine, None, needs)).meter)
+        if needs.anywhere:
+            self.slots[index].target = lease.lender, lease.device.uuid
         return lease
 
     @staticmethod

@@ -1,9 +1,6 @@
 """Writes a borrowed device's live figures to a file: the last minute, second by second, and the program's report."""
 
-import csv
 import datetime
-import io
-import re
 import statistics
 from collections import defaultdict
 from pathlib import Path
@@ -13,9 +10,9 @@ import msgspec
 
 from ..api.records import Peer, Snapshot
 from ..api.report import Parts
-from ..errors import BadInput, StoreError
-from ..store.files import write_atomically
+from ..errors import BadInput
 from ..system import expanded
+from .tables import as_csv, write_export
 
 EXPORT_VERSION = 1
 
@@ -23,9 +20,6 @@ _PROBED = ("rtt_median_ms", "rtt_p99_ms", "utilization", "memory_used")
 _RATES = ("bytes_up_per_s", "bytes_down_per_s", "calls_per_s", "waits_per_s")
 _TOTALS = ("wall_s", "overhead", *(f"{part}_s" for part, _ in Parts().items()), "longest_wait_site")
 _POOLED = ("pool_total", "pool_finished", "pool_done_here", "pool_share_here", "pool_busy_s_here", "pool_state_here")
-
-# A spreadsheet runs a cell that starts with one of these. Some split cells at semicolons, even within quotes.
-_FORMULA = re.compile(r"(^|[;,])(?=[\s\"]*[-+=@\uff0d\uff0b\uff1d\uff20])")
 
 
 def _record(snapshot: Snapshot, peer: Peer, device: str) -> dict[str, Any]:
@@ -55,10 +49,6 @@ def _record(snapshot: Snapshot, peer: Peer, device: str) -> dict[str, Any]:
     }
 
 
-def _inert(cell: object) -> object:
-    return _FORMULA.sub(r"\1'", cell) if isinstance(cell, str) else cell
-
-
 def _as_csv(record: dict[str, Any], peer: Peer) -> bytes:
     names = {name: record[name] for name in ("peer", "device", "program")}
     rows = [sample | names for sample in record["samples"]]
@@ -70,11 +60,7 @@ def _as_csv(record: dict[str, Any], peer: Peer) -> bytes:
         rows[-1] |= zip(
             _POOLED, [pool.total, pool.finished, here.done, here.share, here.busy_s, here.state], strict=True
         )
-    text = io.StringIO()
-    writer = csv.DictWriter(text, ["time", *names, *_PROBED, *_RATES, *_TOTALS, *_POOLED])
-    writer.writeheader()
-    writer.writerows({key: _inert(cell) for key, cell in row.items()} for row in rows)
-    return text.getvalue().encode("utf-8-sig")  # without the mark, Excel misreads other scripts
+    return as_csv(["time", *names, *_PROBED, *_RATES, *_TOTALS, *_POOLED], rows)
 
 
 def export(snapshot: Snapshot, peer: Peer, device: str, path: Path) -> None:
@@ -86,9 +72,4 @@ def export(snapshot: Snapshot, peer: Peer, device: str, path: Path) -> None:
     if not record["samples"]:
         raise BadInput(f"There are no figures for {peer.name} from the last minute. Check that it is sharing.")
     content = _as_csv(record, peer) if suffix == ".csv" else msgspec.json.format(msgspec.json.encode(record)) + b"\n"
-    try:
-        if not path.parent.is_dir():
-            raise StoreError
-        write_atomically(path, content)
-    except StoreError:
-        raise StoreError(f"Cannot write {path}. Choose a folder that exists, has room, and is yours.") from None
+    write_export(path, content)

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import ssl
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -11,10 +11,12 @@ import aiohttp
 import msgspec
 from aiohttp import web
 
-from ..errors import Error, ProtocolError
+from ..errors import Error, ProtocolError, Unreachable
 from ..protocol.addresses import Address, fingerprint_of
 from ..protocol.codec import Decoder, encode
-from ..protocol.limits import CONNECT_S, MAX_MESSAGE
+from ..protocol.groups import GroupQuestion, Outcome, decode_outcome
+from ..protocol.limits import CONNECT_S, MAX_MESSAGE, PAIRING_STEP_S
+from ..protocol.probes import decode_greeting
 
 T = TypeVar("T")
 
@@ -86,3 +88,15 @@ async def ask_once(address: Address, fingerprint: str, question: msgspec.Struct,
                 await conversation.send(question)
                 return decode(await conversation.receive(CONNECT_S))
     return None
+
+
+async def ask_member(address: Address, fingerprint: str, question: Callable[[bytes], GroupQuestion]) -> Outcome:
+    """Put a question that is made for the connection's challenge, and raise a refusal."""
+    with contextlib.suppress(*LINK_FAULTS):
+        async with contact(address, PROBE_PATH) as conversation:
+            if conversation.fingerprint == fingerprint:
+                await conversation.send(question(decode_greeting(await conversation.receive(CONNECT_S)).challenge))
+                if (outcome := decode_outcome(await conversation.receive(PAIRING_STEP_S))).failure:
+                    raise outcome.failure.error()
+                return outcome
+    raise Unreachable(f"The machine at {address} stopped answering. Try again.")

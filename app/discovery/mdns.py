@@ -10,6 +10,7 @@ import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from zeroconf import (
     DNSOutgoing,
@@ -22,11 +23,11 @@ from zeroconf import (
 from zeroconf import Error as ZeroconfError
 from zeroconf.asyncio import AsyncServiceBrowser, AsyncServiceInfo, AsyncZeroconf
 
-from ..protocol.addresses import Address
+from ..protocol.addresses import Address, is_link_local
 from ..protocol.limits import MAX_ADDRESSES, MAX_ANNOUNCEMENTS
 from ..protocol.version import VERSIONS
 from ..text import plain_text
-from .interfaces import Network, confinement, is_loopback
+from .interfaces import Network, confinement, is_loopback, link_number
 
 SERVICE = "_neargpu._tcp.local."
 
@@ -78,8 +79,10 @@ class Mdns:
 
     async def _bind(self, addresses: list[str]) -> bool:
         ipv4 = [host for host in addresses if ":" not in host]
-        hosts, version = (ipv4, IPVersion.V4Only) if ipv4 else (addresses, IPVersion.V6Only)
+        ipv6 = [host for host in addresses if host not in ipv4 and (is_link_local(host) or not ipv4)]
+        version = IPVersion.All if ipv4 and ipv6 else IPVersion.V4Only if ipv4 else IPVersion.V6Only
         try:
+            hosts: list[Any] = [*ipv4, *(link_number(host) if is_link_local(host) else host for host in ipv6)]
             if self._zeroconf is None:
                 self._zeroconf = AsyncZeroconf(interfaces=hosts, ip_version=version)
                 await self._zeroconf.zeroconf.async_wait_for_start()
@@ -202,7 +205,7 @@ def _service_info(node_id: str, name: str, port: int, hosts: list[str]) -> Async
         port=port,
         properties=properties,
         server=f"neargpu-{node_id}.local.",
-        parsed_addresses=hosts[:MAX_ADDRESSES],
+        parsed_addresses=[host.partition("%")[0] for host in hosts[:MAX_ADDRESSES]],
     )
 
 

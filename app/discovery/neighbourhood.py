@@ -6,12 +6,14 @@ import itertools
 import logging
 import time
 from collections import defaultdict, deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..api.records import HISTORY_S, Sample
 from ..errors import StoreError
 from ..protocol.addresses import Address, peer_id
+from ..protocol.groups import Mention
 from ..protocol.limits import MAX_ADDRESSES
 from ..store.choices import Choices
 from ..store.pairings import Lender, Pairings
@@ -21,7 +23,8 @@ from .route import Route
 
 _WATCHED_S = 5.0  # after a view last asked
 _WATCHED_INTERVAL_S = 1.0
-_IDLE_INTERVAL_S = 5.0
+_IDLE_INTERVAL_S, _SLOWEST_S = 5.0, 20.0  # a lender hangs up after 30 s of silence
+_IDLE_RATE = 2.5  # probes a second, in a full room
 _TURN_S = 0.008  # a TLS handshake or a round of echoes fits
 _ASK_EVERY_ROUNDS = 3
 _CLEARLY_FASTER = 0.7  # so that two equal paths do not take turns
@@ -76,6 +79,14 @@ class Neighbour:
         return [route.address for route in self.routes if not route.online or route.fingerprint == self.fingerprint]
 
     @property
+    def asleep(self) -> bool:
+        """Whether it could be woken. From outside, a machine that is off or has left looks the same."""
+        silent = all(
+            route.fault == "silent" or route.fingerprint not in (None, self.fingerprint) for route in self.routes
+        )
+        return bool(self.lender and self.lender.hardware and silent and not (self.route or self.announcement))
+
+    @property
     def paired(self) -> bool:
         """Whether we hold a pairing, and the lender has not said that it no longer knows it."""
         route = self.route
@@ -88,6 +99,8 @@ class Neighbourhood:
     def __init__(self, home: Path, own_fingerprint: str, network: Network) -> None:
         self.mdns = Mdns(network, self._on_announcements)
         self.remembered: list[Address] = []
+        self.mentions_for: Callable[[str], list[Mention]] = lambda fingerprint: []
+        self.on_answer: Callable[[Route], None] = lambda route: None
         self._home = home
         self._own_fingerprint = own_fingerprint
         self._lenders: dict[str, Lender] = {}
@@ -123,9 +136,12 @@ class Neighbourhood:
         """Probe briskly for a while, because someone is looking."""
         if time.monotonic() > self._watched_until:
             self.mdns.ask()
-            for route in self._routes.values():
-                route.poke()
+            self.hurry()
         self._watched_until = time.monotonic() + _WATCHED_S
+
+    def hurry(self) -> None:
+        for route in self._routes.values():
+            route.poke()
 
     async def settle(self, patience_s: float = 0.5) -> None:
         """Wait until what `neighbours` says is fresh, though not for addresses that stay silent."""
@@ -200,8 +216,13 @@ class Neighbourhood:
     # What routes ask of their owner
 
     @property
+    def watched(self) -> bool:
+        return time.monotonic() < self._watched_until
+
+    @property
     def interval_s(self) -> float:
-        return _WATCHED_INTERVAL_S if time.monotonic() < self._watched_until else _IDLE_INTERVAL_S
+        idle_s = min(max(_IDLE_INTERVAL_S, len(self._routes) / _IDLE_RATE), _SLOWEST_S)
+        return _WATCHED_INTERVAL_S if self.watched else idle_s
 
     async def turn(self) -> None:
         """Space the probes out. In step they would queue behind each other here, and measure that."""
@@ -225,9 +246,11 @@ class Neighbourhood:
                 history.append((time.monotonic(), *latency, usage))
             if online and fingerprint in self._lenders:
                 twins = [each.address for each in self._online(fingerprint) if each not in online]
-                self._store_addresses(self._lenders[fingerprint], [each.address for each in online], twins)
+                self._store_addresses(self._lenders[fingerprint], online, twins)
                 if any(address not in self._routes for address in route.offer.addresses):
                     self._reconcile()
+            if online and online[0] is route and not self.is_own(route):
+                self.on_answer(route)
         self._news.set()
         self._news = asyncio.Event()
 
@@ -247,16 +270,18 @@ class Neighbourhood:
             self._in_use[fingerprint] = online[0]
         return online
 
-    def _store_addresses(self, lender: Lender, working: list[Address], wrong: list[Address]) -> None:
+    def _store_addresses(self, lender: Lender, online: list[Route], wrong: list[Address]) -> None:
         """Store the addresses that have just shown the pinned certificate, so that programs need no node."""
+        working, offer = [route.address for route in online], online[0].offer
+        hardware = offer.hardware if offer.paired else lender.hardware
         addresses = [each for each in dict.fromkeys([*working, *lender.addresses]) if each not in wrong][:MAX_ADDRESSES]
-        if addresses[:1] == lender.addresses[:1] and set(addresses) == set(lender.addresses):
+        if (addresses[:1], {*addresses}, hardware) == (lender.addresses[:1], {*lender.addresses}, lender.hardware):
             return
-        lender.addresses = addresses
+        lender.addresses, lender.hardware = addresses, hardware
         try:
             with Pairings.edit(self._home) as pairings:
                 if stored := pairings.lender(lender.fingerprint):
-                    stored.addresses = addresses
+                    stored.addresses, stored.hardware = addresses, hardware
         except StoreError as error:
             log.warning("%s", error)
 

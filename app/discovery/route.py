@@ -10,7 +10,8 @@ from http import HTTPStatus
 from typing import Literal, Protocol
 
 from ..errors import Error, ProtocolError, VersionMismatch
-from ..protocol.addresses import Address
+from ..protocol.addresses import Address, is_link_local, on_link
+from ..protocol.groups import Mention
 from ..protocol.limits import CONNECT_S
 from ..protocol.probes import Describe, Echo, Offer, decode_greeting, decode_offer
 from ..protocol.version import VERSIONS, agree
@@ -20,7 +21,7 @@ from .interfaces import interfaces
 
 Fault = Literal["refused", "silent", "no such host", "not neargpu", "busy"]
 
-_ECHOES = 5  # in a row, each round
+_ECHOES = 5  # in a row, each round that someone looks at
 _LATENCY_WINDOW_S = 10.0
 _PADDING = bytes(48 * 1024)
 _RETRY_S = (0.1, 0.3, 0.6, 1.0, 2.0)
@@ -29,7 +30,10 @@ _RETRY_S = (0.1, 0.3, 0.6, 1.0, 2.0)
 class Owner(Protocol):
     @property
     def interval_s(self) -> float: ...
+    @property
+    def watched(self) -> bool: ...
     async def turn(self) -> None: ...
+    def mentions_for(self, fingerprint: str) -> list[Mention]: ...
     def token_for(self, fingerprint: str) -> bytes | None: ...
     def has_rival(self, route: "Route") -> bool: ...
     def on_probe(self, route: "Route") -> None: ...
@@ -94,7 +98,8 @@ class Route:
         fingerprint = conversation.fingerprint
         greeting = decode_greeting(await conversation.receive(CONNECT_S))
         self.fingerprint, self.name = fingerprint, plain_text(greeting.name) or str(self.address)
-        self.interface = interfaces().get((conversation.socket.get_extra_info("sockname") or [""])[0])
+        ours = (conversation.socket.get_extra_info("sockname") or [""])[0].partition("%")[0]
+        self.interface = next((name for host, name in interfaces().items() if host.partition("%")[0] == ours), None)
         try:
             agree(VERSIONS, greeting.versions, "this machine", self.name)
             self.mismatch = None
@@ -103,9 +108,12 @@ class Route:
             raise
         while True:
             token = self._owner.token_for(fingerprint)
-            await conversation.send(Describe(token))
+            await conversation.send(Describe(token, self._owner.mentions_for(fingerprint)))
             self.offer, self.token_sent = decode_offer(await conversation.receive(CONNECT_S)), token
-            for _ in range(_ECHOES):
+            if link := self.address.host.partition("%")[2]:  # it is the only one that we know them to be on
+                self.offer.addresses = [on_link(each, link) for each in self.offer.addresses]
+            self.offer.addresses = [each for each in self.offer.addresses if not _lacks_link(each)]
+            for _ in range(_ECHOES if self._owner.watched else 1):
                 self._echoes.append((started, await _echo(conversation, b"")))
             while self._echoes[0][0] < started - _LATENCY_WINDOW_S:
                 self._echoes.popleft()
@@ -139,6 +147,10 @@ class Route:
     def _finish(self, started: float) -> None:
         self.probed_at = started
         self._owner.on_probe(self)
+
+
+def _lacks_link(address: Address) -> bool:
+    return is_link_local(address.host) and "%" not in address.host
 
 
 async def _echo(conversation: Conversation, padding: bytes) -> float:

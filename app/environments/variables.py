@@ -2,6 +2,9 @@
 
 TARGET = "NEARGPU_TARGET"
 GRACE = "NEARGPU_GRACE"
+WAIT = "NEARGPU_WAIT"
+MEMORY = "NEARGPU_MEMORY"  # in bytes
+TURN = "NEARGPU_TURN"  # one that `run` has taken: the lender's fingerprint, the ticket in hex, and the device
 REPORT = "NEARGPU_REPORT"
 DEBUG = "NEARGPU_DEBUG"
 CORES = "NEARGPU_CORES"  # the folder for their builds, or off
@@ -13,7 +16,8 @@ RUNS = "NEARGPU_RUNS"  # the folders where a process leaves its report
 PYTHON = "NEARGPU_PYTHON"  # NearGPU's own, which supplies another with what it lacks
 LIBRARIES = "NEARGPU_LIBRARIES"  # the suffix of one Python's compiled modules, then the folders supplied for it
 
-BORROWING = (ACTIVE, TARGET, GRACE, SYNC, DETERMINISTIC, REPORT, RUNS)  # what NearGPU's own processes must not inherit
+# What NearGPU's own processes must not inherit.
+BORROWING = (ACTIVE, TARGET, GRACE, WAIT, MEMORY, TURN, SYNC, DETERMINISTIC, REPORT, RUNS)
 
 NOTEBOOK = "A notebook runs in Jupyter. Put `%load_ext neargpu` in its first cell."
 CONDA_CHANNEL = "NEARGPU_CONDA_CHANNEL"  # a mirror of conda-forge

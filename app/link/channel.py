@@ -9,22 +9,26 @@ import logging
 import selectors
 import socket
 import ssl
-import sys
 import time
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ..api.records import LeaseState
 from ..errors import Error, IdentityChanged, LenderLost, ProtocolError, Unreachable
 from ..protocol.frames import ACK, CHUNK, END, PAUSED, PING, REPLY, Frame, FrameReader, Outbox, pack
-from ..protocol.lease import decode_failure
+from ..protocol.lease import decode_ending, decode_failure
 from ..protocol.limits import ACK_EVERY_BYTES, HEARTBEAT_S, MAX_NOTICES, SILENCE_S
+from ..protocol.times import format_duration
+from .clock import awake_s
 from .dial import TICK_S, Refused, clear_tls_errors
+from .news import say
 
 _UNEASY_S = 2.0  # without an answer, the user is told
 _REOPENING_S = 4.0  # for a lender to listen again once its network is back
 _MUTE_RESUMES = 3  # in a row, of which nothing comes
 _NOT_NOW = (TimeoutError, ssl.SSLWantReadError, ssl.SSLWantWriteError, BlockingIOError)
+_SAME_NOTICE_S = 5.0  # by which its end may seem to move, on a slow link
 _NOTHING = memoryview(b"")
 
 Reconnect = Callable[[int], tuple[ssl.SSLSocket, int]]
@@ -38,9 +42,28 @@ class Loss(NamedTuple):
 
     what: str
     advice: str
+    in_any_case: str = ""  # follows whatever ends the lease
 
 
-_ARRAYS = Loss(
+@dataclass(frozen=True)
+class Notice:
+    """A lender's word that it will end a lease."""
+
+    peer: str
+    reason: str
+    idle: bool  # the reason is that the program does nothing, so any call withdraws it
+    _at: float = field(repr=False)
+
+    @property
+    def seconds(self) -> float:
+        """How long there is left."""
+        return max(0.0, self._at - time.monotonic())
+
+    def __str__(self) -> str:
+        return f"{self.peer} ends this lease in {format_duration(self.seconds)}, because {self.reason}."
+
+
+ARRAYS_LOST = Loss(
     "this lease and its arrays are gone",
     "Borrow again when it is back, or attach another GPU in the window or with `neargpu attach`.",
 )
@@ -48,17 +71,19 @@ _ARRAYS = Loss(
 
 class Channel:
     def __init__(
-        self, connection: ssl.SSLSocket, reconnect: Reconnect, lender: str, grace_s: float, loss: Loss = _ARRAYS
+        self, connection: ssl.SSLSocket, reconnect: Reconnect, lender: str, grace_s: float, loss: Loss = ARRAYS_LOST
     ) -> None:
         self.outbox = Outbox()
         self.received = 0
         self.stalled_s = 0.0  # for which the lender has held our frames back because its worker was busy
         self.lost: Error | None = None
         self.state: LeaseState = "borrowing"
+        self.notice: Notice | None = None
+        self.on_notice: Callable[[Notice], None] = lambda notice: None
         self._reconnect = reconnect
         self._lender = lender
         self._grace_s, self._loss = grace_s, loss
-        self._down_since: float | None = None  # until the lender is next heard
+        self._down_since: float | None = None  # by `awake_s`, like `_asked`; until the lender is next heard
         self._mute_resumes = self._notices = 0
         self._adopt(connection, 0)
 
@@ -70,7 +95,7 @@ class Channel:
         self._rest = memoryview(pack(PING, 0, self.received))  # the lender stays silent until it hears from us
         self._unacknowledged_bytes = 0
         self._heard = self._pinged = time.monotonic()
-        self._asked: float | None = self._pinged  # since when an answer has been due
+        self._asked: float | None = awake_s()  # since when an answer has been due
         self._refused_since: float | None = None
         self._torn = False
 
@@ -159,7 +184,9 @@ class Channel:
 
     def fail(self, error: Error) -> Error:
         log.debug("The lease on %s is lost. %s", self._lender, error)
-        self.lost = error
+        if self._loss.in_any_case and type(error) is LenderLost:
+            error = LenderLost(error.what, f"{error.advice} {self._loss.in_any_case}".strip())
+        self.lost, self.notice = error, None
         self.close(say_goodbye=False)
         return error
 
@@ -172,7 +199,7 @@ class Channel:
 
     def _try_resume(self) -> bool:
         self._read_last_words()
-        began = time.monotonic()
+        began = awake_s()
         self._down_since = self._down_since or self._asked or began
         # Only an attempt that begins after the grace period is the last, so a link that is back within it is found.
         last = began - self._down_since >= self._grace_s
@@ -189,10 +216,10 @@ class Channel:
         except (OSError, Unreachable, IdentityChanged) as error:  # another machine may have taken over its address
             log.debug("Resuming on %s failed. %s", self._lender, error)
             if not last:
-                if time.monotonic() - self._down_since > HEARTBEAT_S:  # a lender that is dying fails one attempt too
+                if awake_s() - self._down_since > HEARTBEAT_S:  # a lender that is dying fails one attempt too
                     self._show("reconnecting")
                 return False
-            raise self._gone(f"has not answered for {time.monotonic() - self._down_since:.0f} s") from None
+            raise self._gone(f"has not answered for {awake_s() - self._down_since:.0f} s") from None
         except Error as error:
             raise self.fail(error if isinstance(error, LenderLost) else LenderLost(error.what, error.advice)) from None
         # Closed only now: a lender takes a closed connection as a sign that the program has died.
@@ -204,14 +231,30 @@ class Channel:
 
     def _show(self, state: LeaseState) -> None:
         if state != self.state:
-            self.state, self._notices = state, self._notices + 1
+            self.state = state
             news = {
                 "reconnecting": f"{self._lender} does not answer; reconnecting for up to {self._grace_s:.0f} s.",
                 "paused": f"The owner of {self._lender} is using the device. This program waits until they are done.",
                 "borrowing": f"{self._lender} is back.",
             }
-            with contextlib.suppress(OSError, ValueError, AttributeError):  # it may be closed, or None
-                sys.stderr.write(f"neargpu: {news[state]}\n" if self._notices <= MAX_NOTICES else "")
+            self._say(news[state])
+
+    def _say(self, news: str) -> bool:
+        self._notices += 1
+        if self._notices <= MAX_NOTICES:
+            say(news)
+        return self._notices <= MAX_NOTICES
+
+    def _take_notice(self, payload: memoryview) -> None:
+        before, self.notice = self.notice, None
+        if not payload:
+            self._say(f"{self._lender} has withdrawn its notice.")
+            return
+        ending = decode_ending(payload)
+        notice = self.notice = Notice(self._lender, ending.reason, ending.idle, time.monotonic() + ending.seconds)
+        new = not before or before.reason != notice.reason or abs(before.seconds - notice.seconds) > _SAME_NOTICE_S
+        if new and self._say(str(notice)):
+            self.on_notice(notice)
 
     def _gone(self, what: str) -> Error:
         return self.fail(LenderLost(f"{self._lender} {what}, so {self._loss.what}", self._loss.advice))
@@ -251,7 +294,7 @@ class Channel:
             self._rest = self._rest[sent:] if sent < len(self._rest) else _NOTHING
 
     def _ping(self, now: float) -> None:
-        self._pinged, self._asked = now, self._asked or now
+        self._pinged, self._asked = now, self._asked or awake_s()
         self._rest = self._rest or memoryview(pack(PING, 0, self.received))
 
     def _read(self, timeout: float) -> bool:
@@ -260,10 +303,10 @@ class Channel:
         try:
             count = self._connection.recv_into(self._reader.space())
         except _NOT_NOW:
-            now = time.monotonic()
-            if self._asked is not None and now - self._asked > min(SILENCE_S, max(self._grace_s, 2 * HEARTBEAT_S)):
+            now, unanswered_s = time.monotonic(), 0.0 if self._asked is None else awake_s() - self._asked
+            if unanswered_s > min(SILENCE_S, max(self._grace_s, 2 * HEARTBEAT_S)):
                 raise ConnectionError("no answer to heartbeats") from None
-            if self._asked is not None and now - self._asked > _UNEASY_S:
+            if unanswered_s > _UNEASY_S:
                 self._show("reconnecting")
             if now - max(self._heard, self._pinged) > HEARTBEAT_S:
                 self._ping(now)
@@ -295,6 +338,8 @@ class Channel:
                 if kind == ACK:
                     self.stalled_s = time_ns / 1e9
                     self._show("paused" if number == PAUSED else "borrowing")
+                    if payload or self.notice:
+                        self._take_notice(payload)
                 elif kind in (REPLY, CHUNK) and number == self.received + 1:
                     self.received = number
                     self._unacknowledged_bytes += len(payload) + 64

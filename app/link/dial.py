@@ -8,19 +8,21 @@ import queue
 import socket
 import ssl
 import threading
-import time
+from collections.abc import Callable
 from typing import Any, cast
 
-from ..errors import Error, IdentityChanged, ProtocolError, SetupError, Unreachable
+from ..errors import Error, IdentityChanged, ProtocolError, SetupError, Unreachable, VersionMismatch
 from ..protocol.addresses import Address, fingerprint_of
 from ..protocol.lease import HEADER, PATH, UPGRADE, Open, Opened, decode_failure, from_header, to_header
 from ..protocol.limits import CONNECT_S, MAX_MESSAGE
 from ..protocol.version import VERSIONS, Versions, agree
 from ..store.local import LOCAL
 from ..store.pairings import Lender, identity_changed
+from .clock import awake_s
 
 TICK_S = 0.2  # the longest that one socket call blocks, since on Windows Ctrl-C waits for it
 _HEAD_START_S = 0.25  # that each address has on the next, so that the fastest path wins if it works
+_HEADERS_BYTES = 1024
 
 log = logging.getLogger(__name__)
 
@@ -72,8 +74,8 @@ def dial(lender: Lender, last_used: Address | None = None) -> tuple[ssl.SSLSocke
 
     addresses = list(dict.fromkeys([*lender.addresses, *([last_used] if last_used else [])]))
     waiting, failures = list(addresses), dict[Address, Exception]()
-    deadline = time.monotonic() + 2 * CONNECT_S + _HEAD_START_S * len(waiting)
-    while len(failures) < len(addresses) and time.monotonic() < deadline:
+    deadline = awake_s() + 2 * CONNECT_S + _HEAD_START_S * len(waiting)
+    while len(failures) < len(addresses) and awake_s() < deadline:
         if waiting:
             threading.Thread(target=attempt, args=(waiting.pop(0),), daemon=True).start()
         try:
@@ -104,15 +106,16 @@ def _explain(lender: Lender, failure: Exception | None) -> Error:
 class _Answer(io.RawIOBase):
     """A lender's HTTP response, which may not be longer or slower than any real one."""
 
-    def __init__(self, connection: ssl.SSLSocket, timeout: float) -> None:
-        self._connection, self._deadline, self._left = connection, time.monotonic() + timeout, MAX_MESSAGE
+    def __init__(self, connection: ssl.SSLSocket, timeout: float, wanted: Callable[[], bool]) -> None:
+        self._connection, self._deadline, self._left = connection, awake_s() + timeout, MAX_MESSAGE + _HEADERS_BYTES
+        self._wanted = wanted
         connection.settimeout(TICK_S)
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
-        while self._left > 0 and time.monotonic() < self._deadline:
+        while self._left > 0 and awake_s() < self._deadline and self._wanted():
             with contextlib.suppress(TimeoutError):
                 count = self._connection.recv_into(buffer)
                 self._left -= count
@@ -123,34 +126,39 @@ class _Answer(io.RawIOBase):
         return io.BufferedReader(self)
 
 
-def upgrade(connection: ssl.SSLSocket, lender: Lender, request: Open, timeout: float) -> Opened:
-    """Ask for a lease on a dialled connection. Raises OSError if the connection fails, and the lender's refusal."""
+def ask(
+    connection: ssl.SSLSocket,
+    lender: Lender,
+    path: str,
+    headers: dict[str, str],
+    timeout: float,
+    wanted: Callable[[], bool] = lambda: True,
+) -> tuple[str, bytes]:
+    """Return the answer's lease header and body. Raises OSError if the connection fails, or the lender's refusal."""
     connection.settimeout(timeout)
-    headers = {
-        "Host": "neargpu",
-        "Authorization": f"Bearer {lender.token.hex()}",
-        "Connection": "Upgrade",
-        "Upgrade": UPGRADE,
-        HEADER: to_header(request),
-    }
-    lines = [f"GET {PATH} HTTP/1.1", *(f"{name}: {value}" for name, value in headers.items()), "", ""]
+    headers = {"Host": "neargpu", "Authorization": f"Bearer {lender.token.hex()}", **headers}
+    lines = [f"GET {path} HTTP/1.1", *(f"{name}: {value}" for name, value in headers.items()), "", ""]
     connection.sendall("\r\n".join(lines).encode())
-    # The lender sends no frame before our first, so reading ahead here loses nothing.
-    with http.client.HTTPResponse(cast(socket.socket, _Answer(connection, timeout))) as response:
-        refusal = None
+    # The lender sends nothing more before we do, so reading ahead here loses nothing.
+    with http.client.HTTPResponse(cast(socket.socket, _Answer(connection, timeout, wanted))) as response:
         try:
             response.begin()
-            if response.status != http.HTTPStatus.SWITCHING_PROTOCOLS:
-                refusal = response.read(MAX_MESSAGE)
+            body = b"" if response.status == http.HTTPStatus.SWITCHING_PROTOCOLS else response.read(MAX_MESSAGE)
         except (http.client.HTTPException, ValueError) as error:
             raise ConnectionError(str(error)) from None
-        if response.status == http.HTTPStatus.INTERNAL_SERVER_ERROR:
-            raise SetupError(
-                f"NearGPU on {lender.name} met an error of its own. Its owner should run `neargpu doctor`."
-            )
-        if refusal is not None:
-            raise decode_failure(refusal).error()
-        opened = from_header(response.getheader(HEADER, ""), Opened)
+    if response.status == http.HTTPStatus.INTERNAL_SERVER_ERROR:
+        raise SetupError(f"NearGPU on {lender.name} met an error of its own. Its owner should run `neargpu doctor`.")
+    if response.status == http.HTTPStatus.NOT_FOUND:
+        raise VersionMismatch(f"NearGPU on {lender.name} is too old for this. Update NearGPU on {lender.name}.")
+    if response.status not in (http.HTTPStatus.SWITCHING_PROTOCOLS, http.HTTPStatus.OK):
+        raise decode_failure(body).error()
+    return response.getheader(HEADER, ""), body
+
+
+def upgrade(connection: ssl.SSLSocket, lender: Lender, request: Open, timeout: float) -> Opened:
+    """Ask for a lease on a dialled connection."""
+    headers = {"Connection": "Upgrade", "Upgrade": UPGRADE, HEADER: to_header(request)}
+    opened = from_header(ask(connection, lender, PATH, headers, timeout)[0], Opened)
     agree(VERSIONS, Versions(opened.version, opened.version), "this machine", lender.name)
     if request.resume and opened.lease != request.resume.lease:
         raise ProtocolError(f"{lender.name} resumed another lease than the one asked for.")

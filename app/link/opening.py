@@ -10,15 +10,16 @@ from ..protocol.limits import CONNECT_S, WORKER_START_S
 from ..protocol.version import FEATURES, VERSIONS
 from ..store.pairings import Lender, Pairings
 from .dial import dial, upgrade
+from .waking import dial_or_wake
 
 log = logging.getLogger(__name__)
 
 
 class Link:
-    def __init__(self, home: Path, lender: Lender, request: Open) -> None:
+    def __init__(self, home: Path, lender: Lender, request: Open, wakes: bool = False) -> None:
         self.lender = lender
-        self._home, self._grace_s = home, request.grace_s
-        self.first_connection, self._address = dial(lender)
+        self._home, self.grace_s = home, request.grace_s
+        self.first_connection, self._address = dial_or_wake(home, lender) if wakes else dial(lender)
         try:
             self.opened = upgrade(self.first_connection, lender, request, WORKER_START_S)
         except BaseException as error:
@@ -41,7 +42,7 @@ class Link:
             self.lender = Pairings.load(self._home).lender(self.lender.fingerprint) or self.lender
         except Error as error:
             log.debug("Lease %s keeps its lender's old addresses. %s", opened.lease, error)
-        request = Open(VERSIONS, [*FEATURES], None, self._grace_s, Resume(opened.lease, opened.secret, received))
+        request = Open(VERSIONS, [*FEATURES], None, self.grace_s, Resume(opened.lease, opened.secret, received))
         connection, self._address = dial(self.lender, self._address)
         try:
             return connection, upgrade(connection, self.lender, request, CONNECT_S).received

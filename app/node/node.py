@@ -17,8 +17,9 @@ from ..broker.twins import renew_identity
 from ..discovery.interfaces import Network, confinement
 from ..discovery.neighbourhood import Neighbourhood
 from ..errors import BadInput, NotShared, UnknownPeer
-from ..protocol.addresses import ambiguous, matching, peer_id
+from ..protocol.addresses import ambiguous, matching, on_link, peer_id
 from ..store.choices import Choices
+from ..store.groups import StoredGroups
 from ..store.identity import load_identity
 from ..store.models import Models, StoredEndpoint
 from ..store.pairings import Borrower, Lender, Pairings
@@ -27,8 +28,10 @@ from ..store.settings import Settings
 from ..system import allow_descriptors, on_end_of_input, on_termination
 from ..text import plain_text
 from . import doctor, preferences
+from .awake import QUIET_S, keep_awake
 from .borrowing.activity import Activities
 from .borrowing.attachments import Attachments
+from .borrowing.groups import GroupMember
 from .borrowing.kept import KeptByLenders
 from .borrowing.pairing import BorrowerPairing
 from .control_server import Handlers, serving_control
@@ -55,9 +58,13 @@ class Node:
         self._local = LocalLending(home, identity, self._sharing.catalog)
         self._attachments = Attachments(home, self._neighbourhood, self._local)
         self._kept = KeptByLenders(home, self._neighbourhood)
-        self._pairing = BorrowerPairing(home, settings, self._neighbourhood, self._attachments, self._kept)
+        self._pairing = BorrowerPairing(
+            home, settings, self._neighbourhood, self._attachments, self._kept, self._sharing.pairing, identity.signer
+        )
+        self._sharing.pairing.on_mutual = self._neighbourhood.reload
+        self._groups = GroupMember(self._sharing, self._neighbourhood, self._pairing)
         self._activities = Activities()
-        self._models = Router(home, self._attachments.places)
+        self._models = Router(home, self._attachments.places, self._attachments.wake_sleepers)
         self._endpoint = EndpointServer(home, self._models)
         self._stopping = asyncio.Event()
         self.wants_new_identity = False
@@ -70,6 +77,7 @@ class Node:
         async with asyncio.TaskGroup() as tasks:
             parts = [tasks.create_task(self._neighbourhood.run()), tasks.create_task(self._sharing.run())]
             parts += [tasks.create_task(self._stop_unless(has_home)), tasks.create_task(self._kept.keep_telling())]
+            parts += [tasks.create_task(self._groups.run()), tasks.create_task(keep_awake(self._has_work))]
             await self._endpoint.restore()
             chat = guarded(OpenAi(self._models).passing("/v1/chat/completions"))
             async with serving_control(self._home, self._handlers(), chat):
@@ -89,8 +97,14 @@ class Node:
         log.warning("%s has been deleted or replaced, so this node stops.", self._home)
         self._stopping.set()
 
+    def _has_work(self) -> bool:
+        """A lease whose borrower has vanished counts, since it would be lost if that came back to a sleeping lender."""
+        lends = any(lease.away or lease.idle_s < QUIET_S for lease in self._sharing.leases.running)
+        borrows = time.monotonic() - self._activities.worked_at < QUIET_S
+        return lends or borrows or any(model.requests for model in self._models.loaded())
+
     def _handlers(self) -> Handlers:
-        sharing, attachments, pairing = self._sharing, self._attachments, self._pairing
+        sharing, attachments, pairing, groups = self._sharing, self._attachments, self._pairing, self._groups
         return {
             actions.GetStatus: lambda asked: self._status(asked.settled),
             actions.GetGpus: lambda _: sharing.catalog.devices(with_engines=True),
@@ -104,9 +118,11 @@ class Node:
             actions.GetInstallation: lambda _: sharing.engine_manager.installer.latest,
             actions.CancelInstallation: lambda _: sharing.engine_manager.installer.cancel(),
             actions.Share: sharing.share,
-            actions.Unshare: lambda asked: sharing.unshare(asked.device),
+            actions.Unshare: lambda asked: (
+                sharing.wind_down(asked) if asked.drain or asked.after_s else sharing.unshare(asked.device)
+            ),
             actions.EndLease: lambda asked: sharing.end_lease(asked.lease),
-            actions.GetLoans: lambda asked: sharing.leases.loans(asked.count),
+            actions.GetLoans: lambda asked: sharing.leases.loans(asked.count, asked.turned_away),
             actions.GetCache: lambda _: sharing.caches.listed(),
             actions.ClearCache: lambda asked: sharing.caches.clear(asked.peer),
             actions.GetKept: lambda _: self._kept.listed(),
@@ -116,7 +132,15 @@ class Node:
             actions.AnswerRequest: lambda asked: sharing.pairing.answer(asked.request, asked.code),
             actions.AddAddress: lambda asked: attachments.add_address(asked.address),
             actions.ForgetAddress: lambda asked: attachments.forget_address(asked.address),
-            actions.StartPairing: lambda asked: pairing.start(asked.peer),
+            actions.StartPairing: lambda asked: pairing.start(asked.peer, asked.mutual),
+            actions.Wake: lambda asked: attachments.wake(asked.peer),
+            actions.GetGroups: lambda _: self._fresh_groups(),
+            actions.CreateGroup: lambda asked: groups.create(asked.name),
+            actions.InviteToGroup: lambda asked: groups.invite(asked.group, asked.minutes, asked.uses),
+            actions.WithdrawInvitations: lambda asked: groups.withdraw(asked.group, asked.invitation),
+            actions.JoinGroup: lambda asked: groups.join(asked.peer, asked.group),
+            actions.RemoveMember: lambda asked: groups.remove(asked.peer, asked.group),
+            actions.LeaveGroup: lambda asked: groups.leave(asked.group, asked.end),
             actions.GetPairing: lambda asked: pairing.exchanges.get(asked.exchange).record,
             actions.ConfirmPairing: lambda asked: pairing.confirm(asked.exchange, asked.confirmed),
             actions.Unpair: lambda asked: self._unpair(asked.peer),
@@ -148,7 +172,7 @@ class Node:
             addresses=[str(address) for address in self._sharing.advertising.addresses]
             or self._network.recent_addresses(),
             port=self._sharing.advertising.port,
-            shared=await self._sharing.catalog.shared(),
+            shared=await self._sharing.shared(),
             attached=self._attachments.attached(),
             leases=await self._sharing.leases.listed(),
             pairings=[*map(_shown, lenders), *map(_shown, borrowers)],
@@ -170,6 +194,11 @@ class Node:
         await self._neighbourhood.settle()
         return await self._attachments.peers()
 
+    async def _fresh_groups(self) -> list[records.Group]:
+        if self._groups.listed():
+            await self._neighbourhood.settle()
+        return self._groups.listed()
+
     async def _snapshot(self, watching: bool) -> records.Snapshot:
         if watching:
             self._neighbourhood.watch()
@@ -186,6 +215,7 @@ class Node:
             models=await self._models.listed() if watching else [],
             loaded=self._models.loaded(),
             endpoint=self._endpoint.shown(),
+            groups=self._groups.listed(),
         )
 
     async def _diagnose(self, peer: str | None) -> list[records.Finding]:
@@ -212,7 +242,9 @@ class Node:
         if not self._sharing.advertising.addresses:
             nothing = "Nothing is shared, so nobody could pair. Click Share, or run `neargpu share`."
             raise NotShared(self._sharing.advertising.problem or nothing)
-        return str(self._sharing.pairing.invite(self._sharing.advertising.addresses, minutes))
+        return str(
+            self._sharing.pairing.invite([on_link(each, "") for each in self._sharing.advertising.addresses], minutes)
+        )
 
     async def _unpair(self, text: str) -> records.Pairing:
         pairings = Pairings.load(self._home)
@@ -221,22 +253,26 @@ class Node:
         if not found:
             names = ", ".join(each.name for each in known) or "nobody"
             raise UnknownPeer(f"This machine is not paired with {text!r}. It is paired with: {names}.")
-        if len(found) > 1:
+        if len({each.fingerprint or each.id for each in found}) > 1:  # one machine's two ways end together
             raise ambiguous(text, (f"{shown.name} ({shown.id}), a {shown.role}" for shown in map(_shown, found)))
-        pairing = found[0]
-        shown = _shown(pairing)
-        if isinstance(pairing, Lender):
-            shown.told = await self._pairing.unpair(pairing)
-            self._models.drop_detached()
-        else:
-            await self._sharing.unpair(pairing)
+        shown = _shown(found[0])
+        for pairing in reversed(found):  # borrowers first, since a lender may be slow to answer
+            if isinstance(pairing, Lender):
+                self._groups.keep_apart(pairing.fingerprint, as_borrower=False)
+                shown.told = await self._pairing.unpair(pairing)
+                self._models.drop_detached()
+            else:
+                try:
+                    self._groups.keep_apart(pairing.fingerprint, as_borrower=True)
+                finally:
+                    await self._sharing.unpair(pairing)
         return shown
 
 
 def _shown(pairing: Lender | Borrower) -> records.Pairing:
     if isinstance(pairing, Lender):
-        return records.Pairing(pairing.id, pairing.name, "lender")
-    return records.Pairing(pairing.id, pairing.name, "borrower", pairing.kernels)
+        return records.Pairing(pairing.id, pairing.name, "lender", by_group=pairing.by_group)
+    return records.Pairing(pairing.id, pairing.name, "borrower", pairing.kernels, by_group=pairing.by_group)
 
 
 def serve(home: Path, name: str | None, port: int | None, background: bool, tied: bool) -> None:
@@ -245,7 +281,7 @@ def serve(home: Path, name: str | None, port: int | None, background: bool, tied
     allow_descriptors(_DESCRIPTORS)
     with sole_node(home) as has_home:
         settings, shares = Settings.load(home), Choices.load(home).shares
-        for kind in (Pairings, Models, StoredEndpoint):
+        for kind in (Pairings, StoredGroups, Models, StoredEndpoint):
             kind.load(home)
         if name is not None and not plain_text(name):
             raise BadInput("A name needs at least one visible character. Try --name den-pc.")

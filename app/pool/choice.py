@@ -7,6 +7,7 @@ from ..client.activation import activated
 from ..client.registry import Registry
 from ..environments.variables import ACTIVE
 from ..errors import BadInput
+from ..link.choosing import resolve
 from ..store.files import home
 from ..store.pairings import Pairings
 from ..store.targets import Target, attached_devices, resolve_target
@@ -18,7 +19,7 @@ def choose(targets: Sequence[str], activate: bool) -> tuple[Registry, Callable[[
     if not all(isinstance(target, str) for target in targets):
         raise BadInput('Name each device as an argument of its own, as in Pool("den-pc", "attic/cuda:1").')
     folder = home()
-    named = [resolve_target(folder, target) for target in targets or os.environ.get(ACTIVE, "").strip().splitlines()]
+    named = [resolve(folder, target) for target in targets or os.environ.get(ACTIVE, "").strip().splitlines()]
     if not named:
         resolve_target(folder, None)  # which says so if nothing is attached
     # Attached devices keep their numbers, whichever of them the pool uses.

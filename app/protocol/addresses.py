@@ -27,6 +27,18 @@ class Address(msgspec.Struct, frozen=True, array_like=True):
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
 
+def is_link_local(host: str) -> bool:
+    """Whether it is an IPv6 address that means something only with the name of an interface."""
+    return host.lower().startswith("fe80:")
+
+
+def on_link(address: Address, interface: str) -> Address:
+    """Give a link-local address this machine's name for its link. An empty one takes the name off."""
+    if not is_link_local(address.host):
+        return address
+    return Address(address.host.partition("%")[0] + f"%{interface}" * bool(interface), address.port)
+
+
 def parse_address(text: str) -> Address:
     """Accept a host name, IPv4 or IPv6, with or without a port, brackets or a pasted URL's trimmings."""
     rest = _SCHEME.sub("", typed(text)).rstrip("/")

@@ -6,7 +6,7 @@ from typing import Annotated, TypeVar
 import msgspec
 
 from ..text import folded, plain_text
-from .limits import MAX_SERVER_MODELS
+from .limits import MAX_LISTED, MAX_SERVER_MODELS
 from .terms import Sandbox, Terms
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
@@ -14,6 +14,32 @@ Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 ARRAYS, TORCH, WEBGPU = "arrays", "torch", "webgpu"  # the engines that run in a worker
 LLAMA = "llama"  # the engine for language models
 SERVER = "server"  # asked for in place of an engine: the owner's own model server
+
+
+class User(msgspec.Struct):
+    """A program that is on a device, or waits for it."""
+
+    peer: str
+    program: str
+    away: bool = False  # its machine has vanished, so it gives way
+
+    def __post_init__(self) -> None:
+        self.peer, self.program = plain_text(self.peer), plain_text(self.program, 40)
+
+
+class Room(msgspec.Struct, kw_only=True):
+    """What a shared device has for one more program."""
+
+    places: Count
+    free_places: Count
+    memory: Count | None  # within the owner's limit, and not promised to another
+    waiting: Count
+    users: Annotated[list[User], msgspec.Meta(max_length=MAX_LISTED)]
+    queue: Annotated[list[User], msgspec.Meta(max_length=MAX_LISTED)]  # the first of those that wait, in turn
+    closed: str | None = None  # why nobody is let in now
+
+    def __post_init__(self) -> None:
+        self.closed = self.closed and plain_text(self.closed, 200)
 
 
 class Device(msgspec.Struct, kw_only=True):
@@ -35,6 +61,8 @@ class Device(msgspec.Struct, kw_only=True):
     software: bool = False  # a WebGPU adapter that computes on the CPU
     adapter: str | None = None  # which GPU it is to WebGPU; withheld like the UUID
     models: Annotated[list[str], msgspec.Meta(max_length=MAX_SERVER_MODELS)] = []  # of the owner's server; likewise
+    has_room: bool | None = None  # of a shared device: whether a program could start now
+    room: Room | None = None  # withheld like the UUID
     # For the owner only:
     terms: Terms | None = None  # of a shared device
     sandbox: Sandbox | None = None  # once it has been tried under one
@@ -49,7 +77,7 @@ class Device(msgspec.Struct, kw_only=True):
     def offered(self, paired: bool) -> "Device":
         """Return what a neighbour may know."""
         public = ("id", "name", "kind", "memory_total", "memory_free", "utilization", "engines", "memory_limit")
-        names = (*public, "software", *(("uuid", "adapter", "paused", "models") if paired else ()))
+        names = (*public, "software", "has_room", *(("uuid", "adapter", "paused", "models", "room") if paired else ()))
         return Device(**{name: getattr(self, name) for name in names})
 
     @property
@@ -59,6 +87,18 @@ class Device(msgspec.Struct, kw_only=True):
     def engine_for(self, wanted: str) -> str:
         """Return the engine that serves in place of `wanted`: arrays go to WebGPU where they have none of their own."""
         return WEBGPU if wanted == ARRAYS and ARRAYS not in self.engines and WEBGPU in self.engines else wanted
+
+    @property
+    def rank(self) -> tuple[bool, bool, int]:
+        """Prefer a GPU that its maker's libraries drive, then any GPU, then the CPU to software; then more memory."""
+        return self.is_gpu, self.kind != WEBGPU, self.memory_total or 0
+
+    def runs(self, engine: str) -> bool:
+        return self.engine_for(engine) in self.engines
+
+    @property
+    def most_memory(self) -> int | None:
+        return min(filter(None, (self.memory_limit, self.memory_total)), default=None)
 
     @property
     def memory_used(self) -> int | None:
@@ -77,8 +117,7 @@ D = TypeVar("D", bound=Device)
 
 
 def best_device(devices: Iterable[D]) -> D | None:
-    """Prefer a GPU that its maker's libraries drive, then any GPU, then the CPU to software; then more memory."""
-    return max(devices, key=lambda each: (each.is_gpu, each.kind != WEBGPU, each.memory_total or 0), default=None)
+    return max(devices, key=lambda each: each.rank, default=None)
 
 
 def find_device(devices: Iterable[D], wanted: str | None) -> D | None:

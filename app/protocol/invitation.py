@@ -9,20 +9,21 @@ from typing import Annotated
 import msgspec
 
 from ..errors import BadInput, ProtocolError
-from ..text import typed
+from ..text import MAX_NAME, typed
 from .addresses import Address
 from .codec import Decoder, encode
 from .limits import MAX_ADDRESSES
 
 _FORMAT = 1
-_LONGEST = 1024  # letters; eight IPv6 addresses take under 700
+_LONGEST = 1200  # letters; eight IPv6 addresses take under 700, and a group's name 410
 _SHAPE = re.compile(r"neargpu([0-9]{1,4})-([a-z0-9]{24,})")
 
 
-class Invitation(msgspec.Struct, frozen=True, array_like=True):
+class Invitation(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True):
     fingerprint: Annotated[bytes, msgspec.Meta(min_length=32, max_length=32)]
     secret: Annotated[bytes, msgspec.Meta(min_length=16, max_length=16)]
     addresses: Annotated[list[Address], msgspec.Meta(min_length=1, max_length=MAX_ADDRESSES)]
+    group: Annotated[str, msgspec.Meta(max_length=MAX_NAME)] = ""  # the name of the one that it is to, if any
 
     def __str__(self) -> str:
         body = encode(self)

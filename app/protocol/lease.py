@@ -10,12 +10,15 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 
 from ..errors import Failure, ProtocolError
+from ..text import plain_text
 from .codec import MALFORMED, Decoder, encode
 from .devices import Count, Device
 from .limits import DEFAULT_GRACE_S, MAX_DIMENSIONS, MAX_GRACE_S, MAX_RESULTS, MAX_TEMPLATES
 from .version import Versions
 
 PATH = "/lease"
+QUEUE_PATH = "/queue"
+OFFER_PATH = "/offer"
 UPGRADE = "neargpu-lease"
 HEADER = "NearGPU-Lease"  # holds Open in the request and Opened in the response, in base64
 
@@ -42,6 +45,38 @@ class Open(Introduction):
     resume: Resume | None = None
     # Started before the lease opens, so that their faults show then. Any other starts when it is first used.
     engines: Annotated[list[str], msgspec.Meta(max_length=8)] = []
+    program: str = ""  # for the owner's log, and for paired neighbours
+    memory: Count = 0  # that must be free for it, and is then kept from others who say what they need
+    ticket: bytes | None = None  # of a turn in the queue
+    waits: bool = False  # if it is refused, so it has not been turned away
+
+    def __post_init__(self) -> None:
+        self.program = plain_text(self.program)
+
+
+class Standing(msgspec.Struct):
+    """Where a borrower stands in a lender's queue."""
+
+    device: str  # the UUID of the one that it is nearest to
+    name: str
+    position: Count  # 1 is next
+    ticket: bytes | None = None  # its turn has come
+    closed: str | None = None  # as in Room
+
+    def __post_init__(self) -> None:
+        self.device, self.name = plain_text(self.device, 200), plain_text(self.name)
+        self.closed = self.closed and plain_text(self.closed, 200)
+
+
+class Ending(msgspec.Struct):
+    """A notice, in a lender's ACK, that it will end the lease."""
+
+    seconds: Seconds
+    reason: str
+    idle: bool = False  # any call withdraws it
+
+    def __post_init__(self) -> None:
+        self.reason = plain_text(self.reason, 200)
 
 
 class Opened(msgspec.Struct):
@@ -193,4 +228,6 @@ decode_command: Decoder[Command] = Decoder(Command)
 decode_raw_request: Decoder[RawRequest] = Decoder(RawRequest)
 decode_request: Decoder[Request] = Decoder(Request)
 decode_reply: Decoder[Reply] = Decoder(Reply)
+decode_standing: Decoder[Standing] = Decoder(Standing)
+decode_ending: Decoder[Ending] = Decoder(Ending)
 decode_failure: Decoder[Failure] = Decoder(Failure)

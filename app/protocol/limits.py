@@ -57,7 +57,7 @@ IDLE_MODEL_S = 600.0  # without a request, a model is unloaded
 # What one node holds
 DEFAULT_LEASES = 4  # on one share at a time, unless its owner sets another number
 MAX_LEASES = 64  # on all shares; each costs a process, and a CUDA context on a GPU
-MAX_ENDED_LEASES = 64  # remembered so that a borrower who comes back learns why its lease ended
+MAX_ENDED_LEASES = 1024  # remembered so that a borrower who comes back learns why its lease ended
 MAX_MESSAGE = 64 * 1024  # a probe or pairing message
 MAX_ARRIVALS = 256  # connections that have not yet said what they are for. One more displaces the oldest
 MAX_PROBES = 512  # open probe and pairing connections to a lender
@@ -68,18 +68,35 @@ MAX_DEVICES = 64  # listed by one peer; eight GPUs of seven MIG instances fit
 MAX_INVITATIONS = 256  # open or used, until they expire
 MAX_LOG_BYTES = 2 * 2**20  # of the node's log, and of each half of the record of loans: about 5,000 leases
 
+# Taking turns
+MAX_WAITING = 512  # places in one lender's queue; each is a connection
+MAX_WAITING_EACH = 64  # of one borrower's
+MAX_LISTED = 96  # programs that one offer names, running or waiting, so that it fits in a message
+DEFAULT_AWAY_S = 900  # a closed lid on the way to a meeting
+DEFAULT_IDLE_S = 900  # a pause for thought in a notebook
+IDLE_NOTICE_S = 60.0  # for an idle program to save, or to get back to work
+HOURS_NOTICE_S = 300.0  # before lending hours end
+QUEUE_POLL_S = 2.0  # for which a lender holds a question about a place, unless there is news
+
+# Groups
+MAX_GROUPS = 8  # of one machine, with those that it has left
+MAX_MEMBERS = 128  # their list fits in a message
+GROUP_INVITATION_MINUTES = 24 * 60
+
 # Pairing
 PAIRING_ATTEMPTS = 10  # failures per period. Each gives an impostor a chance of one in a million.
 PAIRING_PERIOD_S = 60.0
 PAIRING_STEP_S = 10.0  # for a step that only machines take part in
 PAIRING_PEOPLE_S = 180.0  # for two people to pass on the code
 INVITATION_MINUTES = 60
+MAX_INVITATION_MINUTES = 7 * 24 * 60
 MAX_UNTOLD = 32  # lenders that have yet to hear that this machine has unpaired
 
 # Patience
 CONNECT_S = 3.0
 ARRIVAL_S = 10.0  # for a new connection to finish TLS and send its request
 WORKER_START_S = 120.0  # a cold CUDA start on a slow disk
+WAKE_S = 45.0  # for a sleeping machine to wake and join its network
 HEARTBEAT_S = 1.0
 SILENCE_S = 5.0  # without an answer to heartbeats, the connection is taken for dead and the lease is resumed
 DEFAULT_GRACE_S = 30.0  # how long a lease waits for its connection to come back

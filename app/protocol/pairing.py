@@ -15,6 +15,9 @@ The lender commits to its nonce before it sees the borrower's, so neither end, n
 the code. The code covers the certificate of the live connection, so a machine in the middle shows up as a wrong
 code. With an invitation, Hello holds its secret and the lender answers with Grant at once.
 
+For a mutual pairing, Acknowledge brings a token in return. When Hello names a group, no pairing is stored: the token
+is the secret of an invitation to it.
+
 Each side expects exactly one message at a time. Anything else raises, and the exchange can never continue.
 """
 
@@ -36,6 +39,21 @@ Bytes32 = Annotated[bytes, msgspec.Meta(min_length=32, max_length=32)]
 Name = Annotated[str, msgspec.Meta(min_length=1, max_length=MAX_NAME)]
 
 
+class Proof(msgspec.Struct, frozen=True):
+    """A signature, and the certificate whose key made it."""
+
+    certificate: Annotated[bytes, msgspec.Meta(max_length=2048)]
+    signature: Annotated[bytes, msgspec.Meta(max_length=256)]
+
+
+class Return(msgspec.Struct, frozen=True):
+    """What lets the lender borrow in turn."""
+
+    token: Bytes32
+    port: Annotated[int, msgspec.Meta(ge=1, le=65535)]
+    proof: Proof  # of "mutual", the lender's fingerprint and the lender's token
+
+
 class _Message(msgspec.Struct, frozen=True, tag=True):
     pass
 
@@ -44,6 +62,8 @@ class Hello(_Message, frozen=True):
     versions: Versions
     name: Name
     invitation: bytes | None = None
+    mutual: bool = False
+    group: Annotated[str, msgspec.Meta(max_length=MAX_NAME)] | None = None  # to join; empty for the admin's only one
 
 
 class Commit(_Message, frozen=True):
@@ -70,7 +90,7 @@ class Grant(_Message, frozen=True):
 
 
 class Acknowledge(_Message, frozen=True):
-    pass
+    back: Return | None = None
 
 
 class Done(_Message, frozen=True):
@@ -152,10 +172,19 @@ class _Side:
 class BorrowerSide(_Side):
     """The borrower's side of the exchange. `fingerprint` must come from the live connection."""
 
-    def __init__(self, name: str, fingerprint: str, invitation: bytes | None = None) -> None:
+    def __init__(
+        self,
+        name: str,
+        fingerprint: str,
+        invitation: bytes | None = None,
+        back: Callable[[bytes], Return] | None = None,
+        group: str | None = None,
+    ) -> None:
+        """For a mutual pairing, `back` answers the lender's token."""
         super().__init__(fingerprint, Commit if invitation is None else Grant)
         self.borrower_name = name
-        self.hello = Hello(VERSIONS, name, invitation)
+        self.hello = Hello(VERSIONS, name, invitation, back is not None, group)
+        self._back = back
         self._commitment = b""
         self._confirmed = False
 
@@ -178,7 +207,7 @@ class BorrowerSide(_Side):
                 self._work_out_code(self._nonce, nonce)
             case Grant(name, token):
                 self.lender_name, self.token, self._expected = self.lender_name or name, token, Done
-                return Acknowledge()
+                return Acknowledge(self._back(token) if self._back else None)
             case Done():
                 self.trusted = True
         return None
@@ -191,6 +220,9 @@ class LenderSide(_Side):
         super().__init__(fingerprint, Hello)
         self.lender_name = name
         self.invitation: bytes | None = None
+        self.mutual = False
+        self.back: Return | None = None
+        self.group: str | None = None
         self._check_invitation = check_invitation
         self._typed = False
         self._confirmed = False
@@ -211,8 +243,10 @@ class LenderSide(_Side):
 
     def _advance(self, message: Message) -> Message | None:
         match message:
-            case Hello(versions, name, invitation):
-                self.borrower_name = name
+            case Hello(versions, name, invitation, mutual, group):
+                self.borrower_name, self.mutual, self.group = name, mutual, group
+                if group is not None and (mutual or invitation is not None):
+                    raise self._surprise("a group is joined by six digits, or by an invitation of its own")
                 self._version = agree(VERSIONS, versions, self.lender_name, name)
                 if invitation is not None:
                     self._check_invitation(invitation)
@@ -227,9 +261,12 @@ class LenderSide(_Side):
             case Confirm():
                 self._confirmed = True
                 return self._grant() if self._typed else None
-            case _:
-                self.trusted = True
+            case Acknowledge(back):
+                if self.mutual != (back is not None):
+                    raise self._surprise("it did not end as it was announced")
+                self.back, self.trusted = back, True
                 return Done()
+        return None
 
     def _grant(self) -> Grant:
         self.token, self._expected = secrets.token_bytes(32), Acknowledge

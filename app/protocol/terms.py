@@ -8,7 +8,8 @@ import msgspec
 from ..errors import BadInput
 from ..sizes import format_size, parse_size
 from ..text import folded, plain_text, typed
-from .limits import DEFAULT_LEASES, MAX_LEASES
+from .limits import DEFAULT_AWAY_S, DEFAULT_IDLE_S, DEFAULT_LEASES, MAX_LEASES
+from .times import Span, format_duration, format_hours, parse_duration
 
 Size = Annotated[int, msgspec.Meta(gt=0, le=2**60)]
 
@@ -23,6 +24,10 @@ class Terms(msgspec.Struct, kw_only=True):
     pause_for_owner: bool = False
     server: str | None = None  # the address of a model server of the owner's that is lent too
     server_models: list[str] = []
+    away_s: int = DEFAULT_AWAY_S  # for which a lease is kept when its borrower has vanished
+    idle_s: int | None = DEFAULT_IDLE_S  # after which a lease makes way for someone who waits. None is never
+    hours: list[Span] = []  # empty for all the time
+    group: bool = True  # members of this machine's groups may borrow it
 
     def __str__(self) -> str:
         parts = {
@@ -31,6 +36,11 @@ class Terms(msgspec.Struct, kw_only=True):
             f"{self.leases} program{'s' if self.leases > 1 else ''} at a time": True,
             f"{self.compute_percent}% of the cores each": self.compute_percent,
             "paused while you use it": self.pause_for_owner,
+            f"a vanished borrower's work kept for {format_duration(self.away_s)}": self.away_s != DEFAULT_AWAY_S,
+            f"idle for up to {format_duration(self.idle_s or 0)}": self.idle_s not in (DEFAULT_IDLE_S, None),
+            "idle programs stay": self.idle_s is None,
+            f"only {format_hours(self.hours)}": self.hours,
+            "not for groups": not self.group,
             f"and {', '.join(self.server_models)} from your own server": self.server,
         }
         return ", ".join(words for words, applies in parts.items() if applies)
@@ -57,6 +67,18 @@ def parse_leases(text: str) -> int:
 
 def parse_compute(text: str) -> int | None:
     return None if _lifts(text) else _whole(text, 100, "a percentage of the GPU's cores")
+
+
+def parse_away(text: str) -> int:
+    named = {"": DEFAULT_AWAY_S, "default": DEFAULT_AWAY_S, "none": 0, "off": 0}
+    return named[folded(text)] if folded(text) in named else parse_duration(text)
+
+
+def parse_idle(text: str) -> int | None:
+    named = {"": DEFAULT_IDLE_S, "default": DEFAULT_IDLE_S} | dict.fromkeys(("none", "off", "never", "no limit"))
+    if (seconds := named[folded(text)] if folded(text) in named else parse_duration(text)) == 0:
+        raise BadInput("No program could stay for no time at all. Give a time such as 15m, or never.")
+    return seconds
 
 
 def parse_server(text: str) -> str | None:

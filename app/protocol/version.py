@@ -20,9 +20,11 @@ MEASURES = "measures"  # the PyTorch engine says what a call took of the device'
 WHOLE_TOTALS = "whole totals"  # the WebGPU engine refuses a total of integers that does not fit int32
 INTERCHANGE = "interchange"  # an array and a tensor can have the same memory
 MODELS = "models"  # a lease can serve a language model
-FEATURES = ("resume", MEASURES, WHOLE_TOTALS, INTERCHANGE, MODELS)  # of a lease
+TURNS = "turns"  # a borrower can wait for a place, and say what memory it needs
+FEATURES = ("resume", MEASURES, WHOLE_TOTALS, INTERCHANGE, MODELS, TURNS)  # of a lease
 OWN_CACHE = "own cache"  # a probe may ask what the upload cache holds for its pairing, and clear that
-PROBE_FEATURES = (OWN_CACHE, MODELS)
+GROUPS = "groups"  # and mutual pairings
+PROBE_FEATURES = (OWN_CACHE, MODELS, GROUPS)
 MAX_FEATURES = 64
 
 

@@ -11,7 +11,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from ..errors import StoreError
-from ..protocol.addresses import fingerprint_of
+from ..protocol.signing import Signer
 from .files import check_version, read_if_present, write_atomically
 
 FILE = "identity.pem"
@@ -22,6 +22,7 @@ VERSION = 1
 class Identity:
     fingerprint: str
     tls: ssl.SSLContext
+    signer: Signer
 
 
 def load_identity(folder: Path) -> Identity:
@@ -38,12 +39,16 @@ def load_identity(folder: Path) -> Identity:
     try:
         tls.load_cert_chain(path)
         certificate = x509.load_pem_x509_certificate(content).public_bytes(serialization.Encoding.DER)
+        key = serialization.load_pem_private_key(content, None)
+        if not isinstance(key, ec.EllipticCurvePrivateKey):
+            raise ValueError
     except (ValueError, ssl.SSLError):
         raise StoreError(
             f"{path} is damaged. Restore it from a backup, or delete it: this machine then gets a new identity, "
             "and those who borrow from it must pair again."
         ) from None
-    return Identity(fingerprint_of(certificate), tls)
+    signer = Signer(key, certificate)
+    return Identity(signer.fingerprint, tls, signer)
 
 
 def _generate() -> bytes:

@@ -1,4 +1,7 @@
-"""The record of who borrowed what and when: a line of JSON as each lease begins, and another as it ends."""
+"""The record of who borrowed what and when: a line of JSON as each lease begins, and another as it ends.
+
+Those who were turned away have files of their own, so that no number of refusals pushes a loan out.
+"""
 
 import contextlib
 from pathlib import Path
@@ -10,7 +13,6 @@ from ..protocol.limits import MAX_LOG_BYTES
 from ..system import open_private, retry_on_windows
 from .files import check_version, read_if_present, writing
 
-FILE, OLDER = "loans.jsonl", "loans.old.jsonl"
 _VERSION = 1
 
 
@@ -18,20 +20,25 @@ class _Versioned(msgspec.Struct):
     version: int
 
 
+def _halves(folder: Path, turned_away: bool) -> tuple[Path, Path]:
+    name = "refusals" if turned_away else "loans"
+    return folder / f"{name}.old.jsonl", folder / f"{name}.jsonl"
+
+
 def record_loan(folder: Path, loan: Loan) -> None:
-    path = folder / FILE
+    older, path = _halves(folder, loan.turned_away)
     with writing(path):
         if path.exists() and path.stat().st_size > MAX_LOG_BYTES:
-            retry_on_windows(lambda: path.replace(folder / OLDER))
+            retry_on_windows(lambda: path.replace(older))
         with open_private(path) as file:
             # The break comes first, so that a line cut short by a full disk spoils no other.
             file.write(b"\n" + msgspec.json.encode({"version": _VERSION, **msgspec.structs.asdict(loan)}))
 
 
-def read_loans(folder: Path) -> list[Loan]:
+def read_loans(folder: Path, turned_away: bool = False) -> list[Loan]:
     """Return the loans as they last stood, the newest first."""
     loans: dict[str, Loan] = {}
-    for path in (folder / OLDER, folder / FILE):
+    for path in _halves(folder, turned_away):
         for line in (read_if_present(path) or b"").splitlines():
             with contextlib.suppress(msgspec.MsgspecError, ValueError):
                 check_version(path, msgspec.json.decode(line, type=_Versioned).version, _VERSION)

@@ -7,6 +7,7 @@ import msgspec
 from ..errors import IdentityChanged
 from ..protocol.addresses import Address, peer_id
 from ..protocol.limits import MAX_UNTOLD
+from ..protocol.probes import Hardware
 from ..text import quoted
 from .files import StoredFile
 
@@ -18,6 +19,8 @@ class Lender(msgspec.Struct):
     name: str
     token: bytes
     addresses: list[Address]  # where it has answered with this certificate, the fastest first
+    hardware: list[Hardware] = []  # to wake it by
+    by_group: bool = False  # it lasts only while both are in a group
 
     @property
     def id(self) -> str:
@@ -30,6 +33,13 @@ class Borrower(msgspec.Struct):
     token_hash: Digest
     addresses: list[Address]  # where it paired from; only a way for the owner to name it
     kernels: bool = False  # whether the owner lets it send kernels of its own
+    fingerprint: Digest | None = None  # where it has proved that, as a member or in a mutual pairing
+    by_group: bool = False
+
+    @property
+    def person(self) -> str:
+        """Whose turn it takes."""
+        return self.fingerprint or self.id
 
 
 class IssuedInvitation(msgspec.Struct):
@@ -47,9 +57,16 @@ class Pairings(StoredFile):
     invitations: list[IssuedInvitation] = msgspec.field(default_factory=list)
     untold: list[Lender] = msgspec.field(default_factory=list)  # given up here, and still held by their lenders
 
-    def give_up(self, lender: Lender) -> None:
+    def give_up(self, lender: Lender, tell_later: bool = True) -> None:
         self.lenders = [known for known in self.lenders if known.fingerprint != lender.fingerprint]
-        self.untold = [*self.untold, lender][-MAX_UNTOLD:]
+        self.untold = [*self.untold, *[lender] * tell_later][-MAX_UNTOLD:]
+
+    def add_lender(self, lender: Lender) -> Lender | None:
+        """Return the pairing that it replaces, which is given up."""
+        if replaced := self.lender(lender.fingerprint):
+            self.give_up(replaced)
+        self.lenders.append(lender)
+        return replaced
 
     def lender(self, fingerprint: str | None) -> Lender | None:
         return next((lender for lender in self.lenders if lender.fingerprint == fingerprint), None)

@@ -12,6 +12,7 @@ from ..control.client import SHARE_S
 from ..errors import Error, NoNode, StoreError
 from ..protocol.devices import Device
 from ..protocol.terms import OWN_SERVER, Terms
+from ..protocol.times import format_hours
 from ..store.window import Memory
 from .nearby import Nearby, list_nearby
 from .service import Service
@@ -40,6 +41,10 @@ def _sharing(device: Device, terms: Terms) -> Share:
         agree=[OWN_SERVER],  # terms hold a server only once the owner has agreed to it
         server=terms.server or "",
         server_models=terms.server_models,
+        away=f"{terms.away_s}s",
+        idle=f"{terms.idle_s}s" if terms.idle_s else "never",
+        hours=format_hours(terms.hours),
+        group=terms.group,
     )
 
 

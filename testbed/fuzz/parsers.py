@@ -2,8 +2,11 @@
 
 import base64
 import contextlib
+import copy
+import datetime
 import zlib
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -15,18 +18,24 @@ from zeroconf.asyncio import AsyncServiceInfo
 from neargpu.broker.models.own_server import permitted
 from neargpu.discovery import mdns
 from neargpu.errors import Error, Failure
-from neargpu.protocol import frames, lease, models, pairing, probes
+from neargpu.protocol import frames, groups, lease, models, pairing, probes, times
 from neargpu.protocol.addresses import Address
 from neargpu.protocol.codec import encode
-from neargpu.protocol.devices import Device
+from neargpu.protocol.devices import Device, Room, User
 from neargpu.protocol.invitation import Invitation, parse_invitation
 from neargpu.protocol.limits import MAX_ADDRESSES, MAX_PAYLOAD
+from neargpu.protocol.membership import Memberships
 from neargpu.protocol.version import VERSIONS
+from neargpu.store.identity import load_identity
 from neargpu.text import MAX_NAME
 
 _FINGERPRINT = "ab" * 32
 _INSTANCE = f"den (abababab).{mdns.SERVICE}"
 _DEVICE = Device(id="cpu", name="CPU", kind="cpu", memory_total=2**30)
+_DEVICE.room = Room(places=1, free_places=0, memory=1, waiting=1, users=[User("a", "b")], queue=[], closed="why")
+_SIGNER = load_identity(Path(__file__).parents[2] / "tests/compatibility/0.1.0/den").signer  # a throwaway
+_ADMIN = Memberships(_SIGNER, [])
+_GROUP = _ADMIN.create("lab", "den")
 _PAIR = lease.Spec("float64", (2,))
 _LOAD = models.Load(
     name="a", files=[models.ModelFile(_FINGERPRINT, 9)], context=9, least_context=9, fixed_bytes=1, token_bytes=1
@@ -49,6 +58,7 @@ def _frames(data: bytes) -> None:
         frames.CALLS: lease.decode_commands,
         frames.REQUEST: lease.decode_request,
         frames.REPLY: lease.decode_reply,
+        frames.ACK: lambda payload: _plain(lease.decode_ending(payload).reason),
         frames.END: lambda payload: _plain(str(lease.decode_failure(payload).error())),
     }
     reader = frames.FrameReader()
@@ -69,6 +79,39 @@ def _handshake(data: bytes) -> None:
                 lease.from_header(text, shape)
 
 
+def _standing(data: bytes) -> None:
+    standing = lease.decode_standing(data)
+    _plain(standing.device + standing.name + (standing.closed or ""))
+
+
+def _groups(data: bytes) -> None:
+    """Nothing that an outsider can say, or send as an answer, changes a list."""
+    admin = Memberships(_SIGNER, [group := copy.deepcopy(_GROUP)])
+    with contextlib.suppress(Error):
+        admin.take(group, groups.decode_outcome(data).signed or group.signed)
+    with contextlib.suppress(Error):
+        groups.decode_roster(data)
+    with contextlib.suppress(Error):
+        match probes.decode_question(data):
+            case groups.Swap() as asked:
+                admin.answer_swap(asked)
+            case groups.Enrol() as asked:
+                raise AssertionError(admin.answer_enrol(asked, b""))
+            case groups.Join() as asked:
+                admin.answer_join(asked, b"", 0)
+            case groups.Leave() as asked:
+                admin.answer_leave(asked, b"")
+    assert admin.groups == [_GROUP]
+
+
+def _times(data: bytes) -> None:
+    with contextlib.suppress(Error):
+        assert times.parse_duration(data.decode(errors="replace")) >= 0
+    hours = times.parse_hours(data.decode(errors="replace"))
+    assert times.parse_hours(times.format_hours(hours)) == hours
+    assert times.open_for_s(hours, datetime.datetime(2026, 1, 1)) >= 0
+
+
 def _models(data: bytes) -> None:
     with contextlib.suppress(Error):
         models.decode_downward(data)
@@ -87,6 +130,8 @@ def _probes(data: bytes) -> None:
     offer = probes.decode_offer(data)
     for text in (*(device.name + device.id for device in offer.devices), *map(str, offer.addresses)):
         _plain(text)
+    for room in filter(None, (device.room for device in offer.devices)):
+        _plain("".join(each.peer + each.program for each in room.users + room.queue) + (room.closed or ""))
 
 
 def _pairing(data: bytes) -> None:
@@ -141,6 +186,7 @@ PARSERS: dict[str, tuple[Callable[[bytes], None], list[bytes]]] = {
             frames.pack(frames.REQUEST, 1, payload=encode(lease.Request(1, _COMMANDS, lease.Fetch(2, "arrays")))),
             frames.pack(frames.REPLY, 1, payload=encode(lease.Reply(1, results=[_PAIR], data=bytes(16)))),
             frames.pack(frames.END, payload=encode(Failure("OperationFailed", "It failed.", "AxisError"))),
+            frames.pack(frames.ACK, payload=encode(lease.Ending(5.0, "it is idle", True))),
         ],
     ),
     "handshake": (
@@ -162,12 +208,25 @@ PARSERS: dict[str, tuple[Callable[[bytes], None], list[bytes]]] = {
             _joined(pairing.Hello(VERSIONS, "a", bytes(16)), pairing.Abort(Failure("Busy", "Later."))),
         ],
     ),
+    "standing": (_standing, [encode(lease.Standing("cpu", "CPU", 2, bytes(16), "it is paused"))]),
+    "groups": (
+        _groups,
+        [
+            encode(_ADMIN.swap(_GROUP, _ADMIN.me)),
+            encode(_ADMIN.enrol(_GROUP, _ADMIN.me, bytes(32), b"")),
+            encode(_ADMIN.join(_ADMIN.me, bytes(16), "laptop", b"")),
+            encode(_ADMIN.farewell(_GROUP, b"")),
+            encode(groups.Outcome(_GROUP.signed, bytes(32))),
+            _GROUP.signed.roster,
+        ],
+    ),
+    "times": (_times, [b"1h 30 min", b"Mon-Fri 18:00-8.30; weekends", b"6pm to 8am mon, wed"]),
     "models": (_models, [encode(_LOAD), encode(models.Ask(1, "/v1/messages", 9)), encode(models.Wanted([5]))]),
     "own-server": (
         _for_an_own_server,
         [b'{"model": "lent", "tools": [{"type": "function"}], "messages": [{"content": [{"url": "data:,a"}]}]}'],
     ),
-    "invitation": (_invitation, [encode(Invitation(bytes(32), bytes(16), [Address("127.0.0.1")]))]),
+    "invitation": (_invitation, [encode(Invitation(bytes(32), bytes(16), [Address("127.0.0.1")], "lab"))]),
     "announcement": (_announcement, [announcing()]),
 }
 

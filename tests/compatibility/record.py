@@ -27,7 +27,6 @@ from neargpu.client.exact.record import accuse, record_speed
 from neargpu.control.client import Control
 from neargpu.discovery.mdns import _service_info
 from neargpu.protocol.terms import GAPS
-from neargpu.store import loans
 from neargpu.store.choices import Choices, StoredShare
 from neargpu.store.settings import Settings
 from neargpu.ui.model import Model
@@ -116,7 +115,7 @@ def borrow(den, laptop, tap, folder):
     with laptop.borrow() as gpu:
         compute_with_arrays(gpu)
     keep_lease("arrays")
-    (den.home / loans.FILE).rename(den.home / loans.OLDER)
+    (den.home / "loans.jsonl").rename(den.home / "loans.old.jsonl")
     (folder.parent / "train.py").write_text(TRAIN)
     for _ in ("fills the upload cache", "recalls from it"):
         assert laptop.cli("run", "--report", folder / "report.json", "train.py", cwd=folder.parent) == "refused\n"

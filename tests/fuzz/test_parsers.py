@@ -41,12 +41,13 @@ def test_a_node_outlasts_damaged_requests_messages_frames_and_announcements(pair
     @given(st.data())
     def as_a_stranger(data):
         header = base64.b64encode(data.draw(damaged("handshake"))).decode()
-        request = f"GET /lease HTTP/1.1\r\nHost: a\r\nAuthorization: Bearer {token}\r\n{HEADER}: {header}\r\n\r\n"
-        say(stranger(port), request.encode())
+        headers = f"Host: a\r\nAuthorization: Bearer {token}\r\n{HEADER}: {header}\r\n\r\n"
+        for path in ("/lease", "/queue"):
+            say(stranger(port), f"GET {path} HTTP/1.1\r\n{headers}".encode())
         broken, at = bytearray(websocket_request("/probe")), data.draw(st.integers(0, 140))
         broken[at : at + 1] = data.draw(st.binary(max_size=3))
         say(stranger(port), bytes(broken) + data.draw(st.binary(max_size=20)), answered=False)
-        for path, name in (("/probe", "probes"), ("/pair", "pairing")):
+        for path, name in (("/probe", "probes"), ("/probe", "groups"), ("/pair", "pairing")):
             messages = b"".join(map(websocket_message, data.draw(damaged(name)).split(b"\xc1")))
             say(stranger(port), websocket_request(path), messages + b"\x88\x80" + bytes(4))
         multicast.sendto(data.draw(damaged("announcement")), ("224.0.0.251", 5353))

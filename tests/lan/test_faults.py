@@ -113,6 +113,7 @@ def test_training_through_a_cut_and_a_new_address_ends_with_the_same_losses(host
 
 def test_a_link_that_stays_down_ends_the_lease_at_both_ends(hosts):
     den, laptop = hosts
+    den.cli("share", "cpu", "--away", "12s")
     with laptop.borrow(grace=2) as gpu:
         worker, result = worker_of(den), gpu.xp.ones(1)
         laptop.namespace.run("ip link set eth0 down")

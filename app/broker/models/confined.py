@@ -74,7 +74,7 @@ class ConfinedServer:
     async def _room(self, unloading: bool) -> int:
         """Return what the model could have now, or once the idle ones had gone."""
         lease = self._lease
-        idle = self._leases.idle_bytes(lease.budget) * unloading
+        idle = self._leases.yielding_bytes(lease.budget) * unloading
         room = lease.budget.allowed(lease.account) + idle
         for device in await self._inventory.devices(afresh=True) if lease.device.kind == "cuda" else ():
             if device.uuid == lease.device.uuid and device.memory_free is not None:
@@ -101,7 +101,7 @@ class ConfinedServer:
                 break
             context = max(context // 2, load.least_context)
         self._check(load, context, needs, room)
-        while needs > (room := await self._room(unloading=False)) and self._leases.unload_idle(lease.budget, 1):
+        while needs > (room := await self._room(unloading=False)) and self._leases.make_way(lease.budget, 1):
             await self._leases.ended()
         self._check(load, context, needs, room)
         lease.budget.claim(lease.account, Claim(needs, needs, 0))

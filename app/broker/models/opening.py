@@ -20,7 +20,7 @@ from .shelf import Shelf
 async def _open(
     leases: Leases, device: Device, terms: Terms, borrower: Borrower, request: Open, make: Callable[[Lease], Server]
 ) -> tuple[Lease, Relay]:
-    lease, host = leases.begin(device.offered(paired=True), terms, borrower, Host)
+    lease, host = leases.begin(device.offered(paired=True), terms, borrower, Host, request)
     host.start(make(lease), lambda reason: leases.end_one(lease, reason))
     return await leases.serve(lease, host.ready(), request.grace_s)
 

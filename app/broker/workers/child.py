@@ -12,6 +12,7 @@ from typing import ClassVar
 import psutil
 
 from ...system import hold_child, signal_name, start_apart
+from ...system.priority import lower_priority
 from ...text import plain_text
 
 _POLL_S = 0.02
@@ -31,6 +32,7 @@ class Child:
             self._child.kill()
             raise
         self.process = psutil.Process(self._child.pid)  # the one that computes
+        lower_priority(self.process)  # before it has threads, or on Windows a child, which inherit it
         self.living.add(self)
         self._reading = threading.Thread(target=self._read_output, name="neargpu-worker-output", daemon=True)
         self._reading.start()

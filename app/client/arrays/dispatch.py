@@ -10,7 +10,16 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from ...errors import Error, OperationFailed, OutOfMemory, ProtocolError, Unsupported, blended, familiar_type
+from ...errors import (
+    Error,
+    LenderLost,
+    OperationFailed,
+    OutOfMemory,
+    ProtocolError,
+    Unsupported,
+    blended,
+    familiar_type,
+)
 from ...protocol.devices import ARRAYS
 from ...protocol.lease import Define, Fetch, Reply, Spec
 from ...protocol.limits import INLINE_BYTES, MAX_DIMENSIONS
@@ -87,7 +96,10 @@ class Dispatcher(Owner):
     def strides_of(self, array: Array) -> tuple[int, ...]:
         return self.services.ask(STRIDES, tuple[int, ...], array)
 
-    def foreign(self, operation: str) -> Error:
+    def foreign(self, operation: str, array: Array) -> Error:
+        for lease in (array._dispatcher.lease, self.lease):
+            if isinstance(lease.ending, LenderLost):
+                return lease.gone()
         where, how = ("device", "cupy.asarray(a)") if self.stands_in else ("lease", "gpu.xp.asarray(a.get())")
         return blended(
             Unsupported, "TypeError", f"{operation} was given an array from another {where}. Copy it with {how}."
@@ -165,7 +177,7 @@ class Dispatcher(Owner):
         """Make a device array of host data, or of nested sequences that may hold device arrays."""
         if isinstance(value, Array):
             if value._dispatcher.lease is not self.lease:
-                raise self.foreign("asarray")
+                raise self.foreign("asarray", value)
             unchanged = dtype is None or np.dtype(dtype) == value.dtype
             return value if unchanged else self.call("astype", value, dtype)
         try:

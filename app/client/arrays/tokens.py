@@ -139,7 +139,7 @@ class Tokenizer:
 
     def _array(self, array: Array) -> Token:
         if array._dispatcher.lease is not self._dispatcher.lease:
-            raise self._dispatcher.foreign(self._operation.name)
+            raise self._dispatcher.foreign(self._operation.name, array)
         self.arrays.append(array)
         return array._type
 

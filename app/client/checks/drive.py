@@ -17,7 +17,7 @@ from ...errors import CheckFailed, Error, SetupError, StoreError, Unsupported
 from ...protocol.devices import ARRAYS, WEBGPU
 from ..exact.record import accuse, record_speed
 from ..gpu import Gpu, lease_of
-from ..opening import open_lease
+from ..opening import Needs, open_lease
 from .challenge import Link, measure_speed
 from .known_answers import check_known_answers
 from .matrices import Matrices, Matrix
@@ -118,7 +118,7 @@ def _measure(gpu: Gpu, trial: Trial) -> Iterator[None]:
 def test_drive(target: str | None) -> Iterator[Trial]:
     """Yield the trial once the lease is open, and with each new figure. A failed check is yielded, then raised."""
     failure = None
-    with Gpu(open_lease(target, None, None, TEST_DRIVE)) as gpu:
+    with Gpu(open_lease(target, None, None, TEST_DRIVE, Needs(wakes=True))) as gpu:
         lease = lease_of(gpu)
         trial = Trial(peer_id=lease.lender.id, device=gpu.device.id, label=lease.label)
         yield trial

@@ -46,7 +46,7 @@ class Devices:
         self._registry = registry
         self._open: dict[int, Dispatcher] = {}
         self._properties: dict[int, services.Properties] = {}
-        registry.on_dropped.append(lambda index: self._open.pop(index, None))
+        registry.on_dropped.append(lambda index: (self._open.pop(index, None), self._properties.pop(index, None)))
 
     @property
     def count(self) -> int:
@@ -66,18 +66,21 @@ class Devices:
     def dispatcher(self, index: int) -> Dispatcher:
         if self._registry.forked:
             raise blended(Error, "RuntimeError", FORKED)
-        if (index := operator.index(index)) not in self._open:
-            dispatcher = dispatcher_for(self._registry.lease(self.checked(index), ARRAYS), ARRAYS, stands_in=True)
-            dispatcher.xp, dispatcher.device = self.xp, self.Device(index)
-            self._open.setdefault(index, dispatcher)
-        return self._open[index]
+        if (found := self._open.get(index := operator.index(index))) is None or found.lease.over:
+            with self._registry.slots[self.checked(index)].lock:
+                lease = self._registry.lease(index, ARRAYS)  # a new one, if it was lost
+                if (found := self._open.get(index)) is None:
+                    found = self._open[index] = dispatcher_for(lease, ARRAYS, stands_in=True)
+                    found.xp, found.device = self.xp, self.Device(index)
+        return found
 
     def is_open(self, index: int) -> bool:
         return index in self._open
 
     def synchronize(self, index: int) -> None:
         if self.is_open(self.checked(index)):
-            self._open[index].lease.synchronize()
+            self._open[index].lease.raise_lost_work()
+            self.dispatcher(index).lease.synchronize()
 
     def memory(self, index: int) -> services.Memory:
         return self.dispatcher(index).services.ask(services.MEMORY, services.Memory)

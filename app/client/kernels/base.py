@@ -57,6 +57,8 @@ class Compiled:
             return type(self)._current()
         dispatcher = cast(Dispatcher, arrays[0]._dispatcher)
         for array in arrays:
+            if array._dispatcher.lease.over:
+                raise array._dispatcher.lease.gone()
             if array._dispatcher.lease is not dispatcher.lease:
                 raise mistake(ValueError, "A kernel was given arrays of two leases. Copy one with asarray(a.get()).")
         return dispatcher

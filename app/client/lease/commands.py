@@ -94,6 +94,7 @@ class CommandStream:
         self._thread = 0
         self._turns = 0  # how often the calling thread has changed
         self._interrupted = False  # a wait has not seen its reply
+        self._end_raised = False  # the program has been told that it is over
         self._requests = 0
         self._refs: dict[int, HandleRef] = {}
         self._pending_frees: deque[HandleRef] = deque()
@@ -137,6 +138,7 @@ class CommandStream:
 
     def _refusal(self) -> Error:
         if self._channel.lost is not None:
+            self._end_raised = True
             return self._channel.lost.with_traceback(None)
         return Unsupported(
             "A borrowed device cannot be used from a finalizer, or while a wait for it is being broken off."
@@ -226,6 +228,7 @@ class CommandStream:
         except ProtocolError as error:
             raise channel.fail(LenderLost(f"The lease on {self._lender} broke", str(error))) from None
         except BaseException:
+            self._end_raised = self.over
             # No reply has said where the time went. If one comes later, it moves the device's share out.
             unexplained_s = perf_counter() - started
             self.meter.book_sending(unexplained_s, stalled_s=unexplained_s)

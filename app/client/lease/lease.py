@@ -19,15 +19,14 @@ import msgspec
 from ...api.actions import PostFigures
 from ...api.records import LeaseState
 from ...control.client import Control
-from ...errors import LeaseClosed, ProtocolError
-from ...link.channel import Channel
+from ...errors import Error, LeaseClosed, LenderLost, ProtocolError
+from ...link.channel import Channel, Loss, Notice
 from ...link.opening import Link
 from ...protocol.codec import encode
 from ...protocol.lease import (
     Call,
     Fetch,
     Free,
-    Open,
     Reply,
     Spec,
     Synchronize,
@@ -35,7 +34,7 @@ from ...protocol.lease import (
 )
 from ...protocol.limits import HEARTBEAT_S, INLINE_BYTES
 from ...store.pairings import Lender
-from . import signals
+from . import notices, signals
 from .commands import METERED, CommandStream, metered
 from .meter import Meter, inside_any
 from .panel import Panel
@@ -65,16 +64,20 @@ def _no_results(first: int) -> Any:
 
 
 class Lease(CommandStream):
-    def __init__(self, home: Path, lender: Lender, request: Open, meter: Meter, program: str, sync: bool) -> None:
+    def __init__(self, home: Path, link: Link, loss: Loss, meter: Meter, program: str, sync: bool) -> None:
         self.sync = sync  # every call waits, so that an error is raised at its own line
         signals.wrap_handlers()
         self.home = home
         self._program = program  # as the window's panel calls it
         self._closed = False
-        link = self._link = Link(home, lender, request)
+        self._link, lender = link, link.lender
+        self.earlier_end: Error | None = None  # of the lease whose place it has taken
         self.id, self.device, self.require = link.opened.lease, link.opened.device, link.require
         self.label = f"{self.device.name} on {lender.name}"
-        super().__init__(Channel(link.first_connection, link.resume, lender.name, request.grace_s), meter, lender.name)
+        super().__init__(
+            Channel(link.first_connection, link.resume, lender.name, link.grace_s, loss), meter, lender.name
+        )
+        self._channel.on_notice = notices.Callbacks(lambda: self.all_calls).call
         self.next_handle = 1  # none is ever used twice
         self._slots, self._cached = Slots(), Cached()
         pinged = perf_counter()
@@ -90,6 +93,26 @@ class Lease(CommandStream):
     @property
     def state(self) -> LeaseState:
         return self._channel.state
+
+    @property
+    def notice(self) -> Notice | None:
+        return None if self.over else self._channel.notice
+
+    def gone(self, what: str = "This tensor") -> Error:
+        """Return the error for something that was made on a lease that has ended: this one, or an earlier one."""
+        if self.over:
+            return self._refusal()
+        why = f" ({self.earlier_end.what})" if self.earlier_end else ""
+        return LenderLost(f"{what} is from a lease that has ended{why}", "It is gone for good, and new ones work.")
+
+    def raise_lost_work(self) -> None:
+        """Raise why it is over, if calls were under way and the program has not heard of it."""
+        if self.over and not (self.settled or self._end_raised):
+            raise self._refusal()
+
+    def notes(self) -> list[Any]:
+        """Return those given to `free_with`, of all that has not been freed."""
+        return [ref.note for ref in self._refs.copy().values() if ref.note is not None]
 
     def hold(self, handle: int) -> Held:
         held = Held()
@@ -292,9 +315,9 @@ class Lease(CommandStream):
     def _figures(self) -> PostFigures:
         where, ending = (self.id, self.lender.id, self.device.id), self.ending
         lost = ending is not None and not isinstance(ending, LeaseClosed)
-        return PostFigures(
-            *where, self._program, not ending, self.meter.report(), self.state, pid=os.getpid(), lost=lost
-        )
+        figures = PostFigures(*where, self._program, not ending, self.meter.report(), self.state, pid=os.getpid())
+        figures.lost, figures.working = lost, self.in_mid_call
+        return figures
 
     def close(self, finish: bool) -> None:
         """End the lease. With `finish`, first wait for queued work, and raise any error that nobody has seen."""

@@ -6,7 +6,8 @@ import threading
 from collections.abc import Callable
 from time import monotonic
 
-from ...errors import EndedByOwner, IdentityChanged, NotPaired, VersionMismatch
+from ...errors import EndedByOwner, Error, IdentityChanged, LenderLost, NotPaired, VersionMismatch
+from ...link.news import say
 from ...store.targets import Target
 from .lease import Lease
 
@@ -23,28 +24,39 @@ class DeviceSlot:
     def __init__(
         self,
         target: Target,
-        open_lease: Callable[[Target, float | None, str | None], Lease],
+        open_lease: Callable[[Target, float | None, str | None, bool], Lease],
         on_dropped: Callable[[], None],
     ) -> None:
+        """`open_lease` is also given the grace period, the engine, and whether it is for the program itself."""
         self.target = target
         self.lease: Lease | None = None
         self.lock = threading.RLock()  # its own, so that devices open side by side
         self._open_lease, self._on_dropped = open_lease, on_dropped
         self._holders = self._used_handles = 0
+        self._last_end: Error | None = None
 
     def use(self, engine: str) -> Lease:
-        """Return the lease for the program itself, which never lets go. One that is over stays so."""
+        """Return the lease for the program itself, which never lets go. If it was lost, borrow again."""
         with self.lock:
-            return self.lease or self.hold(None, engine)
+            if (lease := self.lease) is None:
+                return self.hold(None, engine, own=True)
+            if type(lost := lease.ending) is not LenderLost:  # one that the owner has ended stays so
+                return lease
+            try:
+                lease = self.hold(None, engine, own=True)
+            except Error as error:
+                raise LenderLost(lease.gone().what, f"{lost.advice} Not yet: {error}") from None
+            say(f"Borrowing {lease.label} anew. All from before is gone: {lost.what}.")
+            return lease
 
-    def hold(self, grace: float | None, engine: str | None = None) -> Lease:
+    def hold(self, grace: float | None, engine: str | None = None, own: bool = False) -> Lease:
         """Return a lease that is not over, and keep it open until `release`."""
         with self.lock:
             if self.lease is None or self.lease.over:
-                lease = self._open_lease(self.target, grace, engine)
+                lease = self._open_lease(self.target, grace, engine, own)
                 self._drop()
                 lease.next_handle += self._used_handles  # so that an earlier lease's tensor passes for no other
-                self.lease = lease
+                self.lease, lease.earlier_end = lease, self._last_end
             self._holders += 1
             return self.lease
 
@@ -68,6 +80,7 @@ class DeviceSlot:
             self.lease, self._holders = None, 0
             lease.close(finish=False)
             self._used_handles = lease.next_handle + _HANDLES_IN_FLIGHT
+            self._last_end = lease.ending and Error(lease.ending.what)  # a traceback would hold the lease
             self._on_dropped()
 
 

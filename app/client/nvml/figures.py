@@ -9,10 +9,11 @@ from ...api.records import Peer
 from ...control.client import Control
 from ...environments.variables import ACTIVE
 from ...errors import Error
+from ...link.choosing import resolve
 from ...protocol.devices import Device, find_device
 from ...store.choices import Choices
 from ...store.files import home
-from ...store.targets import Target, attached_devices, resolve_target
+from ...store.targets import Target, attached_devices
 
 _KEPT_S = 0.5  # monitors ask for one field at a time
 _ANSWER_S = 2.0
@@ -21,7 +22,7 @@ _ANSWER_S = 2.0
 def active_targets() -> list[Target]:
     """Return what `cuda:0`, `cuda:1`, … stand for."""
     named = os.environ.get(ACTIVE, "").strip().splitlines()
-    return [resolve_target(home(), target) for target in named] or attached_devices(home())
+    return [resolve(home(), target) for target in named] or attached_devices(home())
 
 
 def device_figures(target: Target, peers: list[Peer] | None = None) -> Device:

@@ -93,6 +93,8 @@ Lane* open_lane(int device) {
 void close_lane(Lane* lane) {
   std::lock_guard locked(state.lock);
   if (state.lanes[lane->device] == lane) state.lanes[lane->device] = nullptr;
+  for (int64_t slot = FIRST_SLOT; slot < state.next_slot; ++slot)
+    if (owners[slot].lane == lane) neargpu_handles[slot] = GONE;
   *lane = Lane{lane->figures, lane->device, true};
   lane->versions = std::vector<uint32_t>(), lane->figures.waiting = false;
 }

@@ -14,8 +14,8 @@
 
 #include "pack.h"
 
-constexpr int OFFSET_BITS = 40;  // these two as in dispatch/layout.py
-constexpr int64_t FIRST_SLOT = 1 << 17, SLOTS = 1 << 23;
+constexpr int OFFSET_BITS = 40;  // these as in dispatch/layout.py
+constexpr int64_t FIRST_SLOT = 1 << 17, SLOTS = 1 << 23, GONE = 0;
 constexpr int TEMPLATES = 4096, DEVICES = 128;
 constexpr size_t FREES_AT_ONCE = 4096;
 constexpr int FAMILIES = 5;  // of settings

@@ -119,7 +119,7 @@ class Scan {
     if (!tensor.numel()) return true;
     auto pointer = reinterpret_cast<uint64_t>(tensor.storage().data()) + tensor.storage_offset() * tensor.itemsize();
     int64_t slot = pointer >> OFFSET_BITS;
-    if (slot < FIRST_SLOT || slot >= SLOTS) return false;
+    if (slot < FIRST_SLOT || slot >= SLOTS || neargpu_handles[slot] == GONE) return false;
     (written ? written_ : read_).push_back(slot);
     pack::integer(inputs_, neargpu_handles[slot]), pack::integer(numbers_, pointer & ((1ull << OFFSET_BITS) - 1));
     return ++input_count_, ++number_count_, true;

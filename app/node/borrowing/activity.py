@@ -1,5 +1,6 @@
 """Turns the reports that this machine's programs post into rates over time, for the live panel."""
 
+import math
 import time
 from collections import deque
 from collections.abc import Mapping
@@ -42,6 +43,7 @@ class Activities:
         self._programs: dict[str, _Program] = {}
         self._pools = Pools()
         self._last_start = 0.0
+        self.worked_at = -math.inf  # when a program last had a call under way
 
     def post(self, figures: PostFigures) -> None:
         report, now = figures.report, time.monotonic()
@@ -56,6 +58,8 @@ class Activities:
         if not figures.running:
             # A program that lived between two steps of the plot is spread over one, so that its bytes still show.
             now = max(now, program.counts[-1][0] + _STEP_S)
+        if figures.running and (figures.working or (report.ops, report.waits) != program.counts[-1][1][2:]):
+            self.worked_at = now
         program.figures = figures
         program.counts.append((now, (report.bytes_up, report.bytes_down, report.ops, report.waits)))
         if len(self._programs) > _KEPT:

@@ -1,5 +1,7 @@
 """The borrower's choices: typed addresses, which devices are attached, and which warnings to dismiss."""
 
+import asyncio
+import contextlib
 import copy
 import logging
 from pathlib import Path
@@ -20,6 +22,7 @@ from ...store.targets import alias, resolve_target
 from ...text import folded, quoted
 from ..models.library import Place
 from .peers import describe, find
+from .waking import wake
 
 log = logging.getLogger(__name__)
 
@@ -167,6 +170,28 @@ class Attachments:
             device, label = find_device(devices, stored.uuid), f"{shown.name} on {shown.peer}"
             places.append(Place(shown.alias, (lender, stored.uuid), label, device, MODELS in features))
         return places
+
+    async def wake(self, target: str | None) -> Peer:
+        lender = resolve_target(self._home, target)[0]
+        if lender.id == self._local.id:
+            raise BadInput("That is this machine. Name the lender to wake.")
+        return describe(await wake(self._neighbourhood, lender), self._neighbourhood.remembered)
+
+    async def wake_sleepers(self) -> None:
+        """Wake the attached lenders that are asleep, and return when one answers, or none will."""
+        asleep = {
+            peer.id: peer.lender for _, peer, _ in self._attachments() if isinstance(peer, Neighbour) and peer.asleep
+        }
+        waking = [asyncio.create_task(wake(self._neighbourhood, lender)) for lender in asleep.values() if lender]
+        try:
+            for each in asyncio.as_completed(waking):
+                with contextlib.suppress(Error):
+                    await each
+                    return
+        finally:
+            for task in waking:
+                task.cancel()
+            await asyncio.gather(*waking, return_exceptions=True)
 
     def _split(self, target: str) -> tuple[str, str | None]:
         """Split a target into a peer and a device, unless the slash is part of a peer's name."""

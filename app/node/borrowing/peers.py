@@ -9,7 +9,7 @@ from ...protocol.addresses import Address, address_or_none, ambiguous, matching
 from ...protocol.limits import CONNECT_S
 from ...store.pairings import identity_changed
 from ...system.firewall import firewall_command
-from ...text import folded, plain_text
+from ...text import folded, plain_text, quoted
 
 _SEARCH_S = 2.5  # for a name that has only just been announced
 
@@ -30,6 +30,8 @@ def describe(neighbour: Neighbour, remembered: list[Address]) -> Peer:
         devices=route.offer.devices if route else [],
         problem=_twin_warning(neighbour) if route else str(unreachable(neighbour)),
         remembered=[str(address) for address in neighbour.addresses if address in remembered],
+        asleep=neighbour.asleep,
+        by_group=bool(neighbour.lender and neighbour.lender.by_group),
     )
 
 
@@ -63,6 +65,9 @@ def unreachable(neighbour: Neighbour) -> Error:
     for route in routes:
         if neighbour.lender and route.online and folded(route.name) == folded(name):
             return identity_changed(neighbour.lender, route.address)
+    if neighbour.asleep:
+        advice = f"Wake it with `neargpu wake {quoted(name, neighbour.id)}`, or check that it is on this network."
+        return Unreachable(f"{name} does not answer, and is probably asleep. {advice}")
     faults = {route.fault for route in routes}
     if "refused" in faults:
         return Unreachable(f"{name} is not sharing anything. Ask its owner to click Share, or run `neargpu share`.")

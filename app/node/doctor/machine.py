@@ -111,6 +111,10 @@ def _sharing(status: Status) -> Iterator[Finding]:
         yield Finding("not-listening", "problem", status.problem)
     elif status.port is None:
         yield Finding("sharing", "ok", "This machine shares nothing, so others do not see it.")
+    elif not (status.shared or status.missing):
+        yield Finding(
+            "sharing", "ok", f"This machine shares nothing. As a group's admin it listens on port {status.port}."
+        )
     elif status.shared:
         for device in status.shared:
             if device.sandbox and not device.sandbox.agreed:

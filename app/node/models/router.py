@@ -45,8 +45,11 @@ class Wish(NamedTuple):
 
 
 class Router:
-    def __init__(self, home: Path, places: Callable[[float], Awaitable[list[Place]]]) -> None:
+    def __init__(
+        self, home: Path, places: Callable[[float], Awaitable[list[Place]]], wake: Callable[[], Awaitable[None]]
+    ) -> None:
         """`places` lists the attached devices, after waiting up to so many seconds for fresh offers."""
+        self._wake = wake
         self.library = Library(home)
         self._home, self._places = home, places
         self._all: list[ModelLease] = []
@@ -162,7 +165,9 @@ class Router:
         return sorted(found, key=lambda each: (each.held_up, not each.is_ready, _queue(each)))
 
     async def _choose(self, wish: Wish, failures: dict[Device, Error]) -> ModelLease:
-        for patience_s in (None, 0.0, CONNECT_S):  # each look costs more than the one before
+        for patience_s in (None, 0.0, CONNECT_S, _GLANCE_S):  # each look costs more than the one before
+            if patience_s == _GLANCE_S:
+                await self._wake()
             places = [] if patience_s is None else await self._places(patience_s)
             leases = self._meeting(wish, failures)
             best = leases[0] if leases and not leases[0].held_up else None

@@ -4,7 +4,7 @@ from PySide6.QtCore import Qt
 from PySide6.QtWidgets import QWidget
 
 from ...api.actions import GetLoans
-from ...api.formatting import joined, loan_row
+from ...api.formatting import UNKNOWN, joined, loan_row
 from ...api.records import Loan
 from ..layouts import column, row, scrolling
 from ..model import Model
@@ -19,11 +19,11 @@ class LoansDialog(Dialog):
         super().__init__(parent, model, "Who has borrowed", "Close", "", width=620)
         entries = [
             column(
-                row(Name(joined(who, what)), Text(joined(when, lasted), "muted"), stretch=[0]),
+                row(Name(joined(who, program.strip(UNKNOWN), what)), Text(joined(when, lasted), "muted"), stretch=[0]),
                 Name(end, "muted"),
                 spacing=2,
             )
-            for when, who, _, what, lasted, end in map(loan_row, loans[:_SHOWN])
+            for when, who, _, program, what, lasted, end in map(loan_row, loans[:_SHOWN])
         ]
         more = "Nobody has borrowed from this machine." if not loans else "`neargpu log -n 0` has the older ones."
         remark = [] if 0 < len(loans) <= _SHOWN else [Text(more, "muted")]

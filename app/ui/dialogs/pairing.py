@@ -6,7 +6,7 @@ from PySide6.QtCore import Qt
 from PySide6.QtWidgets import QWidget
 
 from ...api.actions import AnswerRequest, ConfirmPairing, GetPairing, StartPairing
-from ...api.formatting import PAIRING_ALLOWS, PAIRING_WARNING
+from ...api.formatting import PAIRING_WARNING, request_words
 from ...api.records import Exchange
 from ...protocol.pairing import format_code
 from ..model import Model
@@ -56,13 +56,16 @@ class RequestDialog(Dialog):
     """The owner's side of a pairing. The code must be typed, so that a reflex click admits nobody."""
 
     def __init__(self, parent: QWidget, model: Model, request: Exchange) -> None:
-        super().__init__(parent, model, f"{request.peer} asks to pair", "Pair", "Decline")
+        asks, allows = request_words(request)
+        super().__init__(
+            parent, model, f"{request.peer} {asks}", "Pair" if request.group is None else "Let in", "Decline"
+        )
         self.request = request
         self.code = field("Pairing code", hint="Six digits")
         self.code.setObjectName("digits")
         self.code.setAlignment(Qt.AlignmentFlag.AlignCenter)
         self.rejected.connect(lambda: model.spawn(model.ask(AnswerRequest(request.id, None))))
-        ask = f"{PAIRING_ALLOWS} To agree, type the code that the screen of {request.address} shows."
+        ask = f"{allows} To agree, type the code that the screen of {request.address} shows."
         self._show(Text(ask, wrap=True), self.code, Text(PAIRING_WARNING, "muted", wrap=True))
         self.code.setFocus()
 

@@ -108,7 +108,7 @@ with neargpu.Pool() as pool:
     for tensor in old:
         try:
             raise AssertionError(f"A tensor of the lost lease reads {tensor.tolist()}")
-        except neargpu.OperationFailed as error:
+        except neargpu.LenderLost as error:
             assert "lease that has ended" in str(error)
 
 assert torch.ones(2, device="cuda").sum().item() == 2 and len(neargpu.report().devices) == 2

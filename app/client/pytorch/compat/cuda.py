@@ -117,6 +117,11 @@ def install(devices: Devices) -> None:
 
         return act
 
+    def synchronize(index: int | None = None) -> None:
+        if before := devices.remotes.get(devices.checked(index)):
+            before.lease.raise_lost_work()
+            devices.remote(index).synchronize()
+
     reset_peak = if_open(lambda remote: remote.tell(Service.MEMORY_RESET_PEAK))
     beneath: dict[str, Any] = {
         "cuda._lazy_init": lambda: patches.put("cuda._initialized", True),  # the lease opens when it is needed
@@ -129,7 +134,7 @@ def install(devices: Devices) -> None:
         "_C._cuda_setDevice _C._accelerator_setDeviceIndex": lambda index: exchange_index(index) and None,
         "cuda._exchange_device cuda._maybe_exchange_device": exchange_index,
         "_C._accelerator_exchangeDevice _C._accelerator_maybeExchangeDevice": exchange_index,
-        "_C._cuda_synchronize _C._accelerator_synchronizeDevice": if_open(lambda remote: remote.synchronize()),
+        "_C._cuda_synchronize _C._accelerator_synchronizeDevice": synchronize,
         "_C._cuda_resetPeakMemoryStats _C._accelerator_resetPeakStats": reset_peak,
         "_C._cuda_memoryStats _C._accelerator_getDeviceStats": statistics,
         "_C._accelerator_getMemoryInfo": room,

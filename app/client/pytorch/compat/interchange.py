@@ -23,7 +23,7 @@ from ...lease.lease import Lease
 from ...lease.templates import Template
 from .. import patches
 from ..dispatch.devices import Devices
-from ..dispatch.layout import OFFSET_BITS, OFFSET_MASK, dtype_name, handles, layout_of
+from ..dispatch.layout import GONE, OFFSET_BITS, OFFSET_MASK, dtype_name, handles, layout_of
 
 
 def _refusal(kind: str, message: str) -> Exception:
@@ -55,6 +55,8 @@ class Interchange:
             return dispatcher.upload(np.empty(kind.shape, kind.dtype))
         pointer, spec = tensor.data_ptr(), Spec(kind.dtype.name, kind.shape, tensor.stride())
         inputs, make = [handles[pointer >> OFFSET_BITS]], functools.partial(new_array, dispatcher, kind)
+        if GONE in inputs:
+            raise dispatcher.lease.gone()
         array: Array = self._call(dispatcher.lease, TO_ARRAY, spec, inputs, [pointer & OFFSET_MASK], make)
         return array
 
@@ -63,6 +65,8 @@ class Interchange:
         if not dispatcher.stands_in or dispatcher.engine != ARRAYS:
             raise _refusal("TypeError", "Only CuPy's arrays can become tensors in place. Go through .get().")
         remote, dtype = self._devices.remote(array.device.id), getattr(torch, array.dtype.name)
+        if array._dispatcher.lease is not dispatcher.lease:  # noqa: SLF001
+            raise dispatcher.lease.gone("This array")
         if not array.size:
             return torch.empty(array.shape, dtype=dtype, device=remote.device)
         if any(step < 0 or step % array.itemsize for step in array.strides):

@@ -121,12 +121,12 @@ class Transfers:
             return fetched[1]
         raw = tensor if _is_raw(tensor) else tensor.clone()
         host = torch.empty_strided(raw.shape, raw.stride(), dtype=raw.dtype, device="cpu")
-        self._devices.remote(raw.get_device()).copies.download(raw, host)
+        self._devices.holder(raw.get_device()).copies.download(raw, host)
         return host
 
     def _upload(self, tensor: torch.Tensor, index: int | None, weights: bool) -> torch.Tensor:
         host = (
-            self._devices.remote(tensor.get_device()).copies.on_host(tensor, self._download)
+            self._devices.holder(tensor.get_device()).copies.on_host(tensor, self._download)
             if tensor.is_cuda
             else tensor.cpu()
         )
@@ -148,9 +148,9 @@ class Transfers:
             source = source.data
         dtype, device = dtype or source.dtype, device or source.device
         if device.type == "cuda":
-            device = self._devices.remote(device.index).device
+            device = self._devices.holder(device.index).device
         if device == source.device:
-            remote = self._devices.remote(device.index)
+            remote = self._devices.holder(device.index)
             return remote.run(_CONVERT, (source,), {"dtype": dtype, "memory_format": memory_format})[0]
         if not source.numel() and source.is_cpu:  # as transformers starts each layer's cache
             return torch.empty_strided(
@@ -174,10 +174,10 @@ class Transfers:
         if not target.is_cuda:
             same = (target.dtype, target.shape, target.stride()) == (source.dtype, source.shape, source.stride())
             if target.is_cpu and same and _is_raw(target) and _is_raw(source):
-                self._devices.remote(source.get_device()).copies.download(source, target)
+                self._devices.holder(source.get_device()).copies.download(source, target)
                 return target
             return target.copy_(self._download(source))
         if source.device != target.device:
             source = self._upload(source, target.get_device(), isinstance(target, torch.nn.Parameter))
-        self._devices.remote(target.get_device()).run(_COPY, (target, source), {})
+        self._devices.holder(target.get_device()).run(_COPY, (target, source), {})
         return target

@@ -10,7 +10,7 @@ from ...lease.commands import HandleRef
 from ...lease.lease import Lease
 from .. import internals
 from ..internals import blank_tensor, storage_at, swap_storage
-from .layout import OFFSET_BITS, Layout, free_slots, handles, new_slot
+from .layout import GONE, OFFSET_BITS, Layout, free_slots, handles, new_slot
 
 set_storage = internals.on_metadata("set_.source_Storage_storage_offset")
 
@@ -79,6 +79,11 @@ class Allocator:
         for ref in weakref.getweakrefs(storage):
             if isinstance(ref, HandleRef):
                 self._lease.free_with(emptied, ref.handle, ref.note)
+
+    def forget(self) -> None:
+        """Mark its storages as gone, now that another lease follows. The core does that for its own."""
+        for slot, _ in self._lease.notes():
+            handles[slot] = GONE
 
     def _blank(self, dtype: torch.dtype) -> torch.Tensor:
         if self._device.index == 0:

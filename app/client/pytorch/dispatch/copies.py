@@ -11,7 +11,7 @@ from ....protocol.lease import Fetch
 from ....protocol.ops.tensors import ENGINE
 from ...lease.lease import Lease
 from .allocator import Allocator
-from .layout import OFFSET_BITS, OFFSET_MASK, handles, layout_of
+from .layout import GONE, OFFSET_BITS, OFFSET_MASK, handles, layout_of
 from .services import Services
 
 _MOST_ON_HOST, _ON_HOST_BYTES = 8, 1 << 22  # copies that are kept on their way to another device, and the size of each
@@ -42,6 +42,8 @@ class Copies:
         if size := tensor.numel() * tensor.element_size():
             pointer = tensor.data_ptr()
             fetch = Fetch(handles[pointer >> OFFSET_BITS], ENGINE, (pointer & OFFSET_MASK, size))
+            if fetch.handle == GONE:
+                raise self._lease.gone()
             self._services.wait(self._lease.download, fetch, _bytes_of(host, size))
 
     def on_host(self, tensor: Tensor, download: Callable[[Tensor], Tensor]) -> Tensor:

@@ -42,7 +42,8 @@ class Devices:
 
     def _drop(self, index: int) -> None:
         self.only = None
-        self.remotes.pop(index, None)
+        if remote := self.remotes.pop(index, None):
+            remote.memory.forget()
 
     def within_reach(self, index: int) -> bool:
         """Whether a call that is meant for every device, such as seeding, goes to this one."""
@@ -73,6 +74,12 @@ class Devices:
         return self._registry.slots[self.checked(index)].target
 
     def remote(self, index: int | None = None) -> RemoteDevice:
+        """Return a device for new work. If its lease was lost, another is opened."""
+        remote = self.holder(index)
+        return self._open(remote.device.index) if remote.lease.over else remote
+
+    def holder(self, index: int | None) -> RemoteDevice:
+        """Return the device that a tensor is on, for which no new lease would be of any use."""
         index = self.checked(index)
         if self.forked:
             raise blended(Error, "RuntimeError", FORKED)
@@ -80,12 +87,12 @@ class Devices:
 
     def _open(self, index: int) -> RemoteDevice:
         with self._registry.slots[index].lock:
-            if index in self.remotes:
-                return self.remotes[index]
             try:
                 lease = self._registry.lease(index, TORCH)
             except VersionMismatch as error:
                 raise VersionMismatch(f"This program has PyTorch {torch.__version__}. {error}") from None
+            if index in self.remotes:
+                return self.remotes[index]
             lease.require(MEASURES)
             remote = RemoteDevice(index, lease)
             if remote.properties.cuda:
@@ -113,11 +120,11 @@ class Devices:
                 found = tensor.device
         index = None if found is None else found.index
         if self._quiet or index in (None, self.current.index) or not self.current.confined:
-            return self.remote(index)
+            return self.remote() if index is None else self.holder(index)
         self._quiet = True
         warnings.warn(
             f"A pool's task on cuda:{self.current.index} computes on cuda:{index}, which belongs to other tasks. "
             'Write "cuda" with no number, and make what tasks share with pool.per_device.',
             stacklevel=1,
         )
-        return self.remote(index)
+        return self.holder(index)

@@ -35,6 +35,7 @@ class Generator(internals.HostGenerator):
         self._index = self.devices.checked(self._device.index)
         self._default = default
         self._held: Held | None = None
+        self._lease = ""  # that holds it
         self._unsent_seed: int | None = None
         _ours[internals.generator_id(self)] = self
 
@@ -48,8 +49,12 @@ class Generator(internals.HostGenerator):
             if self._device.index is not None or self._held is not None:
                 raise _misplaced(self._device, remote)
             self._index = remote.device.index
+        if self._held is not None and self._lease != remote.lease.id:
+            if self._unsent_seed is None:
+                raise remote.lease.gone("This generator's state")
+            self._held = None
         if self._held is None and not self._default:
-            self._held = remote.services.hold(Service.GENERATOR_NEW)
+            self._held, self._lease = remote.services.hold(Service.GENERATOR_NEW), remote.lease.id
         if self._unsent_seed is not None:
             remote.tell(Service.GENERATOR_SEED, self._held, self._unsent_seed)
             self._unsent_seed = None
@@ -85,6 +90,8 @@ class Generator(internals.HostGenerator):
         return torch.frombuffer(bytearray(self._ask(Service.GENERATOR_STATE, bytes)), dtype=torch.uint8).clone()
 
     def set_state(self, state: Any) -> Self:
+        if self._lease != self.devices.remote(self._index).lease.id:
+            self._held = None
         return self._tell(Service.GENERATOR_SET_STATE, state.to(torch.device("cuda", self._index)))
 
     def get_offset(self) -> int:

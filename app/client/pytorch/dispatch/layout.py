@@ -19,6 +19,7 @@ _FIRST_SLOT = 1 << 17  # puts every pointer above the addresses that a process c
 LOWEST_POINTER = _FIRST_SLOT << OFFSET_BITS
 
 handles: Any = {} if library is None else (ctypes.c_int64 * (1 << 23)).in_dll(library, "neargpu_handles")  # by slot
+GONE = 0  # the handle of each storage whose lease has ended
 free_slots: list[int] = []
 new_slot = itertools.count(_FIRST_SLOT).__next__
 

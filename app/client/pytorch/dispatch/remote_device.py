@@ -21,7 +21,7 @@ from .arguments import Writer, scan
 from .copies import Copies
 from .doubts import always, doubt_of, trial_of
 from .lane import CoreAllocator, Lane
-from .layout import DTYPES_BY_NAME, OFFSET_MASK, Layout, dtype_name, layout_of, like
+from .layout import DTYPES_BY_NAME, GONE, OFFSET_MASK, Layout, dtype_name, layout_of, like
 from .library import library
 from .operators import Backward, Operator
 from .orders import Order, family_of, in_order, order_of
@@ -120,6 +120,8 @@ class RemoteDevice:
         if kwargs:
             parts += kwargs
             scan(kwargs.values(), parts, inputs, numbers, operator.varying)
+        if GONE in inputs:
+            raise lease.gone()
         key = tuple(parts)
         plan = self._plans.get(key)
         if plan is None:
@@ -145,6 +147,8 @@ class RemoteDevice:
         if timing.on:
             return self._timed("graph", self.run_graph, plan, inputs, numbers)
         lease = self.lease
+        if GONE in inputs:
+            raise lease.gone()
         with lease.exclusive:
             if (known := self._plans.get(key := (plan.define.args[0], *plan.define.written))) is None:
                 lease.define(known := plan, self._plans, key)
