@@ -66,4 +66,6 @@ def test_two_ranks_each_take_a_device_and_agree_with_a_native_run(machine, scrip
     command = "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", script(RANK)
     borrowed = laptop.cli("run", *command, "cuda", env=LOOPBACK)
     native = laptop.spawn(sys.executable, *command, "cpu", env=LOOPBACK).communicate()[0]
+    # Gloo in PyTorch 2.10 greets from each rank at once, before anything that the program prints.
+    borrowed, native = (each[each.index("[[[") :] for each in (borrowed, native))
     assert borrowed == native and "[3.0, 6.0], [1.0, 2.0, 2.0, 4.0], [2.0, 4.0], [1.0, 2.0]] [0, 1]" in borrowed

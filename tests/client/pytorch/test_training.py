@@ -240,8 +240,8 @@ def test_autocast_keeps_a_cast_weight_just_when_pytorch_does(earlier, later):
                 return (result := x @ weight).item(), result.requires_grad
 
     expected = 2 if torch.inference_mode in (earlier, later) else 1, later is torch.enable_grad
-    assert seen("cuda") == expected
-    assert torch.__version__ < "2.13" or seen("cpu") == expected  # 2.10 kept old weights in inference mode too
+    assert seen("cuda") == seen("cpu")
+    assert torch.__version__ < "2.13" or seen("cuda") == expected  # 2.10 itself keeps old weights in inference mode
 
 
 def test_autocast_keeps_no_copies_of_a_transposed_weight():

@@ -1,5 +1,6 @@
 """`torch.autocast("cuda")`, with PyTorch's policy for CUDA. A test holds these lists against PyTorch's own."""
 
+import contextlib
 import functools
 import threading
 import warnings
@@ -44,7 +45,25 @@ class _Casts(threading.local):
         self.scripted_dtype = torch.float16  # as TorchScript sees it
 
 
-_casts = _Casts()
+class _Rules:
+    """How PyTorch's own cache behaves, which has changed between versions. The core casts through that one."""
+
+    inference_apart = True  # inference mode neither keeps a cast nor uses one
+    with_gradients = True  # one that was made without gradients serves with them too
+
+    def find_out(self) -> None:
+        with torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", cache_enabled=True):
+            weight = torch.ones(1, dtype=torch.float32, device="cpu", requires_grad=True)
+            negative = -weight.detach()
+            with torch.no_grad():
+                torch.prelu(negative, weight)
+            self.with_gradients = torch.prelu(negative, weight).requires_grad
+            weight.data.fill_(2)
+            with torch.inference_mode():
+                self.inference_apart = torch.prelu(negative, weight).item() == -2
+
+
+_casts, _rules = _Casts(), _Rules()
 _low_dtype = torch.get_autocast_dtype
 
 
@@ -53,16 +72,17 @@ def _eligible(value: Any) -> bool:
 
 
 def _cast(value: Any, dtype: torch.dtype, keeping: bool = True) -> Any:
-    """As in PyTorch, a kept cast serves with gradients and without, and inference mode neither keeps nor uses one."""
+    """Keep a weight's cast just when PyTorch would."""
     if isinstance(value, list):
         return [_cast(item, dtype, keeping) for item in value]
     if not _eligible(value) or value.dtype == dtype:
         return value
     is_weight = value.dtype == torch.float32 and value.requires_grad and not internals.is_view(value) and value.is_leaf
-    if not (is_weight and keeping and torch.is_autocast_cache_enabled()) or torch.is_inference_mode_enabled():
+    apart = _rules.inference_apart and torch.is_inference_mode_enabled()
+    if apart or not (is_weight and keeping and torch.is_autocast_cache_enabled()):
         return value.to(dtype)
     if (key := (id(value), dtype)) not in _casts.by_id:
-        with torch.enable_grad():
+        with torch.enable_grad() if _rules.with_gradients else contextlib.nullcontext():
             _casts.by_id[key] = value, value.to(dtype)  # the weight is kept too, so that its id stays its own
     return _casts.by_id[key][1]
 
@@ -129,6 +149,7 @@ def _follow_torchvision() -> None:
 
 def install(devices: Devices) -> list[tuple[str, bool]]:
     """Return the operators whose arguments are only cast to one dtype, each with whether that is the low one."""
+    _rules.find_out()
     after_whole_import("torchvision", _follow_torchvision)
     internals.register_fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
     plain, others = [], {*_WIDEST, *_FLOAT32_RESULT, *_WITH_DTYPE, *RECURRENT, "binary_cross_entropy", "ldexp"}
@@ -161,5 +182,4 @@ def install(devices: Devices) -> list[tuple[str, bool]]:
     patches.replace("set_autocast_dtype", lambda device_type, dtype: change(set_dtype, device_type, dtype))
     patches.replace("get_autocast_gpu_dtype", lambda: _low_dtype("cuda"))
     patches.replace("set_autocast_gpu_dtype", lambda dtype: torch.set_autocast_dtype("cuda", dtype))
-    # The core casts through PyTorch's own cache, which in older versions serves stale weights in inference mode.
-    return plain if torch.__version__ >= "2.13" else []
+    return plain
