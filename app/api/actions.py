@@ -165,6 +165,7 @@ class EndLease(Action[None]):
 
 class Invite(Action[str]):
     minutes: int = INVITATION_MINUTES
+    mutual: bool = False
 
 
 class AnswerRequest(Action[Exchange]):

@@ -4,12 +4,12 @@ import asyncio
 import contextlib
 from pathlib import Path
 
-from ..errors import Busy, NotPaired, NotShared, SetupError, StoreError
+from ..errors import Busy, Error, NotPaired, NotShared, SetupError, StoreError
 from ..protocol.addresses import peer_id
 from ..protocol.devices import ARRAYS, LLAMA, SERVER, TORCH, Device, find_device
-from ..protocol.lease import Open, Standing
+from ..protocol.lease import ANY_DEVICE, Open, Standing
 from ..protocol.terms import Sandbox, Terms
-from ..protocol.worker_ipc import Start
+from ..protocol.worker_ipc import UNLIMITED, Start
 from ..sizes import format_size
 from ..store.pairings import Borrower
 from ..store.scratch import make_scratch
@@ -18,7 +18,7 @@ from ..text import quoted
 from .caches import Caches
 from .catalog import Catalog
 from .leases import Lease, Leases
-from .models.opening import open_model, open_own_server
+from .models.opening import confined_server, open_model, own_server
 from .models.own_server import UsedModels
 from .models.shelf import UploadShelf
 from .pairing import LenderPairing
@@ -35,14 +35,6 @@ def on_offer(shared: list[Device]) -> list[Device]:
 def open_to(borrower: Borrower | None, shared: list[Device]) -> list[Device]:
     """Leave out, for one who is paired only by a group, the shares that are kept from groups."""
     return [each for each in shared if not (borrower and borrower.by_group and each.terms and not each.terms.group)]
-
-
-def _check_size(lender: str, devices: list[Device], memory: int) -> list[Device]:
-    """Return those that could ever have this much memory."""
-    if not (fitting := [each for each in devices if memory <= (each.most_memory or memory)]):
-        most = format_size(max(each.most_memory or 0 for each in devices))
-        raise NotShared(f"{lender} lends at most {most}, not {format_size(memory)}", "Ask for less, or elsewhere.")
-    return fitting
 
 
 class Admission:
@@ -73,26 +65,46 @@ class Admission:
             return await self._open(borrower, shared, request)
         except (Busy, NotPaired, NotShared) as refusal:
             if not (request.waits and isinstance(refusal, Busy)):
-                who = (borrower.name, borrower.id) if borrower else (host, "")
-                self._leases.turn_away(*who, find_device(shared, request.device), request.program, refusal)
+                self._turn_away(borrower, host, find_device(shared, request.device), request, refusal)
             raise
 
-    async def wait(self, borrower: Borrower | None, request: Open, connection: asyncio.BaseTransport) -> Standing:
-        """Queue for the device that is named, or with none named for any that has the engines and the memory."""
-        shared = await self._catalog.shared() if borrower else []
-        borrower, named, _ = self._permitted(borrower, shared, request.device)
-        devices = [named] if request.device else open_to(borrower, shared)
-        devices = [each for each in on_offer(devices) if each.uuid not in self._catalog.shares.closing]
-        if not (devices := [each for each in devices if request.device or all(map(each.runs, request.engines))]):
-            raise NotShared(f"{self._leases.lender} offers no such device any longer", "Choose another.")
-        fitting = _check_size(self._leases.lender, devices, request.memory)
-        return await self._rooms.wait(borrower, request, connection, fitting)
+    def _turn_away(self, by: Borrower | None, host: str, device: Device | None, request: Open, why: Error) -> None:
+        self._leases.turn_away(*((by.name, by.id) if by else (host, "")), device, request.program, why)
+
+    async def wait(
+        self, borrower: Borrower | None, host: str, request: Open, connection: asyncio.BaseTransport
+    ) -> Standing:
+        """Queue for the device that is named, or for any that has the engines and the memory."""
+        shared, anywhere = await self._catalog.shared() if borrower else [], request.device == ANY_DEVICE
+        try:
+            borrower, named, _ = self._permitted(borrower, shared, None if anywhere else request.device)
+            devices = open_to(borrower, shared) if anywhere else [named]
+            devices = [each for each in on_offer(devices) if each.uuid not in self._catalog.shares.closing]
+            if not (devices := [each for each in devices if not anywhere or all(map(each.runs, request.engines))]):
+                raise NotShared(f"{self._leases.lender} offers no such device any longer", "Choose another.")
+            standing = await self._rooms.wait(borrower, request, connection, self._large_enough(devices, request))
+        except (Busy, NotPaired, NotShared) as refusal:
+            if not (anywhere and isinstance(refusal, NotShared)):  # it asks every lender, whatever that has
+                self._turn_away(borrower, host, find_device(shared, request.device), request, refusal)
+            raise
+        if not (standing.ticket or request.waits):
+            self._turn_away(borrower, host, named, request, self._rooms.busy(named, request.memory))
+        return standing
+
+    def _large_enough(self, devices: list[Device], request: Open) -> list[Device]:
+        """Return those that could ever have the memory that is asked for."""
+        sizes = [UNLIMITED if most is None else most for most in map(self._rooms.most_memory, devices)]
+        if request.memory > max(sizes):
+            what = f"{self._leases.lender} lends at most {format_size(max(sizes))}, not {format_size(request.memory)}"
+            raise NotShared(what, "Ask for less, or elsewhere.")
+        return [device for device, size in zip(devices, sizes, strict=True) if request.memory <= size]
 
     async def _open(self, borrower: Borrower | None, shared: list[Device], request: Open) -> tuple[Lease, Relay]:
         borrower, device, terms = self._permitted(borrower, shared, request.device)
         if SERVER in request.engines:
+            server = own_server(self._leases, self.used_models, terms)
             self._rooms.admit(borrower, device, request)
-            return await open_own_server(self._leases, self.used_models, device, terms, borrower, request)
+            return await open_model(self._leases, device, terms, borrower, request, server)
         interpreter, (sandbox, failed) = await self._catalog.sandbox(
             device, device.sandbox.gaps if device.sandbox else None
         )
@@ -103,11 +115,13 @@ class Admission:
                 f"The sandbox on {self._leases.lender} has a new gap. Its owner must agree to it, by sharing again."
             )
         config = self._config(interpreter, device, sandbox, borrower)
-        _check_size(self._leases.lender, [device], request.memory)
-        self._rooms.admit(borrower, device, request)
+        self._large_enough([device], request)
         if LLAMA in request.engines:
             shelf = UploadShelf(self._home, self._settings, self._caches, borrower.id)
-            return await open_model(self._leases, self._catalog, config, shelf, device, terms, borrower, request)
+            server = confined_server(self._leases, self._catalog, config, shelf, device)
+            self._rooms.admit(borrower, device, request)  # last, since it may end other leases
+            return await open_model(self._leases, device, terms, borrower, request, server)
+        self._rooms.admit(borrower, device, request)
         if engines := [engine for engine in device.engines if engine in request.engines]:
             self._last_borrowed[device.uuid or ""] = borrower, engines
         start = Start(self._leases.lender, device.offered(paired=True), request.engines, self._settings.cache_size)

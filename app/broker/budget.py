@@ -44,6 +44,10 @@ class Account:
     def charge(self) -> int:
         return max(self.granted + self.overhead, self.measured if self.measured_after == self.claims else 0)
 
+    def growth(self, claim: Claim) -> int:
+        """Return how much more of the device a claim would take."""
+        return 0 if self.unmetered else max(0, claim.needs - max(self.granted, claim.peak))
+
     def note(self, measured: int, host: int, claims: int) -> None:
         """Take in a measurement that began after so many claims."""
         self.measured, self.host, self.measured_after = measured, host, claims
@@ -64,7 +68,7 @@ class Budget:
     def __init__(self, device: Device, terms: Terms) -> None:
         self.terms = terms
         self.accounts: set[Account] = set()
-        self.ceiling: int | None = None  # with no limit: what the device holds, while a lease on it would give way
+        self.spare: int | None = None  # with no limit: what is free on the device, while a lease on it would give way
         self._device = device
         self._half_of_main_memory = psutil.virtual_memory().total // 2
 
@@ -101,6 +105,8 @@ class Budget:
                 account.kept_on_host = account.host
 
     def claim(self, account: Account, claim: Claim) -> Grant:
+        if self.spare is not None:
+            self.spare = max(0, self.spare - account.growth(claim))
         if account.unmetered:  # what it has taken meanwhile is its own
             account.granted = claim.needs
         elif account.measured_after == account.claims:
@@ -111,7 +117,7 @@ class Budget:
             account.granted = max(claim.needs, min(claim.wants, allowed))
         if self._granted_on_host(account) > before:
             account.cap_host(self.host_allowance(account))
-        account.unmetered = self.limit == UNLIMITED and not _in_main_memory(self._device) and self.ceiling is None
+        account.unmetered = self.limit == UNLIMITED and not _in_main_memory(self._device) and self.spare is None
         return Grant(UNLIMITED if account.unmetered else account.granted, allowed, self.limit)
 
     def _left_by_others(self, account: Account) -> int:
@@ -120,10 +126,11 @@ class Budget:
     def allowed(self, account: Account) -> int:
         return max(0, self._left_by_others(account) - account.overhead)
 
-    def shortfall(self, account: Account, needs: int) -> int:
+    def shortfall(self, account: Account, claim: Claim) -> int:
         """Return how much the others would have to let go of."""
-        over_ceiling = self.limit - self.ceiling if self.ceiling is not None and self.limit == UNLIMITED else 0
-        return needs - max(self.allowed(account) - over_ceiling, account.granted)
+        if self.limit < UNLIMITED:
+            return claim.needs - max(self.allowed(account), account.granted)
+        return 0 if self.spare is None else account.growth(claim) - self.spare
 
     def host_allowance(self, account: Account) -> int:
         """Return the most main memory that a lease's worker may take now."""

@@ -216,7 +216,7 @@ class Leases:
 
     async def _claim(self, lease: Lease, claim: Claim) -> Grant:
         budget, account = lease.budget, lease.account
-        while not lease.away and 0 < budget.shortfall(account, claim.needs) <= self.yielding_bytes(budget):
+        while not lease.away and 0 < budget.shortfall(account, claim) <= self.yielding_bytes(budget):
             self.make_way(budget, 1)
             await self.ended()
         return budget.claim(account, claim)
@@ -225,8 +225,8 @@ class Leases:
         lease.loan.model = name
         self._record(lease.loan)
 
-    def yielding_bytes(self, budget: Budget) -> int:
-        return sum(each.held for each in self.yielding(budget))
+    def yielding_bytes(self, budget: Budget, only_models: bool = False) -> int:
+        return sum(each.held for each in self.yielding(budget) if each.worker.idle_since is not None or not only_models)
 
     def yielding(self, budget: Budget | None) -> list[Lease]:
         """List those on a device, or on any, that give way: idle models before vanished borrowers, the oldest first."""
@@ -248,6 +248,8 @@ class Leases:
             )
             self.end_one(lease, LenderLost(what, "Borrow again."))
             lease.budget.accounts.discard(lease.account)
+            if lease.budget.spare is not None:
+                lease.budget.spare += lease.held
         return len(leases)
 
     def unload_idle(self, budget: Budget) -> None:

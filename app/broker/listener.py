@@ -217,7 +217,8 @@ class Listener:
         if transport is None:
             raise web.HTTPBadRequest
         try:
-            standing = await self._lender.admission.wait(borrower, _asked(request, self._lender.name)[1], transport)
+            asked = _asked(request, self._lender.name)[1]
+            standing = await self._lender.admission.wait(borrower, _host_of(request), asked, transport)
         except Error as error:
             asyncio.get_running_loop().call_later(_HANG_UP_S, drop, transport)
             return _refusal(request, error)

@@ -25,7 +25,7 @@ from ..store.settings import Settings
 from .catalog import Catalog
 from .leases import Lease, Leases
 from .listener import bearer_token, bind, serve_lease
-from .models.opening import open_model
+from .models.opening import confined_server, open_model
 from .models.shelf import OwnShelf
 from .relay import Relay
 from .workers.process import WorkerConfig
@@ -86,8 +86,8 @@ class LocalLending:
         interpreter, (sandbox, failed) = await self._catalog.sandbox(device, gaps)
         config = WorkerConfig.of(interpreter, self._home, device, sandbox.gaps, make_scratch(self._home, LOCAL), 0)
         if LLAMA in request.engines:
-            lent = OwnShelf(self._home), _without_terms(device), _NO_TERMS, self._owner
-            return await open_model(self._leases, self._catalog, config, *lent, request)
+            server = confined_server(self._leases, self._catalog, config, OwnShelf(self._home), _without_terms(device))
+            return await open_model(self._leases, _without_terms(device), _NO_TERMS, self._owner, request, server)
         start = Start(LOCAL, _without_terms(device), request.engines, 0)
         start.failed = [*failed]
         return await self._leases.open(config, start, _NO_TERMS, self._owner, request)

@@ -11,7 +11,7 @@ from ..protocol.terms import Terms
 from ..protocol.times import format_duration, format_hours, open_for_s
 from .leases import Lease, Leases
 from .relay import Notice
-from .rooms import Rooms
+from .rooms import Rooms, Waiter
 from .shares import Shares
 
 
@@ -23,13 +23,14 @@ class Notices:
     def forget(self, uuid: str) -> None:
         self._hours_end.pop(uuid, None)
 
-    def review(self, device: Device, terms: Terms) -> None:
+    def review(self, device: Device, terms: Terms) -> bool:
+        """Return whether a lease was ended."""
         now, closing = time.monotonic(), self._shares.closing.get(device.uuid or "")
         if closing is not None:
             self._leases.unload_idle(self._leases.set_terms(device, terms))
         for_all = [*self._at_closing(device, closing), *self._at_end_of_hours(device, terms)]
         idle = self._in_the_way(device, terms, everyone=closing is not None)
-        for lease in self._rooms.on(device):
+        for lease in (before := self._rooms.on(device)):
             if relay := lease.relay:
                 own = [self._for_idling(lease, terms)] if lease in idle else []
                 notice = min([*for_all, *own], key=lambda each: each.at, default=None)
@@ -37,6 +38,7 @@ class Notices:
                     self._leases.end_one(lease, notice.ending)
                 else:
                     relay.give_notice(notice)
+        return any(lease.ended for lease in before)
 
     def _at_closing(self, device: Device, at: float | None) -> list[Notice]:
         lender = self._leases.lender
@@ -54,7 +56,9 @@ class Notices:
         return [Notice(at, why, LenderLost(f"{self._leases.lender} ended the lease, because {why}", "Borrow then."))]
 
     def _in_the_way(self, device: Device, terms: Terms, everyone: bool) -> list[Lease]:
-        """List those that have idled too long, one for each who waits and would gain by it."""
+        """List those that have idled too long, and without whose going someone who waits could not start."""
+        for waiter in self._rooms.queue.tickets:
+            waiter.could_displace.discard(device.uuid or "")
         if (idle_s := terms.idle_s) is None or (self._rooms.closed(device) and not everyone):
             return []
         rooms, uuid = self._rooms, device.uuid or ""
@@ -63,10 +67,20 @@ class Notices:
         for unused in rooms.queue.turns(uuid) if waiting or everyone else ():
             if time.monotonic() - unused.heard_at > idle_s:
                 rooms.dismiss(unused)
-        if everyone or not (idle and waiting):
-            return idle * everyone
-        vacancy = rooms.vacancy(device, without=lambda lease: lease.yields or lease in idle)
-        return sorted(idle, key=lambda each: -each.idle_s)[: sum(vacancy.fits(each.memory) for each in waiting)]
+        if everyone:
+            return idle
+
+        def served(gone: list[Lease]) -> list[Waiter]:
+            return rooms.queue.would_serve(uuid, rooms.vacancy(device, lambda lease: lease.yields or lease in gone))
+
+        gainers = served(idle) if idle and waiting else []
+        for waiter in gainers:
+            waiter.could_displace.add(uuid)
+        asking = {each for each in gainers if each.displaces}
+        for lease in sorted(idle, key=lambda each: each.idle_s) if asking else ():
+            if asking <= {*served(rest := [each for each in idle if each is not lease])}:
+                idle = rest
+        return idle if asking else []
 
     def _for_idling(self, lease: Lease, terms: Terms) -> Notice:
         if lease.relay and (given := lease.relay.notice) and given.idle:

@@ -12,7 +12,7 @@ from pathlib import Path
 from ..api.records import Exchange
 from ..discovery.contact import LINK_FAULTS, Conversation
 from ..errors import BadInput, Busy, Error, NotPaired, PairingFailed, StoreError, UnknownPeer
-from ..protocol.addresses import Address, ambiguous, matching
+from ..protocol.addresses import Address, ambiguous, matching, unreserved
 from ..protocol.groups import Enrol, Outcome
 from ..protocol.invitation import Invitation
 from ..protocol.limits import (
@@ -107,17 +107,19 @@ class LenderPairing:
             raise NotPaired(f"The owner of {self._settings.shown_name} has unpaired this machine. Ask them.")
         token, name = secrets.token_bytes(32), self._groups.memberships.fellows()[member]
         earlier = next((each for each in self.borrowers if each.by_group and each.fingerprint == member), None)
-        pairing = earlier.id if earlier else secrets.token_hex(8)  # it has only lost the token
-        self.add(Borrower(pairing, name, secret_hash(token), [Address(host)], fingerprint=member, by_group=True))
+        new = Borrower(secrets.token_hex(8), name, "", [Address(host)], fingerprint=member, by_group=True)
+        borrower = earlier or new  # it has only lost the token, and its leases hold this very record
+        borrower.token_hash = secret_hash(token)
+        self.add(borrower)
         log.info("Paired with %s (%s), which is in a group with this machine.", name, host)
         return Outcome(token=token)
 
-    def invite(self, addresses: list[Address], minutes: int) -> Invitation:
+    def invite(self, addresses: list[Address], minutes: int, mutual: bool = False) -> Invitation:
         check_minutes(minutes)
         secret, now = secrets.token_bytes(16), time.time()
         with Pairings.edit(self._home) as pairings:
             kept = [issued for issued in pairings.invitations if issued.expires > now][1 - MAX_INVITATIONS :]
-            pairings.invitations = [*kept, IssuedInvitation(secret_hash(secret), now + 60 * minutes)]
+            pairings.invitations = [*kept, IssuedInvitation(secret_hash(secret), now + 60 * minutes, mutual=mutual)]
         return Invitation(bytes.fromhex(self.fingerprint), secret, addresses)
 
     async def answer(self, request: str, code: str | None) -> Exchange:
@@ -128,8 +130,8 @@ class LenderPairing:
     async def receive(self, conversation: Conversation, host: str) -> None:
         """Run one exchange to its end."""
         exchange = LiveExchange(host, host)
-        side = LenderSide(
-            self._settings.shown_name, self.fingerprint, lambda secret: self._invitation(self._pairings(), secret)
+        side: LenderSide = LenderSide(
+            self._settings.shown_name, self.fingerprint, lambda secret: self._check_invitation(secret, side.mutual)
         )
         try:
             self._check_turn()
@@ -197,9 +199,8 @@ class LenderPairing:
         with Pairings.edit(self._home) as pairings:
             if back := side.back:
                 borrower.fingerprint = signer_of(back.proof, "mutual", self.fingerprint, side.token or b"")
-                pairings.add_lender(
-                    Lender(borrower.fingerprint, record.peer, back.token, [Address(record.address, back.port)])
-                )
+                name, address = unreserved(record.peer, borrower.fingerprint), Address(record.address, back.port)
+                pairings.add_lender(Lender(borrower.fingerprint, name, back.token, [address]))
             if side.invitation is not None:
                 self._invitation(pairings, side.invitation).used = True
             pairings.borrowers = [*self.borrowers, borrower]
@@ -210,8 +211,12 @@ class LenderPairing:
         exchange.move("paired")
         log.info("Paired with %s (%s), which may now borrow.", record.peer, record.address)
 
-    def _pairings(self) -> Pairings:
-        return Pairings.load(self._home)
+    def _check_invitation(self, secret: bytes, mutual: bool) -> None:
+        if not self._invitation(Pairings.load(self._home), secret).mutual and mutual:
+            raise PairingFailed(
+                "This invitation pairs only one way. Use it without --mutual, or ask for one from "
+                "`neargpu invite --mutual`."
+            )
 
     def _invitation(self, pairings: Pairings, secret: bytes) -> IssuedInvitation:
         wanted = secret_hash(secret)

@@ -39,6 +39,9 @@ class Waiter(Ticket):
     secret: bytes = field(default_factory=lambda: secrets.token_bytes(16))
     heard_at: float = field(default_factory=time.monotonic)
     told: Standing | None = None
+    displaces: bool = False
+    places: dict[str, Standing] = field(default_factory=dict)  # by UUID, as of the latest deal
+    could_displace: set[str] = field(default_factory=set)  # on these devices
 
 
 class Rooms:
@@ -48,6 +51,7 @@ class Rooms:
         self.queue = Queue[Waiter]()
         self._leases, self._shares = leases, shares
         self._most: dict[str, tuple[float, int]] = {}  # the latest high mark of each device's capacity, and when
+        self._free: dict[str, tuple[float, int | None]] = {}  # the reading that each budget's spare began with
         self._dealt = asyncio.Event()
 
     def on(self, device: Device) -> list[Lease]:
@@ -64,6 +68,11 @@ class Rooms:
 
     def _budget(self, device: Device) -> Budget:
         return self._leases.set_terms(device, self._shares.terms.get(device.uuid or "") or Terms())
+
+    def most_memory(self, device: Device) -> int | None:
+        """Return what one program could have, with the device to itself."""
+        least = min(self._budget(device).limit, device.memory_total or UNLIMITED)
+        return None if least == UNLIMITED else max(0, least - context_bytes(device))
 
     def _capacity(self, device: Device) -> int | None:
         """Return the memory that all borrowers together could have, beside what the owner uses."""
@@ -97,6 +106,7 @@ class Rooms:
                 places=vacancy.places,
                 free_places=vacancy.free_places,
                 memory=vacancy.memory,
+                most_memory=self.most_memory(device),
                 waiting=len(waiting),
                 users=users[:most],
                 queue=[User(each.borrower.name, each.program) for each in waiting[: max(0, most - len(users))]],
@@ -117,6 +127,12 @@ class Rooms:
             if self.queue.tickets and not self.closed(device):
                 for waiter in self.queue.deal(device.uuid or "", self.vacancy(device)):
                     waiter.heard_at = now
+        for waiter in self.queue.tickets:
+            waiter.places = {}
+        for device in devices if self.queue.tickets else ():
+            uuid, closed = device.uuid or "", self.closed(device)
+            for position, waiter in enumerate(self.queue.order(uuid), 1):
+                waiter.places[uuid] = Standing(uuid, device.name, position, None, closed, uuid in waiter.could_displace)
         self._dealt.set()
         self._dealt = asyncio.Event()
 
@@ -127,12 +143,16 @@ class Rooms:
 
     def watch_memory(self, device: Device) -> None:
         """A GPU with no limit is not metered. While a vanished borrower holds part of it, growth must be noticed."""
-        budget, away = self._budget(device), any(lease.away for lease in self.on(device))
-        capacity = self._capacity(device) if away and budget.limit == UNLIMITED else None
-        before, budget.ceiling = budget.ceiling, capacity and capacity - capacity // _SCRATCH
-        for lease in self.on(device) if before is None and capacity else ():
-            if lease.relay:
-                lease.relay.announce_terms()
+        budget, free, now = self._budget(device), device.memory_free, time.monotonic()
+        if free is None or budget.limit < UNLIMITED or not any(lease.away for lease in self.on(device)):
+            budget.spare = None
+            return
+        at, before = self._free.get(uuid := device.uuid or "", (now, None))
+        if begins := budget.spare is None:
+            for relay in filter(None, (lease.relay for lease in self.on(device))):
+                relay.announce_terms()
+        if begins or free != before or now - at > _SETTLE_S:  # an old reading lacks what has been claimed since
+            self._free[uuid], budget.spare = (now, free), max(0, free - (device.memory_total or 0) // _SCRATCH)
 
     async def wait(
         self, borrower: Borrower, request: Open, connection: asyncio.BaseTransport, fitting: list[Device]
@@ -148,26 +168,26 @@ class Rooms:
             waiter.connection = connection
             self.queue.tickets.append(waiter)
         if waiter.turn is None:
-            waiter.devices, waiter.heard_at = [device.uuid or "" for device in fitting], time.monotonic()
-        self._leases.changed.set()
+            wanted, before = [device.uuid or "" for device in fitting], waiter.devices
+            waiter.devices, waiter.heard_at = wanted, time.monotonic()
+            waiter.displaces = request.waits and request.displaces
+            if wanted != before:
+                self._leases.changed.set()
+                await self._dealt.wait()
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(QUEUE_POLL_S):
-                await self._dealt.wait()
                 while self._standing(waiter, fitting) == waiter.told:
                     await self._dealt.wait()
         waiter.told = self._standing(waiter, fitting)
         return waiter.told
 
     def _standing(self, waiter: Waiter, fitting: list[Device]) -> Standing:
-        found = []
         for device in fitting:
-            if waiter.turn == (uuid := device.uuid or ""):
-                return Standing(uuid, device.name, 0, waiter.secret)
-            if waiter in (order := self.queue.order(uuid)):
-                found.append(Standing(uuid, device.name, order.index(waiter) + 1, None, self.closed(device)))
-        if not found:
+            if waiter.turn == device.uuid:
+                return Standing(device.uuid or "", device.name, 0, waiter.secret)
+        if not (waiter.places and waiter in self.queue.tickets):
             raise NotShared(f"{self._leases.lender} no longer offers that device. Choose another.")
-        return min(found, key=lambda each: (each.closed is not None, each.position))
+        return min(waiter.places.values(), key=lambda one: (bool(one.closed), not one.could_displace, one.position))
 
     def admit(self, borrower: Borrower, device: Device, request: Open) -> None:
         """Raise `Busy` unless it is this borrower's turn, and else clear the room for a lease that begins at once."""
@@ -177,6 +197,8 @@ class Rooms:
         if ticket is not None:
             self.dismiss(ticket)
         if closed := self.closed(device):
+            if ticket is not None:
+                self.queue.make_up_for(ticket)
             raise Busy(f"{lender} is busy: {closed}", "Try again later, or queue with --wait.")
         if ticket is None:
             ticket = Waiter(borrower.person, [uuid], request.memory, borrower=borrower, program=request.program)
@@ -185,8 +207,8 @@ class Rooms:
             self.dismiss(ticket)
         vacancy = self.vacancy(device)
         if ticket.turn is None or not vacancy.free_places:  # a borrower that had vanished may be back
-            why = self._why_busy(device, vacancy, request.memory)
-            raise Busy(f"{lender} is busy: {why}", "Try again when one has finished, or queue with --wait.")
+            self.queue.make_up_for(ticket)
+            raise self.busy(device, request.memory)
         self._clear(device, vacancy, max(1, request.memory))
 
     def _clear(self, device: Device, vacancy: Vacancy, memory: int) -> None:
@@ -202,6 +224,10 @@ class Rooms:
         self._leases.make_way(budget, len(gone))
         if len(self._leases.running) >= MAX_LEASES:
             self._leases.make_way(None, 1)
+
+    def busy(self, device: Device, memory: int) -> Busy:
+        why = self.closed(device) or self._why_busy(device, self.vacancy(device), memory)
+        return Busy(f"{self._leases.lender} is busy: {why}", "Try again when one has finished, or queue with --wait.")
 
     def _why_busy(self, device: Device, vacancy: Vacancy, memory: int) -> str:
         allowed = self._budget(device).terms.leases

@@ -140,16 +140,21 @@ class Sharing:
         leases, rooms, noted_at = self.leases, self._rooms, 0.0
         while True:
             leases.changed.clear()
+            wanted = bool(rooms.queue.tickets) or any(lease.away for lease in leases.running)
             if time.monotonic() - noted_at >= _REVIEW_S:
                 noted_at = time.monotonic()
                 for relay in filter(None, (lease.relay for lease in leases.running)):
                     relay.note_work()
-            if rooms.queue.tickets or any(lease.away for lease in leases.running):
+                    if wanted:  # a worker with no limit says what it holds only when it is asked
+                        relay.ask_memory()
+            if wanted:
                 await self.catalog.shared()  # their free memory counts
-            for device in (devices := self.catalog.shared_lately()):
-                self._notices.review(device, device.terms or Terms())
+            devices = self.catalog.shared_lately()
+            rooms.deal(offered := [each for each in on_offer(devices) if each.uuid not in self._shares.closing])
+            for device in devices:
+                if self._notices.review(device, device.terms or Terms()):
+                    rooms.deal(offered)  # or the next device would make way for the same program
                 rooms.watch_memory(device)
-            rooms.deal([each for each in on_offer(devices) if each.uuid not in self._shares.closing])
             for uuid in self._shares.closing.keys() - {lease.device.uuid for lease in leases.running}:
                 if uuid in self._shares.closing:
                     with contextlib.suppress(StoreError):  # which its owner has been told of

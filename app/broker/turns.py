@@ -68,6 +68,18 @@ class Queue(Generic[T]):
             dealt.append(ticket)
         return dealt
 
+    def would_serve(self, device: str, vacancy: Vacancy) -> list[T]:
+        """Return whom `deal` would serve, and serve nobody."""
+        served = self._served.copy()
+        for ticket in (dealt := self.deal(device, vacancy)):
+            ticket.turn = None
+        self._served = served
+        return dealt
+
+    def make_up_for(self, ticket: T) -> None:
+        """Put first a person whose turn came to nothing, through no doing of theirs."""
+        self._served.pop((ticket.turn or "", ticket.person), None)
+
     def _next(self, device: str, vacancy: Vacancy) -> T | None:
         """One that only the owner's own programs keep out is passed over. So is one who would hold every place."""
         hopeful = [ticket for ticket in self.order(device) if vacancy.could_fit(ticket.memory)]

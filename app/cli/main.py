@@ -164,9 +164,12 @@ def requests(as_json: Annotated[bool, typer.Option("--json", help="List recent r
 
 
 @app.command()
-def invite(minutes: Annotated[int, typer.Option(help="How long it stays valid.")] = INVITATION_MINUTES) -> None:
+def invite(
+    minutes: Annotated[int, typer.Option(help="How long it stays valid.")] = INVITATION_MINUTES,
+    mutual: Annotated[bool, typer.Option("--mutual", help="Let it also be used with `pair --mutual`.")] = False,
+) -> None:
     """Print an invitation that pairs one borrower with no code."""
-    print(node()(actions.Invite(minutes)), flush=True)
+    print(node()(actions.Invite(minutes, mutual)), flush=True)
     note(f"It works once, within {minutes} minutes: `neargpu pair INVITATION` on the borrower.")
     note(formatting.PAIRING_WARNING)
 

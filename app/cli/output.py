@@ -42,9 +42,9 @@ def _memory(device: Device) -> str:
 
 def _usable(device: Device) -> str:
     """Return what this machine may take of a peer's device, where the peer says."""
-    if device.room is None or device.room.memory is None or device.most_memory is None:
+    if device.room is None or device.room.memory is None or device.room.most_memory is None:
         return _memory(device)
-    return f"{format_size(device.room.memory)} of {format_size(device.most_memory)}"
+    return f"{format_size(device.room.memory)} of {format_size(device.room.most_memory)}"
 
 
 def _load(device: Device) -> str:

@@ -17,6 +17,7 @@ from ..protocol.limits import MAX_ADDRESSES
 from ..text import folded, typed
 
 _VIRTUAL = ("docker", "br-", "veth", "virbr", "vmnet", "vboxnet", "tun", "tap", "utun", "wg", "tailscale", "zt")
+_VIRTUAL_ON_MACOS = ("awdl", "llw", "anpi")  # for AirDrop and Apple's own chips
 _VIRTUAL_ON_WINDOWS = ("vmware", "virtualbox", "zerotier", "openvpn")  # and vEthernet, as above
 _RECENT_S = 2.5
 
@@ -82,7 +83,7 @@ def hardware_addresses(hosts: list[str]) -> list[str]:
 
 
 def is_virtual(interface: str) -> bool:
-    return interface.lower().startswith(_VIRTUAL + _VIRTUAL_ON_WINDOWS)
+    return interface.lower().startswith(_VIRTUAL + _VIRTUAL_ON_MACOS + _VIRTUAL_ON_WINDOWS)
 
 
 @dataclass

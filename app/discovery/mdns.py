@@ -79,7 +79,8 @@ class Mdns:
 
     async def _bind(self, addresses: list[str]) -> bool:
         ipv4 = [host for host in addresses if ":" not in host]
-        ipv6 = [host for host in addresses if host not in ipv4 and (is_link_local(host) or not ipv4)]
+        both = sys.platform != "darwin"  # zeroconf cannot serve both families there
+        ipv6 = [host for host in addresses if host not in ipv4 and ((both and is_link_local(host)) or not ipv4)]
         version = IPVersion.All if ipv4 and ipv6 else IPVersion.V4Only if ipv4 else IPVersion.V6Only
         try:
             hosts: list[Any] = [*ipv4, *(link_number(host) if is_link_local(host) else host for host in ipv6)]

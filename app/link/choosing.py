@@ -35,6 +35,10 @@ class Choice(NamedTuple):
     def target(self) -> Target:
         return self.lender, self.device.uuid
 
+    def could_fit(self, memory: int) -> bool:
+        room = self.device.room
+        return room is None or room.most_memory is None or memory <= room.most_memory
+
     def is_free(self, memory: int) -> bool:
         room = self.device.room
         return bool(self.device.has_room and room and (room.memory is None or memory <= room.memory))
@@ -106,7 +110,7 @@ def _survey(lenders: list[Lender], engine: str | None, memory: int) -> tuple[lis
             faults[lender.id] = answer
             continue
         able = [each for each in answer if any(map(each.runs, [engine] if engine else [TORCH, ARRAYS]))]
-        found += [Choice(lender, each) for each in able if each.uuid and memory <= (each.most_memory or memory)]
+        found += [choice for each in able if each.uuid and (choice := Choice(lender, each)).could_fit(memory)]
         if any(each.is_free(memory) for each in found):
             enough_at = min(enough_at, time.monotonic() + _STRAGGLERS_S)
     return [each for each in found if engine or each.device.runs(TORCH)] or found, faults

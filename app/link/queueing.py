@@ -12,15 +12,15 @@ from msgspec.structs import replace
 
 from ..errors import Busy, Error, IdentityChanged, NotPaired, NotShared, Unreachable, VersionMismatch
 from ..protocol.devices import ARRAYS, TORCH
-from ..protocol.lease import HEADER, QUEUE_PATH, Open, Standing, decode_standing, to_header
+from ..protocol.lease import ANY_DEVICE, HEADER, QUEUE_PATH, Open, Standing, decode_standing, to_header
 from ..protocol.limits import ARRIVAL_S
 from ..sizes import format_size
 from ..store.pairings import Lender, Pairings
 from ..store.targets import Target
 from .choosing import Choice, choices, trusted_lenders
-from .dial import TICK_S, ask, dial
+from .dial import TICK_S, Refused, ask, dial
 from .news import say
-from .waking import dial_or_wake
+from .waking import dial_or_wake, send_wake_up
 
 _AGAIN_S = 3.0  # until a lender that has dropped out is asked again
 _FOR_GOOD = (NotPaired, IdentityChanged, VersionMismatch)
@@ -50,17 +50,20 @@ def take_turn(home: Path, target: Target | None, request: Open) -> Turn:
             return Turn.of(lender, standing, connection)
         return _Wait(home, request, lender).until_turn(connection, standing)
     found = choices(home, next(iter(request.engines), None), request.memory)
-    for choice in (each for each in found if each.is_free(request.memory)):
+    free = [each for each in found if each.is_free(request.memory)]
+    for choice in free if free or request.waits else found[:1]:  # whose log then has who was turned away
         with contextlib.suppress(Error), contextlib.ExitStack() as stack:
             connection = stack.enter_context(dial(choice.lender)[0])
-            standing = _standing(connection, choice.lender, replace(request, device=choice.device.uuid))
+            standing = _standing(
+                connection, choice.lender, replace(request, device=choice.device.uuid, displaces=False)
+            )
             if standing.ticket:
                 stack.pop_all()
                 return Turn.of(choice.lender, standing, connection)
     if not request.waits:
         raise _none_free(found, request.memory)
     engines = request.engines or [TORCH if found[0].device.runs(TORCH) else ARRAYS]
-    return _Wait(home, replace(request, device=None, engines=engines), None).until_turn()
+    return _Wait(home, replace(request, device=ANY_DEVICE, engines=engines), None).until_turn()
 
 
 def _none_free(found: list[Choice], memory: int) -> Busy:
@@ -91,6 +94,7 @@ class _Wait:
         self._due: dict[str, float] = {}  # when to ask again; never while a thread stands there
         self._over, self._deciding = threading.Event(), threading.Lock()
         self._turn: Turn | None = None
+        self._displacing = only and only.fingerprint  # the lender at which idle leases are to make way
         self._said = ""
 
     def until_turn(self, connection: ssl.SSLSocket | None = None, standing: Standing | None = None) -> Turn:
@@ -108,6 +112,7 @@ class _Wait:
                 except queue.Empty:
                     continue
                 self._latest[lender.fingerprint] = lender, news
+                self._choose_where_to_displace()
                 if isinstance(news, Error):
                     self._due[lender.fingerprint] = time.monotonic() + _AGAIN_S
                 if self._turn is None:
@@ -142,7 +147,7 @@ class _Wait:
         try:
             with contextlib.ExitStack() as stack:
                 connection = stack.enter_context(connection or dial(lender)[0])
-                while not (standing := _standing(connection, lender, self._request, self._over)).ticket:
+                while not (standing := _standing(connection, lender, self._request_to(lender), self._over)).ticket:
                     self._news.put((lender, standing))
                 with self._deciding:
                     if not self._over.is_set():
@@ -151,7 +156,17 @@ class _Wait:
                         stack.pop_all()
                 self._news.put((lender, standing))
         except Error as error:
+            if self._only and isinstance(error, Unreachable) and not isinstance(error, Refused):
+                send_wake_up(lender)
             self._news.put((lender, error))
+
+    def _request_to(self, lender: Lender) -> Open:
+        return replace(self._request, displaces=lender.fingerprint == self._displacing)
+
+    def _choose_where_to_displace(self) -> None:
+        able = [key for key, (_, news) in self._latest.items() if isinstance(news, Standing) and news.could_displace]
+        if not self._only and self._displacing not in able:
+            self._displacing = next(iter(able), None)
 
     def _show(self) -> None:
         places = [(news, lender) for lender, news in self._latest.values() if isinstance(news, Standing)]

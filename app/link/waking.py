@@ -3,7 +3,9 @@
 import contextlib
 import socket
 import ssl
+import sys
 import time
+from ipaddress import ip_address, ip_network
 from pathlib import Path
 
 from ..errors import Unreachable
@@ -26,6 +28,8 @@ def send_wake_up(lender: Lender) -> bool:
             with socket.socket(family, kind) as asking, socket.socket(family, kind) as sending:
                 asking.setsockopt(socket.SOL_SOCKET, socket.SO_DONTROUTE, 1)  # on another network it is nobody's
                 asking.connect(where)  # which sends nothing, and finds our address on that network
+                if sys.platform == "win32" and not _is_near(asking.getsockname()[0], where[0]):
+                    continue
                 sending.bind((asking.getsockname()[0], 0, *where[2:]))
                 sending.setsockopt(socket.SOL_SOCKET, socket.SO_BROADCAST, 1)
                 everyone = "255.255.255.255" if family == socket.AF_INET else "ff02::1"
@@ -33,6 +37,11 @@ def send_wake_up(lender: Lender) -> bool:
                     sending.sendto(b"\xff" * 6 + bytes.fromhex(hardware) * 16, (everyone, *where[1:]))
                 sent = True
     return sent
+
+
+def _is_near(own: str, other: object) -> bool:
+    """Guess whether two addresses are on one network, for Windows, which ignores SO_DONTROUTE."""
+    return ip_address(str(other)) in ip_network((own, 64 if ":" in own else 16), strict=False)
 
 
 def not_woken(name: str) -> Unreachable:

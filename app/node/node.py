@@ -128,7 +128,7 @@ class Node:
             actions.GetKept: lambda _: self._kept.listed(),
             actions.ClearKept: lambda asked: self._kept.clear(asked.peer),
             actions.SettleIdentity: lambda asked: self._settle_identity(asked.new),
-            actions.Invite: lambda asked: self._invite(asked.minutes),
+            actions.Invite: lambda asked: self._invite(asked),
             actions.AnswerRequest: lambda asked: sharing.pairing.answer(asked.request, asked.code),
             actions.AddAddress: lambda asked: attachments.add_address(asked.address),
             actions.ForgetAddress: lambda asked: attachments.forget_address(asked.address),
@@ -236,35 +236,35 @@ class Node:
         self._models.drop_detached()
         return detached
 
-    async def _invite(self, minutes: int) -> str:
+    async def _invite(self, asked: actions.Invite) -> str:
         await self._sharing.catalog.devices(with_engines=True)  # stored shares return just after this
         await asyncio.to_thread(self._network.addresses)
         if not self._sharing.advertising.addresses:
             nothing = "Nothing is shared, so nobody could pair. Click Share, or run `neargpu share`."
             raise NotShared(self._sharing.advertising.problem or nothing)
-        return str(
-            self._sharing.pairing.invite([on_link(each, "") for each in self._sharing.advertising.addresses], minutes)
-        )
+        addresses = [on_link(each, "") for each in self._sharing.advertising.addresses]
+        return str(self._sharing.pairing.invite(addresses, asked.minutes, asked.mutual))
 
     async def _unpair(self, text: str) -> records.Pairing:
         pairings = Pairings.load(self._home)
         known: list[Lender | Borrower] = [*pairings.lenders, *pairings.borrowers]
-        found = matching(known, text)
-        if not found:
+        if not (found := matching(known, text)):
+            if member := self._groups.fellow(text):  # with which the group would pair this machine yet
+                self._groups.keep_apart(member.fingerprint)
+                return records.Pairing(member.id, member.name, "borrower", by_group=True)
             names = ", ".join(each.name for each in known) or "nobody"
             raise UnknownPeer(f"This machine is not paired with {text!r}. It is paired with: {names}.")
-        if len({each.fingerprint or each.id for each in found}) > 1:  # one machine's two ways end together
+        if len({each.fingerprint or each.id for each in found}) > 1:
             raise ambiguous(text, (f"{shown.name} ({shown.id}), a {shown.role}" for shown in map(_shown, found)))
-        shown = _shown(found[0])
-        for pairing in reversed(found):  # borrowers first, since a lender may be slow to answer
-            if isinstance(pairing, Lender):
-                self._groups.keep_apart(pairing.fingerprint, as_borrower=False)
-                shown.told = await self._pairing.unpair(pairing)
-                self._models.drop_detached()
-            else:
-                try:
-                    self._groups.keep_apart(pairing.fingerprint, as_borrower=True)
-                finally:
+        shown, machine = _shown(found[0]), found[0].fingerprint
+        try:
+            self._groups.keep_apart(machine)
+        finally:  # one machine's two ways end together; the borrower first, since a lender may be slow to answer
+            for pairing in reversed([each for each in known if each.fingerprint == machine] if machine else found):
+                if isinstance(pairing, Lender):
+                    shown.told = await self._pairing.unpair(pairing)
+                    self._models.drop_detached()
+                else:
                     await self._sharing.unpair(pairing)
         return shown
 

@@ -85,6 +85,12 @@ def peer_id(fingerprint: str) -> str:
     return fingerprint[:16]
 
 
+def unreserved(name: str, fingerprint: str) -> str:
+    """Keep a lender that the user has not named in a command from taking over a target such as `local`."""
+    reserved = re.fullmatch(r"(local|any|cuda)([:/].*)?", folded(name))
+    return f"{peer_id(fingerprint)[:_SHORTEST_ID]}-{name}" if reserved else name
+
+
 def split_target(text: str) -> tuple[str, str | None]:
     """Split PEER or PEER/DEVICE."""
     peer, slash, device = _SCHEME.sub("", typed(text)).rstrip("/").rpartition("/")

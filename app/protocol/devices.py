@@ -33,6 +33,7 @@ class Room(msgspec.Struct, kw_only=True):
     places: Count
     free_places: Count
     memory: Count | None  # within the owner's limit, and not promised to another
+    most_memory: Count | None = None  # that one program could ever have
     waiting: Count
     users: Annotated[list[User], msgspec.Meta(max_length=MAX_LISTED)]
     queue: Annotated[list[User], msgspec.Meta(max_length=MAX_LISTED)]  # the first of those that wait, in turn
@@ -95,10 +96,6 @@ class Device(msgspec.Struct, kw_only=True):
 
     def runs(self, engine: str) -> bool:
         return self.engine_for(engine) in self.engines
-
-    @property
-    def most_memory(self) -> int | None:
-        return min(filter(None, (self.memory_limit, self.memory_total)), default=None)
 
     @property
     def memory_used(self) -> int | None:

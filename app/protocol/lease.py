@@ -19,6 +19,7 @@ from .version import Versions
 PATH = "/lease"
 QUEUE_PATH = "/queue"
 OFFER_PATH = "/offer"
+ANY_DEVICE = "*"  # to queue for
 UPGRADE = "neargpu-lease"
 HEADER = "NearGPU-Lease"  # holds Open in the request and Opened in the response, in base64
 
@@ -49,6 +50,7 @@ class Open(Introduction):
     memory: Count = 0  # that must be free for it, and is then kept from others who say what they need
     ticket: bytes | None = None  # of a turn in the queue
     waits: bool = False  # if it is refused, so it has not been turned away
+    displaces: bool = True  # idle leases, while it waits. One that waits at several lenders asks that of one alone
 
     def __post_init__(self) -> None:
         self.program = plain_text(self.program)
@@ -62,6 +64,7 @@ class Standing(msgspec.Struct):
     position: Count  # 1 is next
     ticket: bytes | None = None  # its turn has come
     closed: str | None = None  # as in Room
+    could_displace: bool = False  # its turn would come if idle leases made way
 
     def __post_init__(self) -> None:
         self.device, self.name = plain_text(self.device, 200), plain_text(self.name)

@@ -46,6 +46,7 @@ class IssuedInvitation(msgspec.Struct):
     secret_hash: Digest
     expires: float  # seconds since 1970
     used: bool = False
+    mutual: bool = False  # whoever uses it may also become a lender to this machine
 
 
 class Pairings(StoredFile):

@@ -46,6 +46,7 @@ T = TypeVar("T")
 DEAD_PEER_S = 10
 _KEEPALIVE = {"TCP_KEEPIDLE": 4, "TCP_KEEPALIVE": 4, "TCP_KEEPINTVL": 2, "TCP_KEEPCNT": 3}
 _KEEPALIVE |= {"TCP_USER_TIMEOUT": 1000 * DEAD_PEER_S}
+_UNANSWERED = {"win32": 5, "darwin": 0x80}  # TCP_MAXRT and TCP_RXT_CONNDROPTIME, in seconds, which Python does not name
 
 
 def notice_dead_peer(connection: socket.socket) -> None:
@@ -59,6 +60,9 @@ def notice_dead_peer(connection: socket.socket) -> None:
     for name, value in _KEEPALIVE.items():
         with contextlib.suppress(OSError, AttributeError):
             connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+    if sys.platform in _UNANSWERED:
+        with contextlib.suppress(OSError):
+            connection.setsockopt(socket.IPPROTO_TCP, _UNANSWERED[sys.platform], DEAD_PEER_S)
 
 
 def answers_arp(host: str) -> bool:

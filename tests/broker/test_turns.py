@@ -30,7 +30,9 @@ class Room:
     def deal(self):
         for device in self.places:
             before = self.queue.turns(device)
+            foreseen = self.queue.would_serve(device, self.vacancy(device))
             self.dealt += (new := self.queue.deal(device, self.vacancy(device)))
+            assert new == foreseen
             now, waiting = self.vacancy(device), [each for each in self.queue.order(device) if each.memory <= MEMORY]
             assert len(now.holders) <= now.places and now.memory >= 0 and len(now.holders) == len(before) + len(new)
             assert not (waiting and all(now.fits(each.memory) for each in waiting)), "a place is lost"

@@ -128,3 +128,16 @@ def test_one_exchange_pairs_both_ways_and_one_command_ends_both(lan):
             assert gpu.xp.ones(2).sum() == 2
     den.cli("unpair", "laptop")
     assert den.json("status")["pairings"] == [] == Pairings.load(laptop.home).borrowers
+
+
+def test_an_invitation_pairs_both_ways_only_if_it_was_made_to_and_no_name_takes_over_a_target(machine):
+    den, other = machine("den"), machine("other")
+    other.cli("settings", "--name", "local")
+    den.cli("share", "cpu")
+    assert "only one way" in other.attempt("pair", "--mutual", den.cli("invite")).stderr
+    assert den.json("status")["pairings"] == []
+    other.cli("pair", "--mutual", den.cli("invite", "--mutual"))
+    (lender,) = Pairings.load(den.home).lenders
+    assert lender.name == f"{lender.id[:6]}-local"
+    den.cli("unpair", lender.id)
+    assert den.json("status")["pairings"] == []

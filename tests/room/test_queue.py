@@ -10,6 +10,7 @@ import pytest
 import neargpu
 from neargpu.api import actions
 from testbed.machine import NEARGPU, until
+from testbed.workers import keep_busy
 
 MB = 2**20
 
@@ -168,3 +169,43 @@ def test_the_log_names_programs_sums_up_borrowers_and_has_who_was_turned_away(th
         ("'=cmd(),é.py", "True"),
     ]
     assert "left alone" in den.attempt("log", "--csv", odd).stderr and odd.read_text().startswith("import")
+
+
+def test_refusals_from_the_queue_are_logged_too(three):
+    den, ann, bob = three
+    with ann.borrow(), pytest.raises(neargpu.Busy, match="No device is free"), bob.borrow("any"):
+        pass
+    with pytest.raises(neargpu.NotShared), bob.borrow(den.name, memory="1G", wait=True):
+        pass
+    outcomes = until(lambda: (found := json.loads(den.cli("log", "--turned-away", "--json")))[1:] and found)
+    assert [each["peer"] for each in outcomes] == [bob.name] * 2
+    assert "at most 400 MB" in outcomes[0]["outcome"] and "allows 1 at a time" in outcomes[1]["outcome"]
+
+
+def test_one_who_waits_at_two_lenders_displaces_one_idle_lease(machine):
+    laptop, bob, lenders = machine("laptop"), machine("bob"), [machine("left"), machine("right")]
+    for lender in lenders:
+        lender.cli("share", "cpu", "--leases", "1", "--idle", "2s")
+        laptop.pair_with(lender), bob.pair_with(lender)
+    with laptop.borrow(lenders[0].name) as first, laptop.borrow(lenders[1].name) as second:
+        until(lambda: all(each.ask(actions.GetStatus()).leases[0].idle_s > 2 for each in lenders))
+        with bob.borrow("any", wait=True) as gpu:
+            ended, kept = (first, second) if gpu.peer == first.peer else (second, first)
+            assert kept.notice() is None and kept.xp.ones(2).sum() == 2
+            with pytest.raises(neargpu.LenderLost, match="its place was needed"):
+                ended.synchronize()
+
+
+def test_no_idle_lease_is_warned_for_one_who_could_not_start_without_it_either(three, job):
+    den, ann, bob = three
+    den.cli("share", "cpu", "--leases", "3", "--idle", "1s")
+    with ann.borrow(memory="300M") as busy, ann.borrow() as idle:
+        keep_busy(busy)
+        line_with(large := job(bob, "--wait", "--memory", "200M"), "number 1")
+        line_with(small := job(bob, "--wait"), "number 2")  # it would fit, and may not overtake
+        until(lambda: den.ask(actions.GetStatus()).leases[1].idle_s > 4)
+        assert idle.notice() is None and idle.xp.ones(2).sum() == 2
+        den.cli("end", den.ask(actions.GetStatus()).leases[0].id)
+        with pytest.raises(neargpu.LenderLost, match="owner"):
+            busy.synchronize()
+    finish(large), finish(small)

@@ -211,7 +211,7 @@ def test_two_machines_with_only_link_local_addresses_find_each_other_pair_and_co
     assert laptop.peer("den").address.startswith("fe80:") and laptop.peer("den").interface == "usb3"
     laptop.cli("attach", den.cli("invite"))
     assert job(laptop).communicate("\n")[0] == "den 6\n"
-    other.cli("pair", "--mutual", den.cli("invite"))
+    other.cli("pair", "--mutual", den.cli("invite", "--mutual"))
     other.cli("share", "cpu")
     for borrower, lender in ((other, den), (den, other)):
         with borrower.borrow(lender.name) as gpu:

@@ -46,7 +46,8 @@ class ConfinedServer:
             raise ProtocolError("A model's lease starts with Load.")
         load.name = plain_text(load.name) or "a model"
         self._leases.name_model(self._lease, load.name)
-        self._check(load, load.least_context, load.estimate(load.least_context), await self._room(unloading=True))
+        room = await self._room(self._leases.yielding_bytes(self._lease.budget))
+        self._check(load, load.least_context, load.estimate(load.least_context), room)
         paths = await self._shelf.fetch(load, dialogue)
         context = await self._claim(load, paths, dialogue)
         command = functools.partial(self._llama.serving, paths[0], load, context, self._device)
@@ -71,10 +72,9 @@ class ConfinedServer:
             ) from None
         return child
 
-    async def _room(self, unloading: bool) -> int:
-        """Return what the model could have now, or once the idle ones had gone."""
+    async def _room(self, idle: int) -> int:
+        """Return what the model could have, once others had let go of `idle` bytes."""
         lease = self._lease
-        idle = self._leases.yielding_bytes(lease.budget) * unloading
         room = lease.budget.allowed(lease.account) + idle
         for device in await self._inventory.devices(afresh=True) if lease.device.kind == "cuda" else ():
             if device.uuid == lease.device.uuid and device.memory_free is not None:
@@ -93,15 +93,16 @@ class ConfinedServer:
             )
 
     async def _claim(self, load: Load, paths: list[Path], dialogue: Dialogue) -> int:
-        """Claim memory for the largest context that fits, and return that."""
+        """Claim memory for the largest context that fits, and return that. Only the least ousts a vanished borrower."""
         context, lease = max(load.context, load.least_context), self._lease
         while True:
-            needs, room = await self._estimate(load, paths, context, dialogue), await self._room(unloading=True)
+            needs = await self._estimate(load, paths, context, dialogue)
+            room = await self._room(self._leases.yielding_bytes(lease.budget, only_models=context > load.least_context))
             if needs <= room or context == load.least_context:
                 break
             context = max(context // 2, load.least_context)
         self._check(load, context, needs, room)
-        while needs > (room := await self._room(unloading=False)) and self._leases.make_way(lease.budget, 1):
+        while needs > (room := await self._room(0)) and self._leases.make_way(lease.budget, 1):
             await self._leases.ended()
         self._check(load, context, needs, room)
         lease.budget.claim(lease.account, Claim(needs, needs, 0))

@@ -17,7 +17,7 @@ from .own_server import OwnServer, UsedModels
 from .shelf import Shelf
 
 
-async def _open(
+async def open_model(
     leases: Leases, device: Device, terms: Terms, borrower: Borrower, request: Open, make: Callable[[Lease], Server]
 ) -> tuple[Lease, Relay]:
     lease, host = leases.begin(device.offered(paired=True), terms, borrower, Host, request)
@@ -25,16 +25,9 @@ async def _open(
     return await leases.serve(lease, host.ready(), request.grace_s)
 
 
-async def open_model(
-    leases: Leases,
-    catalog: Catalog,
-    config: WorkerConfig,
-    shelf: Shelf,
-    device: Device,
-    terms: Terms,
-    borrower: Borrower,
-    request: Open,
-) -> tuple[Lease, Relay]:
+def confined_server(
+    leases: Leases, catalog: Catalog, config: WorkerConfig, shelf: Shelf, device: Device
+) -> Callable[[Lease], Server]:
     engines = catalog.engines
     llama = engines.interpreter.llama if engines.interpreter else None
     if llama is None or LLAMA not in catalog.as_lent(device).engines:
@@ -42,15 +35,10 @@ async def open_model(
             f"{leases.lender} has no llama.cpp for its {device.name}", "Its owner should run `neargpu install`."
         )
 
-    def make(lease: Lease) -> Server:
-        return ConfinedServer(lease, leases, engines.inventory, llama, config, shelf)
-
-    return await _open(leases, device, terms, borrower, request, make)
+    return lambda lease: ConfinedServer(lease, leases, engines.inventory, llama, config, shelf)
 
 
-async def open_own_server(
-    leases: Leases, used: UsedModels, device: Device, terms: Terms, borrower: Borrower, request: Open
-) -> tuple[Lease, Relay]:
+def own_server(leases: Leases, used: UsedModels, terms: Terms) -> Callable[[Lease], Server]:
     if terms.server is None:
         raise NotShared(f"{leases.lender} no longer lends a server of its own", "`neargpu models` lists what there is.")
 
@@ -58,4 +46,4 @@ async def open_own_server(
         lease.on_own_server = True
         return OwnServer(lease, leases, used)
 
-    return await _open(leases, device, terms, borrower, request, make)
+    return make

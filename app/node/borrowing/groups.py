@@ -5,6 +5,7 @@ import contextlib
 import functools
 import logging
 import time
+from collections.abc import Awaitable
 from dataclasses import dataclass, field
 
 from ...api import records
@@ -14,7 +15,7 @@ from ...discovery.contact import ask_member
 from ...discovery.neighbourhood import Neighbour, Neighbourhood
 from ...discovery.route import Route
 from ...errors import BadInput, Error, NotShared, PairingFailed, StoreError, UnknownPeer
-from ...protocol.addresses import Address, ambiguous, matching, on_link, peer_id
+from ...protocol.addresses import Address, ambiguous, matching, on_link, peer_id, unreserved
 from ...protocol.groups import Outcome
 from ...protocol.invitation import Invitation, is_invitation, parse_invitation
 from ...protocol.membership import Group
@@ -29,7 +30,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass
-class _Listed:
+class Listed:
     fingerprint: str
     name: str
     addresses: list[Address] = field(default_factory=list)
@@ -64,7 +65,7 @@ class GroupMember:
     async def _drop_strangers(self) -> None:
         fellows = self._memberships.fellows()
         gone = [each for each in self._neighbourhood.lenders if each.by_group and each.fingerprint not in fellows]
-        await asyncio.gather(*map(self._pairing.unpair, gone))
+        await asyncio.gather(*(self._pairing.unpair(each, tell_later=False) for each in gone))  # the list tells them
 
     # What a probe's answer leads to
 
@@ -95,19 +96,30 @@ class GroupMember:
         return not (group.out or settled or lender in self._groups.stored.avoided) and lender in group.members
 
     async def _catch_up(self, route: Route, lender: str, common: list[tuple[Group, int]]) -> None:
+        """Every list is brought up to date first, so that one group's fault holds back no other's removal."""
+
+        async def succeeds(step: Awaitable[None]) -> bool:
+            try:
+                await step
+            except Error as error:
+                log.debug("Catching up with %s failed. %s", route.name, error)
+                return False
+            return True
+
         pause_s = _AGAIN_S
         try:
+            outcomes = []
             for group, serial in common:
                 if self._tells(group, lender):
-                    await self._tell_admin(group, route.address)
+                    outcomes.append(await succeeds(self._tell_admin(group, route.address)))
                 elif self._swaps(group, serial):
-                    await self._swap(group, lender, route.address)
+                    outcomes.append(await succeeds(self._swap(group, lender, route.address)))
+            for group, _ in common:
                 if self._enrols(group, route):
-                    await self._enrol(group, lender, route.address)
-                    break
-        except Error as error:
-            log.debug("Catching up with %s failed. %s", route.name, error)
-            pause_s = _REFUSED_S
+                    outcomes.append(await succeeds(self._enrol(group, lender, route.address)))
+                    if outcomes[-1]:
+                        break
+            pause_s = _AGAIN_S if all(outcomes) else _REFUSED_S
         finally:
             del self._asking[lender]
             self._not_before[lender] = time.monotonic() + pause_s
@@ -126,7 +138,7 @@ class GroupMember:
         outcome = await ask_member(address, lender, functools.partial(self._memberships.enrol, group, lender, token))
         name = self._memberships.fellows().get(lender)
         if outcome.token and name and self._neighbourhood.token_for(lender) == token:  # or it has been paired meanwhile
-            await self._pairing.store(Lender(lender, name, outcome.token, [address], by_group=True))
+            await self._pairing.store(Lender(lender, unreserved(name, lender), outcome.token, [address], by_group=True))
         self._proved[lender] = outcome.token or token or b""
 
     async def _tell_admin(self, group: Group, address: Address) -> None:
@@ -221,7 +233,7 @@ class GroupMember:
         try:
             with self._groups.changing(undone=False) as memberships:
                 group = memberships.named(name, as_admin=True)
-                found = matching([_Listed(*each) for each in group.members.items()], text)
+                found = matching([Listed(*each) for each in group.members.items()], text)
                 if not found:
                     names = ", ".join(group.members.values())
                     raise UnknownPeer(f"{plain_text(text)!r} is not in {group.name}. Its members are: {names}.")
@@ -257,9 +269,15 @@ class GroupMember:
         await self._drop_strangers()
         return self._shown(group)
 
-    def keep_apart(self, fingerprint: str | None, as_borrower: bool) -> None:
-        """Keep a group from making again a pairing that the user has ended."""
+    def fellow(self, text: str) -> Listed | None:
+        found = matching([Listed(*each) for each in self._memberships.fellows().items()], text)
+        if len(found) > 1:
+            raise ambiguous(text, (f"{each.name} ({each.id})" for each in found))
+        return next(iter(found), None)
+
+    def keep_apart(self, fingerprint: str | None) -> None:
+        """Keep a group from pairing this machine, either way, with one that the user has unpaired."""
         if fingerprint in self._memberships.fellows() and fingerprint:
             with self._groups.changing(undone=False):
-                listed = self._groups.stored.kept_out if as_borrower else self._groups.stored.avoided
-                listed[:] = dict.fromkeys([*listed, fingerprint])
+                for listed in (self._groups.stored.kept_out, self._groups.stored.avoided):
+                    listed[:] = dict.fromkeys([*listed, fingerprint])

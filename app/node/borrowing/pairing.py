@@ -208,12 +208,12 @@ class BorrowerPairing:
         if replaced is not None:
             await self._kept.tell(replace(replaced, addresses=lender.addresses))
 
-    async def unpair(self, lender: Lender) -> bool:
+    async def unpair(self, lender: Lender, tell_later: bool = True) -> bool:
         """Return whether the lender has heard. If not, it is told when it is next seen."""
         with Choices.edit(self._home) as choices:
             choices.attachments = [each for each in choices.attachments if each.fingerprint != lender.fingerprint]
         with Pairings.edit(self._home) as pairings:
-            pairings.give_up(lender, tell_later=not lender.by_group)  # which learns it from the group's list
+            pairings.give_up(lender, tell_later)
         self._neighbourhood.reload()
         with contextlib.suppress(StoreError):  # a damaged record must not keep anyone paired
             await asyncio.to_thread(forget_unpaired, self._home)
