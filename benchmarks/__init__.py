@@ -1,1 +1,1 @@
-"""Measurements of NearGPU beside their floors. docs/performance.md has the commands."""
+"""Measurements of NearGPU beside their floors. README.md, beside this, has the commands."""

@@ -30,7 +30,7 @@ LENDERS = "den", "lab"
 
 class Way(NamedTuple):
     title: str
-    rate: float  # docs/training.md tells how these were chosen
+    rate: float  # features.md tells how these were chosen
     lenders: int = 2
     batch: int = BATCH
     local_steps: int = LOCAL_STEPS

@@ -1,4 +1,4 @@
-"""Prints figures as the manual has them."""
+"""Prints figures as README.md has them."""
 
 from collections.abc import Iterable, Sequence
 

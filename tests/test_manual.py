@@ -14,6 +14,10 @@ from neargpu.cli.main import app
 
 ROOT = Path(__file__).parents[1]
 PAGES = {page.name: page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+# The pages outside the manual, whose links and commands are checked too.
+BESIDE = ["CHANGELOG.md", "CONTRIBUTING.md", "tests/README.md", "testbed/README.md"]
+BESIDE += [f"benchmarks/{page.name}" for page in sorted(ROOT.glob("benchmarks/*.md"))]
+FILES = {**PAGES, **{name: ROOT / name for name in BESIDE}}
 COMMANDS = typer.main.get_command(app).commands
 
 # The tests of these folders have the lenders that such pages need, and call `run_examples`.
@@ -26,7 +30,7 @@ ELSEWHERE = {
 
 
 def text_of(page):
-    return PAGES[page].read_text("utf-8")
+    return FILES[page].read_text("utf-8")
 
 
 def examples_of(page, language="python"):
@@ -73,21 +77,21 @@ def anchors(path):
     return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("page", PAGES)
+@pytest.mark.parametrize("page", FILES)
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\(([^)#:\s]*)#?([^):\s]*)\)", re.sub(r"(?ms)^```.*?^```", "", text_of(page))):
-        path = PAGES[page].parent / target if target else PAGES[page]
+        path = FILES[page].parent / target if target else FILES[page]
         assert path.exists() and (not anchor or anchor in anchors(path)), f"{target}#{anchor}"
-    assert page == "README.md" or f"(docs/{page})" in text_of("README.md")
+    assert page in ("README.md", *BESIDE) or f"(docs/{page})" in text_of("README.md")
 
 
 def test_the_paths_that_the_developers_pages_name_exist():
-    text = text_of("architecture.md") + text_of("development.md")
+    text = "".join(map(text_of, ["architecture.md", "CONTRIBUTING.md", "tests/README.md", "testbed/README.md"]))
     for path in re.findall(r"`([a-z_]+/[a-z_/]*(?:\.py)?)`", text):
         assert any(ROOT.glob(path)) or any(any((ROOT / top).rglob(path)) for top in ("app", "tests")), path
 
 
-@pytest.mark.parametrize("page", PAGES)
+@pytest.mark.parametrize("page", FILES)
 def test_commands_options_and_scripts_that_are_named_exist(page):
     lines = [line for example in examples_of(page, "sh") for line in example.splitlines()]
     for line in [*lines, *re.findall(r"`([^`]+)`", re.sub(r"(?ms)^```.*?^```", "", text_of(page)))]:

@@ -1,6 +1,6 @@
 """A hollow GPU: stand-ins for NVIDIA's libraries, on which the real PyTorch, CuPy and pynvml take their CUDA paths.
 
-Kernels do nothing, so computed values are wrong. All that the host decides is real. docs/development.md says what that
+Kernels do nothing, so computed values are wrong. All that the host decides is real. testbed/README.md says what that
 shows, and what it does not.
 """
 

@@ -1,4 +1,4 @@
-"""What the sweep is known to find, and why it stays. docs/pytorch.md tells users the same."""
+"""What the sweep is known to find, and why it stays. testbed/README.md has the counts."""
 
 import fnmatch
 

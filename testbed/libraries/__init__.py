@@ -1,1 +1,1 @@
-"""Popular libraries, tried beside PyPI's own PyTorch. docs/libraries.md has the outcome."""
+"""Popular libraries, tried beside PyPI's own PyTorch. testbed/README.md has the outcome."""

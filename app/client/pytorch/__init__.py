@@ -1,4 +1,4 @@
-"""The PyTorch device: plain tensors whose storages are on a lender. docs/pytorch.md tells how it works."""
+"""The PyTorch device: plain tensors whose storages are on a lender. CONTRIBUTING.md tells how it works."""
 
 import os
 
