@@ -85,7 +85,7 @@ def test_a_trainer_takes_its_steps(bench):
     ("example", "says", "kernel"),
     [
         (["kmeans.py", "2000"], "2,000 points in 8 clusters", "cublas"),
-        (["fft_filter.py"], "Signal to noise", "cufftExec"),
+        (["fft_filter.py"], "Signal to noise", "cufftXtExec"),
         (["stencil.py", "64", "10"], "After 10 steps", "diffuse"),
         (["conjugate_gradient.py"], "Largest difference", "cupy_sqrt"),
     ],

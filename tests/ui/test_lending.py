@@ -115,7 +115,7 @@ def test_the_owner_sets_terms_and_both_windows_show_a_pause_and_the_log_shows_th
         await until(lambda: not card.leases.widgets)
         await owner.click(owner.sidebar.log, "Who has borrowed")
         lines = [line.text() for line in (await owner.dialog()).findChildren(type(card.title))]
-        assert f"{laptop.name} · Hollow GPU (cuda:0)" in lines and "stopped sharing" in lines[-1]
+        assert f"{laptop.name} · Python · Hollow GPU (cuda:0)" in lines and "stopped sharing" in lines[-1]
 
     drive(scenario, rig.machine, laptop)
 

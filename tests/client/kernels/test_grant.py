@@ -6,8 +6,10 @@ import pytest
 
 import neargpu
 from neargpu.api import actions, formatting
+from neargpu.broker.groups import Groups
 from neargpu.broker.pairing import LenderPairing
 from neargpu.errors import StoreError, UnknownPeer
+from neargpu.store.identity import load_identity
 from neargpu.store.pairings import Borrower, Pairings
 from neargpu.store.settings import Settings
 
@@ -18,7 +20,7 @@ def granted(machine):
 
 def admission_of(home, *names):
     Pairings(borrowers=[Borrower(f"{at:x}" * 16, name, "0" * 64, []) for at, name in enumerate(names)]).save(home)
-    return LenderPairing(home, Settings(name="den"), "0" * 64)
+    return LenderPairing(home, Settings(name="den"), "0" * 64, Groups(home, load_identity(home).signer))
 
 
 def test_a_grant_is_given_with_a_warning_outlasts_a_restart_and_ends_with_its_pairing(pair):

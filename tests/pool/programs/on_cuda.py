@@ -93,7 +93,7 @@ with neargpu.Pool() as pool:
     assert "copy.deepcopy" in refusal(pool.per_device(lambda gpu: torch.nn.Sequential(shared).to("cuda")))
     with warnings.catch_warnings(record=True) as heard:
         pool.each(lambda gpu: torch.ones(1, device="cuda:0") + 1)
-    assert ["on cuda:1 computes on cuda:0" in str(each.message) for each in heard] == [True]
+    assert ["on cuda:1 computes on cuda:0" in str(each.message) for each in heard] == [True], [*map(str, heard)]
     on_second = pool.client.submit(
         lambda: torch.ones(1, device="cuda").device.index, workers=[f"cuda:1 {pool.gpus[1].peer}"]
     )
