@@ -62,6 +62,13 @@ def refusal(function):
         return str(error)
 
 
+def stray(gpu, learnt):
+    """The second comes last, when the compiled core knows these calls."""
+    assert torch.cuda.current_device() == 0 or learnt.wait(60)
+    torch.ones(1, device="cuda:0") + 1
+    learnt.set()
+
+
 @torch.compile
 def doubled(x):
     return x * 2 + 1
@@ -92,7 +99,7 @@ with neargpu.Pool() as pool:
     assert not refusal(lambda gpu: (copy.deepcopy(shared).cuda(), shared.to("cpu"), together.wait(60)))
     assert "copy.deepcopy" in refusal(pool.per_device(lambda gpu: torch.nn.Sequential(shared).to("cuda")))
     with warnings.catch_warnings(record=True) as heard:
-        pool.each(lambda gpu: torch.ones(1, device="cuda:0") + 1)
+        pool.each(stray, threading.Event())
     assert ["on cuda:1 computes on cuda:0" in str(each.message) for each in heard] == [True], [*map(str, heard)]
     on_second = pool.client.submit(
         lambda: torch.ones(1, device="cuda").device.index, workers=[f"cuda:1 {pool.gpus[1].peer}"]

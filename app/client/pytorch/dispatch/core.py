@@ -30,7 +30,7 @@ def install(
     shortcuts = [*((name, VIEW) for name in views), *_LAYERS.items()]
     for name, kind in [*shortcuts, *((name, CAST_LOW if low else CAST_FLOAT) for name, low in casts)]:
         library.shortcut(name.encode(), kind)
-    internals.define_operator("resume(int device) -> ()", lambda index: devices.remote(index).resume())
+    internals.define_operator("resume(int device) -> ()", lambda index: devices.remote(devices.minded(index)).resume())
     library.count_devices(devices.count)
     devices.on_added.append(lambda _: library.count_devices(devices.count))
     library.start()

@@ -118,13 +118,16 @@ class Devices:
                 if found is not None and tensor.device != found:
                     raise mixed_devices(found, tensor.device, operation)
                 found = tensor.device
-        index = None if found is None else found.index
-        if self._quiet or index in (None, self.current.index) or not self.current.confined:
-            return self.remote() if index is None else self.holder(index)
+        return self.remote() if found is None else self.holder(self.minded(found.index))
+
+    def minded(self, index: int) -> int:
+        """Return the number of a device that is computed on, and warn once if a pool's task has strayed to it."""
+        if self._quiet or index == self.current.index or not self.current.confined:
+            return index
         self._quiet = True
         warnings.warn(
             f"A pool's task on cuda:{self.current.index} computes on cuda:{index}, which belongs to other tasks. "
             'Write "cuda" with no number, and make what tasks share with pool.per_device.',
             stacklevel=1,
         )
-        return self.holder(index)
+        return index
