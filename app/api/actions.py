@@ -149,6 +149,7 @@ class GetLoans(Action[list[Loan]]):
 
     count: int | None = None
     turned_away: bool = False  # list those among them
+    since: float = 0.0  # leave out those that had ended by then, in seconds since 1970
 
 
 class Unshare(Action[list[str]]):
@@ -270,6 +271,16 @@ class PostFigures(Action[None]):
     pid: int | None = None
     lost: bool = False  # it is over, and the program did not close it
     working: bool = False  # it is inside a call, such as a long wait
+    left_s: float | None = None  # for its link to come back
+    run: str | None = None  # the `neargpu run` that it is beneath
+    run_report: Report | None = None  # on that whole command so far
+
+
+class PostSummary(Action[None]):
+    """Gives the report that `neargpu run` has ended with, so that the panel shows the very same."""
+
+    run: str
+    report: Report
 
 
 class PostTrial(Action[None]):

@@ -3,6 +3,8 @@
 import time
 from collections.abc import Iterable
 
+from msgspec.structs import replace
+
 from ..protocol.devices import Device
 from ..sizes import format_size
 from ..text import counted, plain_text
@@ -55,7 +57,21 @@ def memory(device: Device) -> tuple[float | None, str]:
     used, total = device.memory_used, device.memory_total
     if used is None or not total:
         return None, "memory unknown"
-    return used / total, f"{used / 2**30:.1f} of {format_size(total)}" if total >= 2**30 else format_size(used)
+    return (
+        used / total,
+        f"{f'{used / 2**30:.1f} of {format_size(total)}' if total >= 2**30 else format_size(used)} in use",
+    )
+
+
+def usable(device: Device) -> str:
+    """Say how much of a neighbour's device is free for this machine, within its owner's limit."""
+    if (now := device.room) and now.memory is not None and now.most_memory is not None:
+        return f"{format_size(now.memory)} of {format_size(now.most_memory)}"
+    if limit := device.memory_limit:  # only a paired machine is told how much of that others hold
+        return f"up to {format_size(limit if device.memory_free is None else min(limit, device.memory_free))}"
+    if device.memory_total is None or device.memory_free is None:
+        return UNKNOWN
+    return f"{format_size(device.memory_free)} of {format_size(device.memory_total)}"
 
 
 def load(device: Device) -> str:
@@ -205,28 +221,31 @@ def trial_rows(trial: Trial | None) -> dict[str, str | None]:
             return None
         return f"{milliseconds(1000 * seconds)}, {speed(2 * trial.matmul_size**3 / seconds)}"
 
-    wait = f"{milliseconds(trial.wait_median_ms)}, p99 {milliseconds(trial.wait_p99_ms)}"
+    wait = f"{milliseconds(trial.wait_median_ms)}, at worst {milliseconds(trial.wait_p99_ms)}"
     known = f"{trial.known_answers:,} results, all correct" if trial.known_answers else "not asked"
     return {
-        "A call that waits": None if trial.wait_median_ms is None else wait,
+        "Time to answer": None if trial.wait_median_ms is None else wait,
         "Upload": rate(trial.up_bytes_per_s),
         "Download": rate(trial.down_bytes_per_s),
-        "Matmul on this CPU": matmul(trial.matmul_here_s),
+        "Speed of this CPU": matmul(trial.matmul_here_s),
         "Known answers": None if trial.known_answers is None else known,
-        "Matmul there": None if trial.checked_flops is None else f"at least {speed(trial.checked_flops)}",
+        "Speed of the device": None if trial.checked_flops is None else f"at least {speed(trial.checked_flops)}",
         "Spot checks": None if trial.spot_checks is None else f"{trial.spot_checks:,} rows, all correct",
     }
+
+
+def pace(gain: float) -> str:
+    times = max(gain, 1 / gain)
+    than = "as fast as" if gain > 1 else "slower than"
+    return "about as fast as" if times < 1.25 else f"{times:,.{1 if times < 20 else 0}f} times {than}"
 
 
 def trial_verdict(trial: Trial) -> str | None:
     if trial.failure or not (trial.matmul_size and trial.matmul_here_s and trial.checked_flops):
         return trial.failure
     gain = trial.checked_flops * trial.matmul_here_s / (2 * trial.matmul_size**3)
-    times = max(gain, 1 / gain)
-    than = "as fast as" if gain > 1 else "slower than"
-    pace = "about as fast as" if times < 1.25 else f"{times:,.{1 if times < 20 else 0}f} times {than}"
     sentences = (
-        f"At multiplying float32 matrices, {trial.label} was {pace} this machine's CPU, leaving out the transfer.",
+        f"At multiplying float32 matrices, {trial.label} was {pace(gain)} this machine's CPU, leaving out the transfer.",
         "The results agree.",
         trial.no_known_answers and f"No known answers were asked of it. {trial.no_known_answers}",
         doubt_words(trial.doubt),
@@ -278,6 +297,10 @@ def advice(report: Report) -> str:
     """Say what holds a program up, and what would help."""
     if report.wall_s <= 0 or not (report.ops or report.waits or report.bytes_up):
         return "Nothing has been computed on the device yet."
+    if 0 < (outage_s := report.seconds.outage) < report.wall_s:
+        rest = replace(report, wall_s=report.wall_s - outage_s, seconds=replace(report.seconds, outage=0.0))
+        rest.overhead = (report.overhead * report.wall_s - outage_s) / rest.wall_s
+        return f"The link was down for {duration(outage_s)}, which is left out here. {advice(rest)}"
     share = {part: seconds / report.wall_s for part, seconds in report.seconds.items()}
     costs = {part: share[part] for part in ("transfer", "network", "startup")}
     costs["calls"] = share["dispatch"] + share["lender"]
@@ -299,5 +322,5 @@ def advice(report: Report) -> str:
         remedy = f"Read results less often{where}.{_by_cable(report)}"
         return f"Round trips take {cost} ({counted(report.waits, 'wait')}). {remedy}"
     if worst == "startup":
-        return f"Opening the lease takes {cost}. That is paid once, so it matters less in a longer run."
+        return f"Starting takes {cost}. That is paid once, so it matters less in a longer run."
     return f"Handling {counted(report.ops, 'call')} takes {cost}. Fewer and larger operations would help."

@@ -21,6 +21,7 @@ class ProcessReport(msgspec.Struct):
     began: float  # by `perf_counter`, which all of a machine's processes share
     report: Report
     final: bool  # False while it runs, and if it was killed
+    call_began: float | None = None  # of one that is under way, and not in the report yet
 
 
 def merge(processes: Sequence[ProcessReport], wall_s: float) -> Report:

@@ -26,6 +26,7 @@ class Checked(msgspec.Struct, kw_only=True):
     device: str  # its id and name when it was last checked
     name: str
     flops: float | None = None  # of checked float32 work, by this machine's clock: a lower bound
+    flops_here: float | None = None  # of this machine's CPU, in the same test drive
     measured: float | None = None
     doubt: str | None = None  # from that same test drive. It is no proof
     failure: str | None = None  # the latest, until the user dismisses it
@@ -47,6 +48,8 @@ class Peer(msgspec.Struct, kw_only=True):
     checks: list[Checked] = []
     asleep: bool = False  # or off: it is paired, all is silent where it was, and it can be sent a wake-up
     by_group: bool = False  # of the pairing
+    unpaired: bool = False  # its owner has ended the pairing
+    unshared: bool = False  # it is there, and shares nothing
 
     def checked(self, device: Device) -> Checked | None:
         """Find a device's checks. A warning follows its id once its UUID is gone, so a new UUID does not shed it."""
@@ -79,6 +82,10 @@ class Lease(msgspec.Struct):
     program: str | None = None
     idle_s: float = 0.0
     notice_s: float | None = None  # until it is ended, if it has been told so
+    peer_id: str = ""  # of that pairing
+    load: float | None = None  # per cent of the device
+    memory_taken: int | None = None  # of the device, as its driver or the system measures it
+    bytes_moved: int = 0  # both ways
 
 
 class Loan(msgspec.Struct):
@@ -173,6 +180,7 @@ class Status(msgspec.Struct, kw_only=True):
     missing: list[str] = []  # the UUIDs of shared GPUs that the driver no longer lists
     pools: list[PoolFigures] = []  # this machine's. One that has ended stays until a program next borrows
     identity_problem: str | None = None  # this home is a copy, or has one
+    closing: dict[str, float | None] = {}  # by UUID: seconds until a share ends, or None for when its work is done
 
 
 class Exchange(msgspec.Struct):
@@ -237,6 +245,8 @@ class Activity(msgspec.Struct):
     state: LeaseState = "borrowing"
     pool: PoolShare | None = None
     pid: int | None = None
+    left_s: float | None = None  # for its link to come back
+    whole_run: bool = False  # the report is on all of a `neargpu run`, and not on this lease alone
 
 
 class Trial(msgspec.Struct, kw_only=True):

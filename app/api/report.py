@@ -24,6 +24,7 @@ class Parts(msgspec.Struct):
     network: float = 0.0
     lender: float = 0.0
     device: float = 0.0
+    outage: float = 0.0
 
     def __getitem__(self, part: str) -> float:
         return dict(self.items())[part]
@@ -49,6 +50,7 @@ MEANINGS = {
     "network": "round trips",
     "lender": "the lender handling calls",
     "device": "the device computing",
+    "outage": "the link being down",
 }
 
 
@@ -134,6 +136,7 @@ class Report(PlainData, kw_only=True):
         lines += [
             f"  {part:<9}{seconds:9.3f} s {seconds / (self.wall_s or 1):5.0%}  {MEANINGS[part]}"
             for part, seconds in self.seconds.items()
+            if seconds or part != "outage"
         ]
         cached = f" ({format_size(self.bytes_cached)} more from its cache)" if self.bytes_cached else ""
         lines.append(

@@ -69,6 +69,7 @@ class Lease:
     ended: Error | None = None
     on_own_server: bool = False
     needs: int = 0  # the memory that its program said it would
+    load: float | None = None  # per cent of the device, lately
     secret: bytes = field(default_factory=lambda: secrets.token_bytes(32))
     started: float = field(default_factory=time.monotonic)
 
@@ -322,13 +323,13 @@ class Leases:
         if self._recorded:
             self._disk.submit(write, copy.copy(loan))
 
-    async def loans(self, count: int | None, turned_away: bool) -> list[records.Loan]:
+    async def loans(self, count: int | None, turned_away: bool, since: float = 0.0) -> list[records.Loan]:
         running = set(self._open)
         loans = await asyncio.wrap_future(self._disk.submit(read_loans, self._home))
         if turned_away:
             loans += await asyncio.wrap_future(self._disk.submit(read_loans, self._home, True))
             loans.sort(key=lambda loan: -loan.started)
-        loans = loans[:count]
+        loans = [each for each in loans if each.lease in running or (each.ended or each.started) >= since][:count]
         for loan in loans:
             if loan.outcome is None and loan.lease not in running:
                 loan.outcome = "Its end was not recorded"
@@ -372,6 +373,10 @@ def _shown(lease: Lease) -> records.Lease:
         program=lease.loan.program,
         idle_s=round(lease.idle_s, 1),
         notice_s=round(max(0.0, relay.notice.at - time.monotonic()), 1) if relay and relay.notice else None,
+        peer_id=lease.borrower.id,
+        load=lease.load,
+        memory_taken=(lease.account.measured if lease.device.is_gpu else lease.account.host) or None,
+        bytes_moved=relay.bytes_moved if relay else 0,
     )
 
 

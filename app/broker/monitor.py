@@ -36,6 +36,7 @@ class _Sample(NamedTuple):
     host: HostMemory
     threads: int
     stopped: bool
+    cpu_percent: float  # of all cores, since the sample before
 
 
 def _sample(process: psutil.Process | None) -> _Sample | None:
@@ -43,7 +44,8 @@ def _sample(process: psutil.Process | None) -> _Sample | None:
         return None
     with contextlib.suppress(psutil.Error, OSError), process.oneshot():
         host = host_memory(process.pid) or HostMemory(resident := process.memory_info().rss, resident)
-        return _Sample(host, process.num_threads(), process.status() == psutil.STATUS_STOPPED)
+        load = process.cpu_percent() / (os.cpu_count() or 1)
+        return _Sample(host, process.num_threads(), process.status() == psutil.STATUS_STOPPED, load)
     return None
 
 
@@ -92,8 +94,10 @@ class WorkerMonitor:
         def read() -> tuple[list[_Sample | None], dict[str | None, dict[int, int]]]:
             uuids = {lease.device.uuid for lease in leases if lease.device.kind == "cuda"}
             held = {uuid: self._inventory.memory_by_process(uuid or "") for uuid in uuids}
+            loads.update({uuid: self._inventory.load_by_process(uuid or "") for uuid in uuids})
             return [*map(_sample, processes)], held
 
+        loads: dict[str | None, dict[int, int] | None] = {}
         claims, processes = [lease.account.claims for lease in leases], [lease.worker.process for lease in leases]
         found, held = await asyncio.to_thread(read)
         samples = {}
@@ -103,6 +107,8 @@ class WorkerMonitor:
                 pid, samples[lease] = process.pid, sample
                 lease.account.note(held.get(lease.device.uuid, {}).get(pid, 0), sample.host.used, before)
                 lease.account.cap_host = functools.partial(_cap, pid, sample.host)
+                on_gpu = None if (each := loads.get(lease.device.uuid)) is None else each.get(pid, 0)
+                lease.load = on_gpu if lease.device.is_gpu else sample.cpu_percent
         for lease in samples:
             lease.account.cap_host(lease.budget.host_allowance(lease.account))
         return samples

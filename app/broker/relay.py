@@ -50,7 +50,7 @@ class Relay:
         self.worked_at = monotonic()
         self.notice: Notice | None = None
         self.paused = False
-        self.received = 0
+        self.received = self.bytes_moved = 0
         self.memory_used: int | None = None
         self._terms_unannounced = False
         self.memory_told = asyncio.Event()  # clear while the worker owes an answer
@@ -201,6 +201,7 @@ class Relay:
             self._make_room(len(payload) if kind == CHUNK else 0)
         transport.write(pack(kind, 0, 0, perf_counter_ns() if kind == REQUEST else 0, payload))
         self.received = number
+        self.bytes_moved += len(payload)
         self._unacknowledged_bytes += HEADER_BYTES + len(payload)
         if self._stalled_since is None:
             self._acknowledged = number
@@ -232,6 +233,7 @@ class Relay:
                         self.announce_terms()
                     continue
                 held_ns = max(0, perf_counter_ns() - arrived_ns) if kind == REPLY else 0
+                self.bytes_moved += len(payload)
                 self._to_borrower(outbox.add(kind, self._acknowledged, held_ns, payload))
         except ProtocolError as error:
             self._end(self._because(error))

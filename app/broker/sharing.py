@@ -87,6 +87,11 @@ class Sharing:
         """A group's admin must be there for those who join or leave."""
         return bool(self._shares.terms) or self.groups.is_admin
 
+    @property
+    def closing(self) -> dict[str, float | None]:
+        now = time.monotonic()
+        return {uuid: None if at == math.inf else max(0.0, at - now) for uuid, at in self._shares.closing.items()}
+
     async def shared(self) -> list[Device]:
         return self._rooms.shown(await self.catalog.shared())
 

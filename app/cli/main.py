@@ -21,7 +21,7 @@ from ..store.running import BoundedLog
 from ..system.shells import Syntax
 from ..system.streams import prepare_streams, report_failure
 from ..text import quoted
-from . import cache, groups, lending, log, models, output, pairing, setup, upkeep
+from . import cache, groups, lending, log, models, output, pairing, runs, setup, upkeep
 from .common import UNIT, AsJson, PeerName, Port, node
 from .output import note
 
@@ -34,13 +34,15 @@ app = typer.Typer(
 app.add_typer(lending.commands)
 app.add_typer(log.commands)
 app.add_typer(groups.commands)
+app.add_typer(runs.commands)
 app.add_typer(models.commands)
 app.add_typer(cache.commands)
 app.add_typer(upkeep.commands)
 app.add_typer(setup.commands)
 
 On = Annotated[
-    str | None, typer.Option(metavar="TARGET", help="In place of the attached devices; any takes the best free one.")
+    list[str] | None,
+    typer.Option(metavar="TARGET", help="In place of the attached devices, once for each; any takes a free one."),
 ]
 Python = Annotated[str | None, typer.Option(metavar="PATH", help="An interpreter or its environment.")]
 Grace = Annotated[
@@ -226,13 +228,15 @@ def run(
     deterministic: Deterministic = False,
     wait: Wait = False,
     memory: Memory = None,
+    quiet: Annotated[bool, typer.Option("--quiet", help="Print no summary.")] = False,
 ) -> None:
     """Run a command with the attached GPUs as "cuda" in every Python beneath it, and summarise the overhead."""
     from . import run as running
 
     if memory and memory[-1].isdigit() and arguments and UNIT.fullmatch(arguments[0]):  # its options have ended there
         raise BadInput(f"Write the size as one word: --memory {memory}{arguments[0]}.")
-    running.run(arguments or [], running.Options(_target(on), grace, sync, deterministic, wait, memory), python, report)
+    options = running.Options(_targets(on), grace, sync, deterministic, wait, memory)
+    running.run(arguments or [], options, python, report, quiet)
 
 
 @app.command()
@@ -248,7 +252,7 @@ def shell(
     """Open a shell in which every Python has the attached GPUs as "cuda"."""
     from . import run as running
 
-    running.shell(running.Options(_target(on), grace, sync, deterministic, wait, memory), python)
+    running.shell(running.Options(_targets(on), grace, sync, deterministic, wait, memory), python)
 
 
 @app.command()
@@ -265,12 +269,12 @@ def env(
     """Print the variables that do what `neargpu shell` does, for an IDE or this shell."""
     from . import run as running
 
-    running.env(running.Options(on, grace, sync, deterministic, wait, memory), syntax, as_json)
+    running.env(running.Options(on or [], grace, sync, deterministic, wait, memory), syntax, as_json)
 
 
-def _target(on: str | None) -> str | None:
+def _targets(on: list[str] | None) -> list[str]:
     """Beneath `neargpu shell --on`, that choice is the default."""
-    return (os.environ.get(TARGET) or None) if on is None else on
+    return on or (os.environ.get(ACTIVE, "").strip().splitlines() if os.environ.get(TARGET) else [])
 
 
 def main() -> None:

@@ -40,13 +40,6 @@ def _memory(device: Device) -> str:
     return f"{format_size(device.memory_free)} of {format_size(device.memory_total)}"
 
 
-def _usable(device: Device) -> str:
-    """Return what this machine may take of a peer's device, where the peer says."""
-    if device.room is None or device.room.memory is None or device.room.most_memory is None:
-        return _memory(device)
-    return f"{format_size(device.room.memory)} of {format_size(device.room.most_memory)}"
-
-
 def _load(device: Device) -> str:
     return UNKNOWN if device.utilization is None else f"{device.utilization:.0f}%"
 
@@ -96,7 +89,7 @@ def print_peers(peers: list[Peer]) -> None:
             ("group" if peer.by_group else "yes") if peer.paired else "no",
         ]
         devices = [
-            [each.id, each.name, _measured(peer, each), _usable(each), _load(each), formatting.room(each)]
+            [each.id, each.name, _measured(peer, each), formatting.usable(each), _load(each), formatting.room(each)]
             for each in peer.devices
         ]
         rows += [about + device for device in devices or [[""] * 6]]

@@ -11,7 +11,7 @@ from time import perf_counter
 from typing import NoReturn
 
 from ..api.actions import GetStatus
-from ..control.client import Control
+from ..control.client import Control, post_summary
 from ..environments import runs
 from ..environments.interpreters import activated_python, environment_for, find_python, startup_path
 from ..environments.variables import (
@@ -22,6 +22,7 @@ from ..environments.variables import (
     MAIN,
     MEMORY,
     PYTHON,
+    QUIET,
     REPORT,
     SYNC,
     TARGET,
@@ -51,20 +52,25 @@ _DASK_NVML = "DASK_DISTRIBUTED__DIAGNOSTICS__NVML"
 
 @dataclass(frozen=True)
 class Options:
-    target: str | None
+    targets: list[str]
     grace: float | None
     sync: bool
     deterministic: bool
     wait: bool
     memory: str | None
 
+    @property
+    def target(self) -> str | None:
+        return next(iter(self.targets), None)
+
     def variables(self) -> dict[str, str]:
-        trusted_lenders(home()) if means_any(home(), self.target) else resolve_target(home(), self.target)
+        for target in [self.target, *self.targets[1:]]:
+            trusted_lenders(home()) if means_any(home(), target) else resolve_target(home(), target)
         chosen = {
             "NEARGPU_HOME": str(home()),
             "PYTHONPATH": startup_path(),
             PYTHON: sys.executable,
-            ACTIVE: self.target or " ",  # never empty, since Windows would then delete the variable
+            ACTIVE: "\n".join(self.targets) or " ",  # never empty, since Windows would then delete the variable
             TARGET: self.target,
             GRACE: None if self.grace is None else str(self.grace),
             WAIT: "1" if self.wait else None,
@@ -76,7 +82,7 @@ class Options:
         return {name: value for name, value in chosen.items() if value}
 
 
-def run(arguments: list[str], options: Options, python: str | None, report: Path | None) -> NoReturn:
+def run(arguments: list[str], options: Options, python: str | None, report: Path | None, quiet: bool) -> NoReturn:
     """Become a Python program, which prints the summary itself. Wait for any other command, and print it here."""
     interpreter = find_python(python) if python else None
     variables = _inherited(interpreter)
@@ -93,7 +99,8 @@ def run(arguments: list[str], options: Options, python: str | None, report: Path
             turn.connection.set_inheritable(True)  # it is the program's until that ends, or has used it
         runs.begin(variables)
         with _starting(interpreter):
-            exec_program([interpreter, *arguments], variables | {MAIN: "1", REPORT: str(report or "")})
+            summary = {MAIN: "1", REPORT: str(report or ""), QUIET: "1" * quiet}
+            exec_program([interpreter, *arguments], variables | summary)
     _start_node()
     turn = _take_turn(options.target, variables, arguments)
     folder, began = runs.begin(variables), perf_counter()
@@ -102,7 +109,8 @@ def run(arguments: list[str], options: Options, python: str | None, report: Path
             code = run_in_front(command, variables)
     finally:
         wall_s, processes = perf_counter() - began, runs.collect(folder)
-    runs.summarise([*processes.values()], wall_s, report)
+    unused = None if code else runs.UNUSED
+    post_summary(folder.name, runs.summarise([*processes.values()], wall_s, report, quiet, unused))
     end_as(code)
 
 
@@ -125,7 +133,9 @@ def shell(options: Options, python: str | None) -> NoReturn:
     if (program := shutil.which(user_shell())) is None:
         raise BadInput(f"There is no shell at {user_shell()}. Set SHELL to the path of yours.")
     _start_node()
-    note(f'In this shell, "cuda" stands for {options.target or "the attached devices"}. Leave it with `exit`.')
+    note(
+        f'In this shell, "cuda" stands for {", ".join(options.targets) or "the attached devices"}. Leave it with `exit`.'
+    )
     with _starting(program):
         exec_program([program], variables)
 

@@ -24,7 +24,7 @@ from ..protocol.limits import DEFAULT_GRACE_S, MAX_GRACE_S
 from ..protocol.version import FEATURES, TURNS, VERSIONS
 from ..sizes import parse_need
 from ..store.files import home
-from ..store.targets import Target, resolve_target
+from ..store.targets import Target, alias, attached_devices, identity, resolve_target
 from ..system import after_fork
 from . import program
 from .lease.lease import Lease
@@ -92,7 +92,10 @@ def open_lease(
     request.memory, request.waits = needs.memory, needs.wait
     anywhere = needs.anywhere or means_any(folder, target)
     named = None if anywhere else target if isinstance(target, tuple) else resolve_target(folder, target)
-    link, meter = _link(folder, named, request, needs.wakes)
+    try:
+        link, meter = _link(folder, named, request, needs.wakes)
+    except (NotPaired, NotShared, Unreachable) as error:
+        raise type(error)(error.what, f"{error.advice} {_how_to_detach(folder, named)}".strip()) from None
     if request.memory and TURNS not in link.opened.features:
         link.first_connection.close()
         link.require(TURNS)
@@ -100,6 +103,17 @@ def open_lease(
     program.count(meter)
     _leases.add(lease)
     return lease
+
+
+def _how_to_detach(folder: Path, target: Target | None) -> str:
+    """A device that has gone still holds its number, and so keeps a program from those that were attached after it."""
+    earlier = [*map(identity, attached_devices(folder))][:-1]
+    if target is None or identity(target) not in earlier:
+        return ""
+    name = alias(earlier.index(identity(target)))
+    return (
+        f"It is still attached as {name}. Click Detach, or run `neargpu detach {name}`, and the next takes its place."
+    )
 
 
 def _link(folder: Path, target: Target | None, request: Open, wakes: bool) -> tuple[Link, Meter]:

@@ -9,8 +9,9 @@ import threading
 from pathlib import Path
 from types import TracebackType
 
+from ..control.client import post_summary
 from ..environments import runs
-from ..environments.variables import REPORT
+from ..environments.variables import QUIET, REPORT
 from ..errors import (
     Busy,
     Error,
@@ -22,7 +23,7 @@ from ..errors import (
     Unreachable,
     VersionMismatch,
 )
-from ..system import after_fork
+from ..system import after_fork, pip_command
 from ..text import plain_text
 from .lease.meter import Meter
 from .tally import Tally
@@ -76,7 +77,7 @@ def end_in_failure() -> None:
 @atexit.register
 def _close_tally() -> None:
     """Leave the last report. This runs after the leases have closed, whose handler is registered later."""
-    if isinstance(getattr(sys, "last_value", None), Error):  # then "opened no lease" would only distract
+    if isinstance(getattr(sys, "last_value", None), Error):  # then "did not use a borrowed device" would only distract
         begin_borrowing()
     if _tally is not None:
         _tally.close()
@@ -90,6 +91,15 @@ def _forget_tally() -> None:
 after_fork(_forget_tally)
 
 
+def _why_unused() -> str | None:
+    """Say why a program borrowed nothing, unless its own error has."""
+    error = getattr(sys, "last_value", None)
+    if not isinstance(error, ModuleNotFoundError):
+        return runs.UNUSED if error is None else None
+    install = f"Install it with `{pip_command('torch')}`" if error.name == "torch" else "Install it there"
+    return f"NearGPU: {sys.executable} has no {error.name}. {install}, or choose another Python environment."
+
+
 def finish(wall_s: float) -> None:
     """Sum up the run, in the program that `neargpu run` became."""
     _close_tally()
@@ -98,4 +108,7 @@ def finish(wall_s: float) -> None:
         processes[_tally.name] = _tally.report()  # even if the disk is full
     with contextlib.suppress(OSError, ValueError, AttributeError):  # its reader may have gone, as `head` does
         sys.stdout.flush()
-    runs.summarise([*processes.values()], wall_s, os.environ.get(REPORT))
+    quiet = bool(os.environ.get(QUIET))
+    report = runs.summarise([*processes.values()], wall_s, os.environ.get(REPORT), quiet, _why_unused())
+    if _runs:
+        post_summary(_runs[0].name, report)

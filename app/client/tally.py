@@ -34,17 +34,19 @@ class Tally:
 
     def report(self) -> ProcessReport:
         report = combine([*self._meters], perf_counter() - self._began, inside_any_s() - self._inherited_s)
-        return ProcessReport(self._began, report, self._closed.is_set())
+        calls = (meter.entered for meter in self._meters.copy())
+        return ProcessReport(self._began, report, self._closed.is_set(), min(filter(None, calls), default=None))
 
     def close(self) -> None:
         self._closed.set()
         self._write()
 
     def _keep_writing(self) -> None:
-        written_s = None
+        written = None
         while not self._closed.wait(_EVERY_S):
-            if (inside_s := inside_any_s()) != written_s:
-                written_s = inside_s
+            now = inside_any_s(), [(each.entered, each.bytes_up, each.bytes_down) for each in self._meters.copy()]
+            if now != written:
+                written = now
                 self._write()
 
     def _write(self) -> None:

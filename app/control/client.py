@@ -11,9 +11,10 @@ from typing import TypeVar
 
 import msgspec
 
-from ..api.actions import Action, GetStatus, Quit, SettleIdentity
+from ..api.actions import Action, GetStatus, PostSummary, Quit, SettleIdentity
 from ..api.records import Status
-from ..errors import AlreadyRunning, Failure, NoNode, SetupError, StoreError
+from ..api.report import Report
+from ..errors import AlreadyRunning, Error, Failure, NoNode, SetupError, StoreError
 from ..store.files import home, writing
 from ..store.running import LOG_FILE, RunningNode
 from ..system import start_apart
@@ -117,3 +118,10 @@ class Control:
         while (self.home / RunningNode.FILE).exists() and time.monotonic() < deadline:
             time.sleep(_POLL_S)
         return True
+
+
+def post_summary(run: str, report: Report) -> None:
+    """Give the window's panel the report that a run has ended with, if a node is there to take it."""
+    with contextlib.suppress(Error):
+        if report.devices:
+            Control()(PostSummary(run, report), 1)

@@ -76,6 +76,9 @@ class Inventory:
     def memory_by_process(self, uuid: str) -> dict[int, int]:
         return self._nvidia.memory_by_process(uuid)
 
+    def load_by_process(self, uuid: str) -> dict[int, int] | None:
+        return self._nvidia.load_by_process(uuid)
+
     def owner_uses(self, uuid: str, workers: list[psutil.Process]) -> bool | None:
         """Whether programs other than these keep a device busy. None where that cannot be told."""
         if uuid == "cpu" or any(each.software and each.key == uuid for each in self.engines.adapters):

@@ -131,12 +131,17 @@ class NvidiaGpus:
         clients = self._processes(uuid) if mig else self._nvml.ask("DeviceGetMPSComputeRunningProcesses", handle)
         if any(_foreign(each.pid, ours) for each in clients or ()):
             return 100.0
-        since = int((time.time() - _RECENT_S) * 1e6)
-        samples = [] if mig else self._nvml.ask("DeviceGetProcessUtilization", handle, since, if_none_found=[])
-        if samples is None:
+        loads = {} if mig else self.load_by_process(uuid)
+        return None if loads is None else float(sum(load for pid, load in loads.items() if _foreign(pid, ours)))
+
+    def load_by_process(self, uuid: str) -> dict[int, int] | None:
+        """Return each process's highest recent load, in per cent, where the driver says."""
+        handle, since = self._handles.get(uuid), int((time.time() - _RECENT_S) * 1e6)
+        if handle is None:
             return None
-        loads = {each.pid: each.smUtil for each in sorted(samples, key=lambda each: each.smUtil) if each.smUtil <= 100}
-        return float(sum(load for pid, load in loads.items() if _foreign(pid, ours)))
+        if (samples := self._nvml.ask("DeviceGetProcessUtilization", handle, since, if_none_found=[])) is None:
+            return None
+        return {each.pid: each.smUtil for each in sorted(samples, key=lambda each: each.smUtil) if each.smUtil <= 100}
 
     def _processes(self, uuid: str) -> list[Any]:
         queries = "DeviceGetComputeRunningProcesses", "DeviceGetMPSComputeRunningProcesses"

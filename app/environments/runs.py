@@ -7,16 +7,20 @@ import sys
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
+from time import perf_counter
 
 import msgspec
 
 from ..api.formatting import advice
 from ..api.merging import ProcessReport, merge
+from ..api.report import Report
 from ..errors import SetupError
 from ..system import retry_on_windows
 from .variables import RUNS
 
-_UNUSED = 'NearGPU: the program opened no lease. Use PyTorch\'s "cuda" device, CuPy, or neargpu.borrow().'
+UNUSED = 'NearGPU: the program did not use a borrowed device. Use PyTorch\'s "cuda", CuPy, or neargpu.borrow().'
+
+_BEGAN = "began"  # a file with the time, by `perf_counter`
 
 
 def folders(variables: Mapping[str, str]) -> list[Path]:
@@ -31,6 +35,9 @@ def begin(variables: dict[str, str]) -> Path:
     except OSError as error:
         raise SetupError(f"Cannot make a temporary folder: {error.strerror}. Set TMPDIR to one of yours.") from None
     variables[RUNS] = os.pathsep.join(map(str, [folder, *folders(variables)]))
+    for each in folders(variables):  # the window's own has no time yet
+        with contextlib.suppress(OSError), (each / _BEGAN).open("x") as file:
+            file.write(repr(perf_counter()))
     return folder
 
 
@@ -42,17 +49,34 @@ def leave(folder: Path, name: str, process: ProcessReport) -> None:
         retry_on_windows(lambda: draft.replace(folder / f"{name}.json"))
 
 
-def collect(folder: Path) -> dict[str, ProcessReport]:
-    """Return the reports by name, and delete the folder."""
+def _read(folder: Path) -> dict[str, ProcessReport]:
     found = {}
     for path in folder.glob("*.json"):
         with contextlib.suppress(OSError, msgspec.MsgspecError):
             found[path.stem] = msgspec.json.decode(retry_on_windows(path.read_bytes), type=ProcessReport)
+    return found
+
+
+def so_far(folder: Path) -> Report | None:
+    """Report on a run that is under way. Its time stands still in a long call, whose parts are not known yet."""
+    with contextlib.suppress(OSError, ValueError):  # it may just have ended
+        if borrowers := [process for process in _read(folder).values() if process.report.devices]:
+            now = perf_counter()
+            until = max((each.call_began or now for each in borrowers if not each.final), default=now)
+            return merge(borrowers, until - float((folder / _BEGAN).read_text()))
+    return None
+
+
+def collect(folder: Path) -> dict[str, ProcessReport]:
+    """Return the reports by name, and delete the folder."""
+    found = _read(folder)
     shutil.rmtree(folder, ignore_errors=True)
     return found
 
 
-def summarise(processes: list[ProcessReport], wall_s: float, path: str | Path | None) -> None:
+def summarise(
+    processes: list[ProcessReport], wall_s: float, path: str | Path | None, quiet: bool, if_unused: str | None = UNUSED
+) -> Report:
     """Write the report and print the summary. If every try at a lease failed, the errors have said enough."""
     borrowers = [process for process in processes if process.report.devices]
     report = merge(borrowers, wall_s)
@@ -66,6 +90,9 @@ def summarise(processes: list[ProcessReport], wall_s: float, path: str | Path | 
         lines.append(f"{len(borrowers)} processes borrowed")
     if unfinished := sum(not process.final for process in borrowers):
         lines.append(f"the last calls may be missing for {unfinished} that did not end normally before the command")
-    if borrowers or not processes:
-        with contextlib.suppress(OSError):  # its reader may have gone
-            print("\n  ".join([*lines, advice(report)]) if borrowers else _UNUSED, file=sys.stderr, flush=True)
+    with contextlib.suppress(OSError):  # its reader may have gone
+        if borrowers and not quiet:
+            print("\n  ".join([*lines, advice(report)]), file=sys.stderr, flush=True)
+        elif if_unused and not processes:
+            print(if_unused, file=sys.stderr, flush=True)
+    return report

@@ -80,6 +80,8 @@ class Channel:
         self.state: LeaseState = "borrowing"
         self.notice: Notice | None = None
         self.on_notice: Callable[[Notice], None] = lambda notice: None
+        self.on_outage: Callable[[float], None] = lambda seconds: None  # called as it ends
+        self._silent_since: float | None = None
         self._reconnect = reconnect
         self._lender = lender
         self._grace_s, self._loss = grace_s, loss
@@ -98,6 +100,12 @@ class Channel:
         self._asked: float | None = awake_s()  # since when an answer has been due
         self._refused_since: float | None = None
         self._torn = False
+
+    @property
+    def left_s(self) -> float | None:
+        """How much longer it waits for a link that is down."""
+        since = self._down_since or self._asked
+        return max(0.0, self._grace_s - (awake_s() - since)) if since and self.state == "reconnecting" else None
 
     def add(self, kind: int, payload: bytes | memoryview, source: list[bytes] | None = None) -> None:
         """Put a frame in the outbox, which must have room."""
@@ -187,6 +195,7 @@ class Channel:
         if self._loss.in_any_case and type(error) is LenderLost:
             error = LenderLost(error.what, f"{error.advice} {self._loss.in_any_case}".strip())
         self.lost, self.notice = error, None
+        self._end_outage()
         self.close(say_goodbye=False)
         return error
 
@@ -229,7 +238,14 @@ class Channel:
         log.debug("Resumed on %s, which has frame %d of %d.", self._lender, lender_has, self.outbox.last)
         return True
 
+    def _end_outage(self) -> None:
+        if (since := self._silent_since) is not None:
+            self._silent_since = None
+            self.on_outage(time.monotonic() - since)
+
     def _show(self, state: LeaseState) -> None:
+        if state == "reconnecting" and self._silent_since is None:
+            self._silent_since = self._heard
         if state != self.state:
             self.state = state
             news = {
@@ -315,6 +331,8 @@ class Channel:
             raise ConnectionError("closed by the lender")
         self._reader.filled(count)
         self._heard, self._asked = time.monotonic(), None
+        if self._silent_since is not None:
+            self._end_outage()
         if self._down_since is not None:
             self._down_since, self._mute_resumes = None, 0
         return True

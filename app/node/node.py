@@ -122,7 +122,7 @@ class Node:
                 sharing.wind_down(asked) if asked.drain or asked.after_s else sharing.unshare(asked.device)
             ),
             actions.EndLease: lambda asked: sharing.end_lease(asked.lease),
-            actions.GetLoans: lambda asked: sharing.leases.loans(asked.count, asked.turned_away),
+            actions.GetLoans: lambda asked: sharing.leases.loans(asked.count, asked.turned_away, asked.since),
             actions.GetCache: lambda _: sharing.caches.listed(),
             actions.ClearCache: lambda asked: sharing.caches.clear(asked.peer),
             actions.GetKept: lambda _: self._kept.listed(),
@@ -149,6 +149,7 @@ class Node:
             actions.Detach: lambda asked: self._detach(asked.target),
             actions.DismissWarnings: lambda asked: asyncio.to_thread(attachments.dismiss, asked.target),
             actions.PostFigures: self._activities.post,
+            actions.PostSummary: self._activities.sum_up,
             actions.PostTrial: lambda asked: self._activities.trials.appendleft(asked.trial),
             actions.GetModels: lambda _: self._models.listed(afresh=True),
             actions.GetLoaded: lambda _: self._models.loaded(),
@@ -181,6 +182,7 @@ class Node:
             missing=await self._sharing.catalog.missing(),
             pools=self._activities.pools({lender.id: lender.name for lender in lenders}),
             identity_problem=self._sharing.twins.notice,
+            closing=self._sharing.closing,
         )
 
     def _settle_identity(self, new: bool) -> None:

@@ -16,7 +16,7 @@ from neargpu.text import quoted
         ({"device": 30, "transfer": 60, "network": 10}, r"Moving data takes 60% of the time \(3 MB up"),
         ({"device": 50, "network": 40, "dispatch": 10}, r"Round trips take 40%.*1,204 waits.*train\.py:88"),
         ({"device": 40, "network": 20, "dispatch": 25, "lender": 15}, "Handling 5,000 calls takes 40%"),
-        ({"script": 20, "startup": 80}, "Opening the lease takes 80%"),
+        ({"script": 20, "startup": 80}, "Starting takes 80%"),
     ],
 )
 def test_the_advice_names_what_costs_most(seconds, says):

@@ -109,7 +109,8 @@ def _measure(gpu: Gpu, trial: Trial) -> Iterator[None]:
     speed = measure_speed(gpu, there, sides, room, link)
     trial.checked_flops, trial.challenge_size, trial.spot_checks, trial.doubt = speed
     try:
-        trial.warning = failure_words(record_speed(lease_of(gpu), speed.flops, speed.doubt))
+        flops_here = 2 * trial.matmul_size**3 / trial.matmul_here_s
+        trial.warning = failure_words(record_speed(lease_of(gpu), speed.flops, speed.doubt, flops_here))
     except StoreError as error:
         trial.warning = f"The speed was not stored. {error}"
     yield

@@ -30,8 +30,8 @@ def accuse(lease: Lease, what: str) -> CheckFailed:
     return CheckFailed(message)
 
 
-def record_speed(lease: Lease, flops: float, doubt: str | None) -> Checked:
+def record_speed(lease: Lease, flops: float, doubt: str | None, flops_here: float | None = None) -> Checked:
     """An earlier failure stays, since a lender may cheat only now and then."""
     with _record_of(lease) as record:
-        record.flops, record.measured, record.doubt = flops, time.time(), doubt
+        record.flops, record.flops_here, record.measured, record.doubt = flops, flops_here, time.time(), doubt
     return record

@@ -78,6 +78,7 @@ class Lease(CommandStream):
             Channel(link.first_connection, link.resume, lender.name, link.grace_s, loss), meter, lender.name
         )
         self._channel.on_notice = notices.Callbacks(lambda: self.all_calls).call
+        self._channel.on_outage = meter.book_outage
         self.next_handle = 1  # none is ever used twice
         self._slots, self._cached = Slots(), Cached()
         pinged = perf_counter()
@@ -316,7 +317,7 @@ class Lease(CommandStream):
         where, ending = (self.id, self.lender.id, self.device.id), self.ending
         lost = ending is not None and not isinstance(ending, LeaseClosed)
         figures = PostFigures(*where, self._program, not ending, self.meter.report(), self.state, pid=os.getpid())
-        figures.lost, figures.working = lost, self.in_mid_call
+        figures.lost, figures.working, figures.left_s = lost, self.in_mid_call, self._channel.left_s
         return figures
 
     def close(self, finish: bool) -> None:

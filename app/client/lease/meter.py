@@ -58,6 +58,7 @@ class Meter:
         self._device_at_reply_s = 0.0
         self.device_busy_s = 0.0
         self._stalled_s = 0.0
+        self._outage_s, self._outage_ended = 0.0, 0.0  # that no booking has taken off its own time yet
         self.sites: dict[tuple[str, int], list[float]] = {}
         self.cores: dict[str, bool] = {}  # whether each side's is in use, once PyTorch is
         self.unbooked_calls: Callable[[], int] = int  # that compiled code has sent since the lease was last entered
@@ -94,8 +95,24 @@ class Meter:
         if self.ops - self.moves > self._work_at_reply:
             self.bytes_behind += size
 
+    def book_outage(self, seconds: float) -> None:
+        """Book as much of an outage that has just ended as the present call has waited through."""
+        if (entered := self.entered) is not None:
+            now = perf_counter()
+            seconds = min(seconds, now - entered)
+            self.blocked.outage += seconds
+            self._outage_s = seconds + self._outage_s * (self._outage_ended > entered)
+            self._outage_ended = now
+
+    def _take_outage(self, seconds: float) -> float:
+        """Return how much of the latest `seconds` is booked as an outage."""
+        outage_s, self._outage_s = self._outage_s, 0.0
+        return max(0.0, min(outage_s, seconds - (perf_counter() - self._outage_ended)))
+
     def book_sending(self, seconds: float, stalled_s: float) -> None:
         """Book time spent pushing bytes out. `stalled_s` of it passed because the worker was not taking them."""
+        if self._outage_s:
+            seconds -= self._take_outage(seconds)
         stalled_s = min(max(stalled_s, 0.0), seconds)
         self.blocked.transfer += seconds - stalled_s
         # The next reply tells how much of this was the device's doing.
@@ -106,6 +123,12 @@ class Meter:
         """Book a wait: `seconds` until its reply, `held_s` of them on the lender, then `download_s` for chunks."""
         blocked = self.blocked
         held_s = min(held_s, seconds)
+        if self._outage_s:
+            outage_s = self._take_outage(seconds + download_s)
+            in_download_s = min(outage_s, download_s)
+            in_wait_s = min(outage_s - in_download_s, seconds - held_s)
+            blocked.outage -= outage_s - in_download_s - in_wait_s  # the lender was still working, so it cost nothing
+            seconds, download_s = seconds - in_wait_s, download_s - in_download_s
         device_s = min(reply.device_s, held_s)
         unseen_s = max(0.0, min(self._stalled_s, reply.device_total_s - self._device_at_reply_s - device_s))
         blocked.device += device_s + unseen_s

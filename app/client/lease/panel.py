@@ -1,12 +1,14 @@
 """Posts a lease's figures to this machine's node, if one runs, for the window's panel."""
 
 import logging
+import os
 import threading
 from collections.abc import Callable
 
 from ...api.actions import PostFigures
 from ...api.records import PoolShare
 from ...control.client import Control
+from ...environments import runs
 from ...errors import Error, NoNode
 
 _EVERY_S = 0.5
@@ -30,6 +32,8 @@ class Panel:
         """Return whether the lease is still open."""
         figures = self._figures()
         figures.pool = share() if share else None
+        if folders := runs.folders(os.environ):
+            figures.run, figures.run_report = folders[0].name, runs.so_far(folders[0])
         try:
             self._control(figures, 1)
         except Error as error:

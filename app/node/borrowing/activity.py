@@ -6,8 +6,9 @@ from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from ...api.actions import PostFigures
-from ...api.records import GONE_S, HISTORY_S, Activity, LeaseState, PoolFigures, Traffic, Trial
+from ...api.actions import PostFigures, PostSummary
+from ...api.records import GONE_S, HISTORY_S, Activity, PoolFigures, Traffic, Trial
+from ...api.report import Report
 from ...text import plain_text
 from .pools import Pools
 
@@ -18,10 +19,16 @@ _LONGEST_PATH = 1024
 Counts = tuple[int, int, int, int]
 
 
+def _make_plain(report: Report | None) -> None:
+    for site in report.wait_sites if report else ():
+        site.site = plain_text(site.site, _LONGEST_PATH)
+
+
 @dataclass
 class _Program:
     figures: PostFigures
     counts: deque[tuple[float, Counts]] = field(default_factory=lambda: deque(maxlen=4 * HISTORY_S))
+    summary: Report | None = None  # that its run has ended with
 
     def rates_at(self, moments: list[float]) -> list[tuple[float, ...]]:
         """Return the rates between the two posts around each moment, and zeros outside the program's life."""
@@ -47,8 +54,8 @@ class Activities:
 
     def post(self, figures: PostFigures) -> None:
         report, now = figures.report, time.monotonic()
-        for site in report.wait_sites:
-            site.site = plain_text(site.site, _LONGEST_PATH)
+        _make_plain(report)
+        _make_plain(figures.run_report)
         program = self._programs.setdefault(figures.lease, _Program(figures))
         if figures.pool is not None:
             self._pools.post(figures, figures.pool)
@@ -64,6 +71,12 @@ class Activities:
         program.counts.append((now, (report.bytes_up, report.bytes_down, report.ops, report.waits)))
         if len(self._programs) > _KEPT:
             del self._programs[min(self._programs, key=lambda lease: self._programs[lease].counts[-1][0])]
+
+    def sum_up(self, posted: PostSummary) -> None:
+        _make_plain(posted.report)
+        for program in self._programs.values():
+            if program.figures.run == posted.run:
+                program.summary = posted.report
 
     def pools(self, names: Mapping[str, str]) -> list[PoolFigures]:
         return self._pools.listed(names, self._last_start)
@@ -86,9 +99,19 @@ class Activities:
             Traffic(now - moment, *map(sum, zip(*at_moment, strict=True)))
             for moment, at_moment in zip(moments, rates, strict=True)
         ]
-        figures = (running or programs)[-1].figures
-        name = plain_text(figures.program)
-        held_up = [each.figures.state for each in running if each.figures.state != "borrowing"]
-        state: LeaseState = held_up[0] if held_up else "borrowing"
-        where, report = (figures.peer_id, figures.device), figures.report
-        return Activity(*where, name, figures.lease, len(running), report, traffic, state, figures.pool, figures.pid)
+        figures, summary = (newest := (running or programs)[-1]).figures, newest.summary
+        held_up = next((each.figures for each in running if each.figures.state != "borrowing"), None)
+        return Activity(
+            figures.peer_id,
+            figures.device,
+            plain_text(figures.program),
+            figures.lease,
+            len(running),
+            summary or figures.run_report or figures.report,
+            traffic,
+            state=held_up.state if held_up else "borrowing",
+            pool=figures.pool,
+            pid=figures.pid,
+            left_s=held_up.left_s if held_up else None,
+            whole_run=bool(summary or figures.run_report),
+        )

@@ -32,7 +32,13 @@ def describe(neighbour: Neighbour, remembered: list[Address]) -> Peer:
         remembered=[str(address) for address in neighbour.addresses if address in remembered],
         asleep=neighbour.asleep,
         by_group=bool(neighbour.lender and neighbour.lender.by_group),
+        unpaired=bool(neighbour.lender and route and not neighbour.paired),
+        unshared=not route.offer.devices if route else _shares_nothing(neighbour),
     )
+
+
+def _shares_nothing(neighbour: Neighbour) -> bool:
+    return not neighbour.announcement and any(route.fault == "refused" for route in neighbour.routes)
 
 
 def _twin_warning(neighbour: Neighbour) -> str | None:
@@ -69,7 +75,7 @@ def unreachable(neighbour: Neighbour) -> Error:
         advice = f"Wake it with `neargpu wake {quoted(name, neighbour.id)}`, or check that it is on this network."
         return Unreachable(f"{name} does not answer, and is probably asleep. {advice}")
     faults = {route.fault for route in routes}
-    if "refused" in faults:
+    if _shares_nothing(neighbour):
         return Unreachable(f"{name} is not sharing anything. Ask its owner to click Share, or run `neargpu share`.")
     if faults == {"no such host"}:
         return Unreachable(f"There is no machine called {routes[0].address.host}. Check the name, or use its address.")

@@ -27,7 +27,7 @@ def test_counts_and_wait_sites(laptop):
         report = gpu.report()
     assert (report.ops, report.waits, report.bytes_up, report.bytes_down) == (5, 3, 800_000, 240)
     assert [(site.site.rpartition("test_")[2], site.waits) for site in report.wait_sites] == [(f"report.py:{line}", 3)]
-    assert list(report["seconds"]) == ["startup", "script", "dispatch", "transfer", "network", "lender", "device"]
+    assert list(report["seconds"]) == "startup script dispatch transfer network lender device outage".split()
     assert dict(report.seconds) == report["seconds"] and "device" in report.seconds and "ops" in report
     assert report.overhead == pytest.approx(1 - (report.seconds.script + report.seconds.device) / report.wall_s)
 

@@ -74,7 +74,7 @@ def two_devices(lasting_machine, borrower):
 def test_activating_changes_no_result_on_the_cpu_and_opens_no_lease(two_devices, script, natively):
     path = script(CPU_WORK)
     done = two_devices.attempt("run", path)
-    assert done.stdout == natively(path) and "opened no lease" in done.stderr, done.stderr
+    assert done.stdout == natively(path) and "did not use a borrowed device" in done.stderr, done.stderr
 
 
 def test_several_devices_with_copies_and_gradients_between_them(two_devices, script):
