@@ -9,20 +9,20 @@ from PySide6.QtWidgets import QMainWindow, QSplitter
 
 from ..api import formatting
 from ..errors import Error
-from .chat import ChatPage
-from .console import Console
 from .dialogs.identity import IdentityDialog
 from .dialogs.leave import LeaveDialog
-from .dialogs.script import ScriptDialog
+from .dialogs.run import ScriptDialog
 from .dialogs.settings import open_settings
 from .dialogs.troubleshoot import TroubleshootDialog
 from .icons import icon
 from .layouts import column, holder, order_tabs, row, scrolling
 from .model import Model
 from .nearby import Nearby
-from .panel import Panel
+from .pages.chat import ChatPage
+from .pages.console import Console
+from .pages.nearby import Sidebar
+from .pages.panel import Panel
 from .requests import Requests
-from .sidebar import Sidebar
 from .theme import Theme
 from .tray import Tray
 from .welcome import Welcome

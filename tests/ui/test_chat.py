@@ -57,7 +57,7 @@ def test_adding_a_model_talking_stopping_and_copying_the_endpoint(drive, machine
 def test_a_models_markdown_is_shown_and_loads_nothing(qt, qtbot, tmp_path):
     from PySide6.QtGui import QImage
 
-    from neargpu.ui.transcript import Transcript
+    from neargpu.ui.pages.transcript import Transcript
 
     QImage(9, 9, QImage.Format.Format_Mono).save(picture := str(tmp_path / "secret.png"))
     qtbot.addWidget(transcript := Transcript())

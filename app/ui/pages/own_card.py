@@ -7,19 +7,19 @@ from PySide6.QtCore import Qt
 from PySide6.QtGui import QFocusEvent
 from PySide6.QtWidgets import QWidget
 
-from ..api import actions, formatting, records
-from ..protocol.devices import LLAMA, WEBGPU, Device
-from ..protocol.terms import Sandbox
-from ..sizes import format_size
-from .dialogs.consent import offer
-from .dialogs.pairing import pair
-from .dialogs.terms import TermsDialog
-from .dialogs.troubleshoot import TroubleshootDialog
-from .gauges import Bar, Sparkline
-from .layouts import Stack, column, holder, row
-from .model import Model, Work
-from .nearby import Nearby
-from .widgets import Button, Card, Name, Text, WorkButton, restyle, show_if
+from ...api import actions, formatting, records
+from ...protocol.devices import LLAMA, WEBGPU, Device
+from ...protocol.terms import Sandbox
+from ...sizes import format_size
+from ..dialogs.consent import offer
+from ..dialogs.pairing import pair
+from ..dialogs.terms import TermsDialog
+from ..dialogs.troubleshoot import TroubleshootDialog
+from ..gauges import Bar, Sparkline
+from ..layouts import Stack, column, holder, row
+from ..model import Model, Work
+from ..nearby import Nearby
+from ..widgets import Button, Card, Name, Text, WorkButton, restyle, show_if
 
 _SLOW_MS = 3.0  # Wi-Fi rather than a cable
 _SPARK_SAMPLES = 30

@@ -7,10 +7,10 @@ from PySide6.QtCore import QRegularExpression
 from PySide6.QtGui import QTextCursor, QTextDocument
 from PySide6.QtWidgets import QPlainTextEdit
 
-from .jobs import KEPT_LINES, Job
-from .layouts import row
-from .model import Model
-from .widgets import Button, Card, Name, Text, show_if
+from ..jobs import KEPT_LINES, Job
+from ..layouts import row
+from ..model import Model
+from ..widgets import Button, Card, Name, Text, show_if
 
 _QUIET_S, _BEHIND_S = 0.1, 0.01  # between looks at the output
 _CHARACTERS_AT_A_TIME = 12_000

@@ -4,18 +4,18 @@ from PySide6.QtCore import Qt, QTimer
 from PySide6.QtGui import QKeySequence, QShortcut
 from PySide6.QtWidgets import QWidget
 
-from ..api import formatting
-from ..api.actions import Unshare
-from ..api.formatting import MISSING_GPU
-from ..text import folded
-from .cards import NearbyCard, OwnCard
-from .dialogs.address import AddressDialog
-from .dialogs.loans import open_loans
-from .dialogs.troubleshoot import TroubleshootDialog
-from .layouts import Stack, column, row, scrolling
-from .model import Model
-from .nearby import Nearby
-from .widgets import Button, Card, Text, WorkButton, field, show_if
+from ...api import formatting
+from ...api.actions import Unshare
+from ...api.formatting import MISSING_GPU
+from ...text import folded
+from ..dialogs.address import AddressDialog
+from ..dialogs.loans import open_loans
+from ..dialogs.troubleshoot import TroubleshootDialog
+from ..layouts import Stack, column, row, scrolling
+from ..model import Model
+from ..nearby import Nearby
+from ..widgets import Button, Card, Text, WorkButton, field, show_if
+from .own_card import NearbyCard, OwnCard
 
 _SEARCH_FROM = 8
 

@@ -4,19 +4,19 @@ import asyncio
 
 from PySide6.QtWidgets import QComboBox, QSizePolicy
 
-from ..api import formatting
-from ..api.actions import RemoveModel, UnloadModel
-from ..api.models import ListedModel, LoadedModel
-from ..control.chat import Chat
-from ..errors import Error
-from .dialogs.endpoint import EndpointDialog
-from .dialogs.model import ModelDialog
-from .gauges import Bar
-from .layouts import row
-from .model import Model
-from .service import in_thread
+from ...api import formatting
+from ...api.actions import RemoveModel, UnloadModel
+from ...api.models import ListedModel, LoadedModel
+from ...control.chat import Chat
+from ...errors import Error
+from ..dialogs.endpoint import EndpointDialog
+from ..dialogs.model import ModelDialog
+from ..gauges import Bar
+from ..layouts import row
+from ..model import Model
+from ..service import in_thread
+from ..widgets import Button, Card, Text, WorkButton, field, show_if
 from .transcript import Transcript
-from .widgets import Button, Card, Text, WorkButton, field, show_if
 
 _PAINT_S = 0.06
 

@@ -7,12 +7,12 @@ from PySide6.QtCore import Qt
 from PySide6.QtGui import QMouseEvent
 from PySide6.QtWidgets import QGridLayout, QSizePolicy, QWidget
 
-from ..api import formatting
-from ..api.records import PoolDevice, PoolFigures
-from .gauges import Bar
-from .layouts import row
-from .model import Model
-from .widgets import Button, Card, Name, Text, plain_tip, show_if
+from ...api import formatting
+from ...api.records import PoolDevice, PoolFigures
+from ..gauges import Bar
+from ..layouts import row
+from ..model import Model
+from ..widgets import Button, Card, Name, Text, plain_tip, show_if
 
 _ONE_COLUMN = 4  # devices at most, on a wide panel
 

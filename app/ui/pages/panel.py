@@ -6,19 +6,19 @@ from pathlib import Path
 
 from PySide6.QtWidgets import QBoxLayout, QSizePolicy, QWidget
 
-from ..api import formatting
-from ..api.records import TEST_DRIVE, Activity
-from ..control.export import export
-from ..text import counted
-from .breakdown import Sites, TimeSplit
-from .dialogs.drive import DriveDialog
-from .dialogs.files import choose_file
-from .layouts import Stack, column, holder, row
-from .model import Model
-from .nearby import Nearby
-from .plots import Plot
+from ...api import formatting
+from ...api.records import TEST_DRIVE, Activity
+from ...control.export import export
+from ...text import counted
+from ..breakdown import Sites, TimeSplit
+from ..dialogs.drive import DriveDialog
+from ..dialogs.files import choose_file
+from ..layouts import Stack, column, holder, row
+from ..model import Model
+from ..nearby import Nearby
+from ..plots import Plot
+from ..widgets import Button, Card, CopyButton, Name, Text, WorkButton, show_if
 from .pools import PoolCard
-from .widgets import Button, Card, CopyButton, Name, Text, WorkButton, show_if
 
 _RECENT_STEPS = 4  # a tile averages two seconds, so that it can be read
 _FORMATS = {"CSV, for a spreadsheet (*.csv)": "csv", "JSON (*.json)": "json"}
