@@ -63,6 +63,12 @@ def memory(device: Device) -> tuple[float | None, str]:
     )
 
 
+def numbered(name: str, device_id: str, others: Iterable[Device]) -> str:
+    """Tell a device from others of the same model on its machine."""
+    twins = any(each.name == name and each.id != device_id for each in others)
+    return f"{name} #{device_id.partition(':')[2]}" if twins else name
+
+
 def usable(device: Device) -> str:
     """Say how much of a neighbour's device is free for this machine, within its owner's limit."""
     if (now := device.room) and now.memory is not None and now.most_memory is not None:
@@ -245,7 +251,7 @@ def trial_verdict(trial: Trial) -> str | None:
         return trial.failure
     gain = trial.checked_flops * trial.matmul_here_s / (2 * trial.matmul_size**3)
     sentences = (
-        f"At multiplying float32 matrices, {trial.label} was {pace(gain)} this machine's CPU, leaving out the transfer.",
+        f"At multiplying float32 matrices, {trial.label} was {pace(gain)} this machine's CPU, transfers aside.",
         "The results agree.",
         trial.no_known_answers and f"No known answers were asked of it. {trial.no_known_answers}",
         doubt_words(trial.doubt),

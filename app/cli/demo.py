@@ -6,16 +6,15 @@ import subprocess
 import sys
 
 from ..api.actions import GetGpus, Share
+from ..api.records import Attached
 from ..control.client import SHARE_S, Control
 from ..control.loopback import attach, two_nodes
 from ..errors import SetupError
 from ..protocol.devices import ARRAYS, best_device
 from ..protocol.terms import GAPS
 from ..ui.launch import check_screen, open_window
+from ..ui.runs import example
 from .output import note, problem_of
-
-_HEADLESS_S = 2
-_WINDOW_S = 1800
 
 
 def run_demo(headless: bool) -> None:
@@ -27,25 +26,19 @@ def run_demo(headless: bool) -> None:
             headless = True
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that the nodes are stopped
     with two_nodes("demo") as (lender, borrower):
-        _connect(lender, borrower)
-        work = subprocess.Popen(
-            [sys.executable, "-P", "-m", "neargpu.cli.demo_work", str(_HEADLESS_S if headless else _WINDOW_S)],
-            env={**os.environ, "NEARGPU_HOME": str(borrower.home)},
-            stdin=subprocess.PIPE,
-        )
-        try:
-            if headless:
-                work.wait()
-            else:
-                note("Close the window to end the demo.")
-                open_window(borrower)
-        finally:
-            work.communicate()  # the end of its input tells it to report and stop
-    if work.returncode:
-        sys.exit(work.returncode)
+        attached = _connect(lender, borrower)
+        if not headless:
+            note("Close the window to end the demo.")
+            label = f"{attached.name} on {attached.peer}"
+            open_window(borrower, first_run=example("Fractal", f"{attached.peer_id}/{attached.device}", label))
+            return
+        command = [sys.executable, "-P", "-m", "neargpu.cli.demo_work"]
+        code = subprocess.run(command, env={**os.environ, "NEARGPU_HOME": str(borrower.home)}).returncode
+    if code:
+        sys.exit(code)
 
 
-def _connect(lender: Control, borrower: Control) -> None:
+def _connect(lender: Control, borrower: Control) -> Attached:
     devices = lender(GetGpus())
     best = best_device(devices)
     usable = best_device(device for device in devices if device.engine_for(ARRAYS) in device.engines)
@@ -53,4 +46,5 @@ def _connect(lender: Control, borrower: Control) -> None:
         note(f"{best.name} cannot be used yet: {problem_of(best)}")
     shared = lender(Share(usable.id if usable else None, agree=[*GAPS]), SHARE_S)  # to ourselves alone
     note(f"Lending {shared.name} on loopback" + (", since no GPU is usable." if shared.kind == "cpu" else "."))
-    note(f"Paired over TLS, and attached it as {attach(borrower, lender).alias}.")
+    note(f"Paired over TLS, and attached it as {(attached := attach(borrower, lender)).alias}.")
+    return attached

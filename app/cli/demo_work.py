@@ -1,8 +1,7 @@
-"""The demo's borrower: solves fresh linear systems on the attached device, and checks each against NumPy."""
+"""The demo's work where there is no screen: solves linear systems on the attached device, and NumPy checks them."""
 
 import contextlib
 import sys
-import threading
 import time
 from typing import Any
 
@@ -10,10 +9,10 @@ import numpy as np
 
 from ..client.gpu import borrow
 from ..errors import Error
-from ..system import on_end_of_input
 
 _UNKNOWNS, _COLUMNS, _STEPS = 1024, 64, 20
 _TOLERANCE = 1e-4
+_SECONDS = 2
 
 
 def conjugate_gradient(xp: Any, a: Any, b: Any) -> Any:
@@ -30,14 +29,12 @@ def conjugate_gradient(xp: Any, a: Any, b: Any) -> Any:
     return x
 
 
-def main(seconds: float) -> int:
-    stop = threading.Event()
+def main() -> int:
     random, solved, worst = np.random.default_rng(), 0, 0.0
     with borrow() as gpu:
-        on_end_of_input(stop.set)
-        xp, deadline = gpu.xp, time.monotonic() + seconds
+        xp, deadline = gpu.xp, time.monotonic() + _SECONDS
         with contextlib.suppress(KeyboardInterrupt):
-            while not solved or (time.monotonic() < deadline and not stop.is_set()):
+            while not solved or time.monotonic() < deadline:
                 m = random.standard_normal((_UNKNOWNS, _UNKNOWNS), np.float32)
                 b = random.standard_normal((_UNKNOWNS, _COLUMNS), np.float32)
                 on_device = xp.asarray(m)
@@ -54,6 +51,6 @@ def main(seconds: float) -> int:
 
 if __name__ == "__main__":
     try:
-        sys.exit(main(float(sys.argv[1])))
+        sys.exit(main())
     except Error as error:
         sys.exit(f"neargpu: {error}")

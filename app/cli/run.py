@@ -133,9 +133,8 @@ def shell(options: Options, python: str | None) -> NoReturn:
     if (program := shutil.which(user_shell())) is None:
         raise BadInput(f"There is no shell at {user_shell()}. Set SHELL to the path of yours.")
     _start_node()
-    note(
-        f'In this shell, "cuda" stands for {", ".join(options.targets) or "the attached devices"}. Leave it with `exit`.'
-    )
+    devices = ", ".join(options.targets) or "the attached devices"
+    note(f'In this shell, "cuda" stands for {devices}. Leave it with `exit`.')
     with _starting(program):
         exec_program([program], variables)
 

@@ -1,5 +1,6 @@
 """Lets another Python environment run the client or the worker, without installing anything into it."""
 
+import contextlib
 import importlib.metadata
 import importlib.util
 import json
@@ -77,6 +78,15 @@ def environment_for(python: str, home: Path) -> dict[str, str]:
     if release(msgspec) < OLDEST_MSGSPEC:
         variables[LIBRARIES] = os.pathsep.join([suffix, str(_supply_msgspec(python, suffix, home))])
     return variables
+
+
+def has_module(python: str, name: str) -> bool:
+    look = f"import importlib.util; raise SystemExit(not importlib.util.find_spec({name!r}))"
+    with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+        return not subprocess.run(
+            [python, "-c", look], stdin=subprocess.DEVNULL, capture_output=True, timeout=60
+        ).returncode
+    return False
 
 
 def untested_refusal(version: str, cause: object) -> Error:

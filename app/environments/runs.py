@@ -67,6 +67,14 @@ def so_far(folder: Path) -> Report | None:
     return None
 
 
+def final(path: Path) -> Report | None:
+    """Read what `summarise` has written, if the command got that far and used a device."""
+    with contextlib.suppress(OSError, msgspec.MsgspecError):
+        report = msgspec.json.decode(path.read_bytes(), type=Report)
+        return report if report.devices else None
+    return None
+
+
 def collect(folder: Path) -> dict[str, ProcessReport]:
     """Return the reports by name, and delete the folder."""
     found = _read(folder)

@@ -23,6 +23,7 @@ class Remembered(StoredFile):
     theme: Literal["system", "light", "dark"] = "system"
     layout: dict[str, bytes] = msgspec.field(default_factory=dict)  # Qt's own records, by widget
     terms: dict[str, Terms] = msgspec.field(default_factory=dict)  # by UUID, for the next click on Share
+    page: str = ""
     script: str = ""
     arguments: str = ""
     python: str = ""

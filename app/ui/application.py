@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable
 
-from PySide6.QtCore import QEvent, QtMsgType, Signal, qInstallMessageHandler
+from PySide6.QtCore import QEvent, Qt, QtMsgType, Signal, qInstallMessageHandler
 from PySide6.QtWidgets import QApplication
 
 from ..system import name_the_application
@@ -13,6 +13,7 @@ from .icons import icon
 
 class Application(QApplication):
     asked_to_quit = Signal()  # by the system, as with Cmd-Q
+    activated = Signal()
 
     def __init__(self, if_it_cannot_start: Callable[[], str]) -> None:
         def explain(kind: QtMsgType, context: object, message: str) -> None:
@@ -28,6 +29,11 @@ class Application(QApplication):
         self.setDesktopFileName("neargpu")
         self.setWindowIcon(icon())  # which is also the Dock's
         self.setQuitOnLastWindowClosed(False)  # the event loop must outlive the window
+        self.applicationStateChanged.connect(self._on_state)
+
+    def _on_state(self, state: Qt.ApplicationState) -> None:
+        if state == Qt.ApplicationState.ApplicationActive:
+            self.activated.emit()
 
     def event(self, event: QEvent) -> bool:
         if event.type() != QEvent.Type.Quit:

@@ -11,13 +11,14 @@ from .layouts import Stack, holder, row
 from .widgets import Card, Name, Text, show_if
 
 _PARTS = {
-    "device": ("Device", "green"),
-    "script": ("Your script", "grey"),
-    "transfer": ("Transfer", "blue"),
-    "dispatch": ("Dispatch", "purple"),
-    "network": ("Network", "amber"),
-    "lender": ("Lender", "rose"),
-    "startup": ("Start-up", "teal"),
+    "device": ("Computing there", "green"),
+    "script": ("Your own code", "grey"),
+    "transfer": ("Moving data", "blue"),
+    "dispatch": ("Sending commands", "purple"),
+    "network": ("Waiting for answers", "amber"),
+    "lender": ("Reading commands", "rose"),
+    "startup": ("Starting", "teal"),
+    "outage": ("Link down", "text"),
 }
 _SITES_SHOWN = 4
 
@@ -30,14 +31,13 @@ class TimeSplit(Card):
         self._bar = Bar(20)
         self._grid = QGridLayout()
         self._grid.setHorizontalSpacing(14)
-        self._grid.setColumnStretch(len(_PARTS), 1)
         self._entries: list[QWidget] = []
         for part, (_, colour) in _PARTS.items():
             swatch = Bar(10)
             swatch.setFixedWidth(10)
             swatch.show_shares([(1.0, colour)])
             self._entries.append(holder(row(swatch, self.legend[part], None, spacing=5)))
-            self._entries[-1].setToolTip(f"Time spent on {MEANINGS[part]}")
+            self._entries[-1].setToolTip(f"Time spent on {MEANINGS[part]}. A printed report calls it {part}.")
         self.fill(
             row(Text("Where the time goes", "caption"), None, self.span), self._bar, self._grid, self.advice, spacing=8
         )
@@ -45,13 +45,14 @@ class TimeSplit(Card):
 
     def set_narrow(self, narrow: bool) -> None:
         for position, entry in enumerate(self._entries):
-            self._grid.addWidget(entry, *divmod(position, 4 if narrow else len(_PARTS)))
+            self._grid.addWidget(entry, *divmod(position, 2 if narrow else 4))
 
     def show_report(self, report: Report | None, sentence: str) -> None:
         shares = {part: report.seconds[part] / (report.wall_s or 1) for part in _PARTS} if report else {}
         self._bar.show_shares([(share, _PARTS[part][1]) for part, share in shares.items()])
         for part, (name, _) in _PARTS.items():
             self.legend[part].setText(f"{name} {shares[part]:.0%}" if report else name)
+        show_if(self._entries[-1], shares.get("outage"))
         self.span.setText(f"over {formatting.duration(report.wall_s)}" if report else "")
         self.advice.setText(sentence)
 
@@ -59,8 +60,7 @@ class TimeSplit(Card):
 class SiteRow(QWidget):
     def __init__(self) -> None:
         super().__init__()
-        self.site, self.waits, self.seconds = Name(), Text(style="muted"), Text()
-        self.site.cut = Qt.TextElideMode.ElideLeft  # the file's name and line matter most
+        self.site, self.waits, self.seconds = Name(cut=Qt.TextElideMode.ElideLeft), Text(style="muted"), Text()
         self.setLayout(row(self.site, self.waits, self.seconds, spacing=14, stretch=[0]))
 
 
@@ -70,6 +70,7 @@ class Sites(Card):
         self.rows = Stack(lambda _: SiteRow(), spacing=7)
         self._none = Text("No line has waited yet.", "muted")
         self.fill(Text("Lines that wait the most", "caption"), self.rows, self._none, None, spacing=10)
+        self.setToolTip("Lines of your program that stop to read a result. Fewer such stops make it faster.")
         self.setSizePolicy(QSizePolicy.Policy.Ignored, QSizePolicy.Policy.Preferred)
 
     def show_report(self, report: Report | None) -> None:

@@ -1,15 +1,14 @@
 """Runs a `neargpu` command for the window, in a process of its own so that its work never holds up a repaint."""
 
 import asyncio
-import codecs
+import contextlib
 import os
-import re
+import queue
 import subprocess
 import sys
 import threading
 import time
-from collections import deque
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Mapping
 from pathlib import Path
 from typing import TypeVar
 
@@ -17,75 +16,80 @@ import msgspec
 
 from ..errors import SetupError
 from ..system import start_apart, stop_group
+from .output import Output
 
 T = TypeVar("T")
 
-KEPT_LINES = 5000
-
-_LONGEST_LINE = 2000  # characters; a longer one is broken
 _BREATHER_S = 0.01  # between reads, so that a flood of output leaves the interpreter to the window
 _POLL_S = 0.05
 _STEPS_S = 0.1  # between looks for new steps
 _GENTLY_S = 3.0
-_ESCAPES = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(?:\x07|\x1b\\)|[@-_])|[\0-\x08\x0b-\x1f\x7f-\x9f]")
-
-
-def _visible(line: str) -> str:
-    """Return what a terminal would leave of a line: a progress bar's last state, with no colours."""
-    return _ESCAPES.sub("", line.rstrip("\r").rpartition("\r")[2])
 
 
 class Job:
-    def __init__(self, home: Path, arguments: list[str], folder: Path | None = None, whole_lines: bool = False) -> None:
-        self._longest = sys.maxsize if whole_lines else _LONGEST_LINE
+    """One with a `log` is a user's program, which also has input. Any other prints steps, a line for each."""
+
+    def __init__(
+        self,
+        home: Path,
+        arguments: list[str],
+        folder: Path | None = None,
+        variables: Mapping[str, str] | None = None,
+        log: Callable[[bytes], None] | None = None,
+        module: str = "neargpu",
+    ) -> None:
+        self.output = Output(whole_lines=log is None)
         self.code: int | None = None  # set once it has ended and its output has been read
         self.stopped = False
+        self.takes_input = log is not None
         self.last_words = ""  # the latest line that `steps` could not decode
-        self._lines: deque[str] = deque(maxlen=KEPT_LINES)
-        self._partial = ""
-        self._lock = threading.Lock()
-        variables = {**os.environ, "NEARGPU_HOME": str(home), "PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8"}
-        command = [sys.executable, "-P", "-m", "neargpu", *arguments]
+        self._log = log or (lambda chunk: None)
+        self._typed = queue.SimpleQueue[bytes]()
+        own = {"NEARGPU_HOME": str(home), "PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8", **(variables or {})}
+        command = [sys.executable, "-P", "-m", module, *arguments]
+        stdin = subprocess.PIPE if log else subprocess.DEVNULL
         try:
-            self._process = start_apart(command, variables, output=subprocess.PIPE, folder=folder)
+            self._process = start_apart(command, os.environ | own, stdin, subprocess.PIPE, folder)
         except OSError as error:
             raise SetupError(f"Cannot start {error.filename or 'the program'}: {error.strerror}.") from None
         self._reader = threading.Thread(target=self._read, name="neargpu-output", daemon=True)
         self._reader.start()
-        self._ending = asyncio.ensure_future(self._wait())
+        threading.Thread(target=self._write, name="neargpu-input", daemon=True).start()
+        self.ending = asyncio.ensure_future(self._wait())
 
     def _read(self) -> None:
-        decode = codecs.getincrementaldecoder("utf-8")("replace").decode
-        if (output := self._process.stdout) is None:
-            return
-        with output:
-            while chunk := os.read(output.fileno(), 65536):
-                *lines, partial = (self._partial + decode(chunk)).split("\n")
-                partial = partial[partial.rstrip("\r").rfind("\r") + 1 :]
-                if len(partial) > self._longest:
-                    lines, partial = [*lines, partial], ""
-                with self._lock:
-                    self._lines.extend(lines)
-                    self._partial = partial
-                time.sleep(_BREATHER_S)
+        if (output := self._process.stdout) is not None:
+            with output:
+                while chunk := os.read(output.fileno(), 65536):
+                    self.output.add(chunk)
+                    self._log(chunk)
+                    time.sleep(_BREATHER_S)
 
-    def take(self, characters: int = sys.maxsize) -> tuple[list[str], str | None]:
-        """Return about that much of the new lines, and the unfinished one after them: None while lines are left."""
-        taken = []
-        with self._lock:
-            while self._lines and characters > 0:
-                line = _visible(self._lines.popleft())
-                if len(line) > self._longest:
-                    self._lines.appendleft(line[self._longest :])
-                taken.append(line[: self._longest])
-                characters -= len(taken[-1]) + 80  # a line costs something, however short
-            return taken, None if self._lines else _visible(self._partial)
+    def _write(self) -> None:
+        """A program that does not read must not hold the window up."""
+        if (stdin := self._process.stdin) is not None:
+            with contextlib.suppress(OSError), stdin:
+                while line := self._typed.get():
+                    stdin.write(line)
+                    stdin.flush()
+
+    def send_line(self, text: str) -> None:
+        """Show it as a terminal would. The log leaves it out, since it may be a password."""
+        self.output.add(line := f"{text}\n".encode(errors="replace"))
+        self._log(b"\n")
+        self._typed.put(line)
+
+    def end_input(self) -> None:
+        self.takes_input = False
+        self._typed.put(b"")
 
     async def steps(self, kind: type[T], abandoned: Callable[[], bool]) -> AsyncIterator[T]:
         """Yield each line of JSON that a `--progress` command prints, until it ends or is abandoned."""
+        position = 0
         while not abandoned():
             over = self.code is not None
-            for line in self.take()[0]:
+            lines, _, position = self.output.read(position)
+            for line in lines:
                 try:
                     yield msgspec.json.decode(line, type=kind)
                 except msgspec.MsgspecError:
@@ -104,11 +108,12 @@ class Job:
             if self.stopped or self._process.poll() is None:
                 stop_group(self._process, gently=False)
             self.code = self._process.wait()
+            self.end_input()
 
     async def aclose(self) -> None:
         """Kill it unless it has ended, and wait until it has gone."""
         self.kill()
-        await asyncio.wait([self._ending])
+        await asyncio.wait([self.ending])
 
     def kill(self) -> None:
         if self.code is None:
@@ -120,6 +125,6 @@ class Job:
             return
         stop_group(self._process, gently=not self.stopped)
         self.stopped = True
-        await asyncio.wait([self._ending], timeout=_GENTLY_S)
+        await asyncio.wait([self.ending], timeout=_GENTLY_S)
         self.kill()
-        await asyncio.wait([self._ending])
+        await asyncio.wait([self.ending])

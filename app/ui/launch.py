@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from ..control.client import Control
 from ..errors import SetupError
+from ..store.runs import RunRecord
 from ..store.window import answer_knock, claim_window
 from ..system import has_display, on_termination
 from .model import Model
@@ -63,17 +64,17 @@ async def run_window(window: "Window", model: Model, in_tray: bool = False) -> N
                 await task
 
 
-def _abandon(window: "Window") -> None:
+def _abandon(model: Model) -> None:
     """Exit at once when the screen goes: Qt stops its loop, so nothing can be awaited. The node sees the exit."""
     try:
-        if window.console.job is not None:
-            window.console.job.kill()
+        for job in filter(None, (run.job for run in model.runs.all)):
+            job.kill()
         print(f"neargpu: {_LOST_SCREEN}", file=sys.stderr, flush=True)
     finally:
         os._exit(1)
 
 
-def open_window(control: Control, in_tray: bool = False) -> None:
+def open_window(control: Control, in_tray: bool = False, first_run: RunRecord | None = None) -> None:
     """Run the window until it closes. A node that the window started stops with it, so nothing is lent unseen."""
     if not has_display():
         raise SetupError(_NO_SCREEN)
@@ -96,10 +97,15 @@ def open_window(control: Control, in_tray: bool = False) -> None:
             window = Window(model)
             on_termination(asyncio.get_running_loop(), window.closed.set)
             application.asked_to_quit.connect(window.leave)
-            application.commitDataRequest.connect(lambda _: window.closed.set())  # the user is logging out
+            if sys.platform == "darwin":  # which asks for data at every Quit, and tells of a click in the Dock
+                application.activated.connect(lambda: window.isVisible() or window.bring_forward())
+            else:
+                application.commitDataRequest.connect(lambda _: window.closed.set())  # the user is logging out
+            if first_run is not None:
+                model.spawn(model.start_run(first_run))
             gc.freeze()
             gc.enable()
-            application.aboutToQuit.connect(abandon := lambda: _abandon(window))
+            application.aboutToQuit.connect(abandon := lambda: _abandon(model))
             try:
                 await run_window(window, model, in_tray)
             finally:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Generic, TypeVar
 
 from PySide6.QtCore import Qt
-from PySide6.QtWidgets import QBoxLayout, QHBoxLayout, QLayout, QScrollArea, QSplitter, QVBoxLayout, QWidget
+from PySide6.QtWidgets import QBoxLayout, QHBoxLayout, QLayout, QScrollArea, QSizePolicy, QVBoxLayout, QWidget
 
 W = TypeVar("W", bound=QWidget)
 Item = QWidget | QLayout | None  # None stretches
@@ -33,6 +33,16 @@ def row(*items: Item, spacing: int = 12, stretch: Sequence[int] = ()) -> QBoxLay
 
 def column(*items: Item, spacing: int = 6, stretch: Sequence[int] = ()) -> QBoxLayout:
     return _fill(QVBoxLayout(), items, spacing, stretch)
+
+
+def cells(widgets: Sequence[QWidget], shares: Sequence[int], last: QWidget, last_width: int) -> QBoxLayout:
+    """Lay out one line of a table. Its columns take those shares of the width, whatever they hold."""
+    (end := holder(row(last))).setFixedWidth(last_width)
+    layout = row(*widgets, end, spacing=10)
+    for position, (widget, share) in enumerate(zip(widgets, shares, strict=True)):
+        widget.setSizePolicy(QSizePolicy.Policy.Ignored, QSizePolicy.Policy.Preferred)
+        layout.setStretch(position, share)
+    return layout
 
 
 def holder(layout: QLayout) -> QWidget:
@@ -87,11 +97,7 @@ def _in_reading_order(item: QWidget | QLayout | None) -> Iterator[QWidget]:
     elif item is not None:
         if item.focusPolicy().value & Qt.FocusPolicy.TabFocus.value:
             yield item
-        if isinstance(item, QSplitter):
-            for position in range(item.count()):
-                yield from _in_reading_order(item.widget(position))
-        else:
-            yield from _in_reading_order(item.widget() if isinstance(item, QScrollArea) else item.layout())
+        yield from _in_reading_order(item.widget() if isinstance(item, QScrollArea) else item.layout())
 
 
 def order_tabs(root: QWidget) -> None:

@@ -10,12 +10,18 @@ from ..api.actions import Action, GetSnapshot, SettleIdentity, Share, Unshare
 from ..api.records import PoolFigures, Snapshot
 from ..control.client import SHARE_S
 from ..errors import Error, NoNode, StoreError
-from ..protocol.devices import Device
+from ..protocol.devices import Device, best_device
 from ..protocol.terms import OWN_SERVER, Terms
 from ..protocol.times import format_hours
+from ..store.runs import RunRecord
 from ..store.window import Memory
 from .nearby import Nearby, list_nearby
+from .runs import Runs
 from .service import Service
+from .usage import Usage
+
+NEARBY, MY_GPUS, RUNS, CHAT = PAGES = "Nearby", "My GPUs", "Runs", "Chat"
+NOTICE_S = 300  # for borrowers to save their work
 
 _LIVELY_S, _QUIET_S, _UNSEEN_S = 0.5, 1.0, 2.0  # between refreshes
 _PATIENCE_S = 5.0
@@ -48,6 +54,11 @@ def _sharing(device: Device, terms: Terms) -> Share:
     )
 
 
+def _promise(nearby: Nearby) -> tuple[bool, ...]:
+    device = nearby.device
+    return device is not None, nearby.attached is not None, nearby.peer.paired, bool(device and device.is_gpu)
+
+
 class Model:
     def __init__(self, service: Service) -> None:
         self.service = service
@@ -55,6 +66,10 @@ class Model:
         self.memory = Memory(self.home)
         self.snapshot: Snapshot | None = None
         self.nearby: list[Nearby] = []
+        self.usage, self.runs = Usage(), Runs(self.home, self.publish, self.tell)
+        self.page = page if (page := self.memory.remembered.page) in PAGES else NEARBY
+        self.awaited: set[str] = set()  # the keys of those that the user is to be told of when they are free
+        self.on_free: Callable[[Nearby], None] = lambda nearby: None
         self.message = Message(self.memory.problem) if self.memory.problem else None
         self.node_problem: str | None = None
         self.shared_here: set[str] = set()  # the UUIDs that this window put on offer
@@ -74,10 +89,18 @@ class Model:
 
     @property
     def selected(self) -> Nearby | None:
-        """The card that the panel shows: the one last clicked or computed on, else the first."""
+        """What the panel shows: the one last clicked or computed on, else the likeliest to be wanted."""
         chosen = [each for each in self.nearby if each.key == self._chosen]
         same_peer = [each for each in self.nearby if each.key.partition("/")[0] == self._chosen.partition("/")[0]]
-        return next(iter(chosen + same_peer + self.nearby), None)
+        best = max(self.nearby, key=_promise, default=None)
+        return next(iter(chosen + same_peer), best)
+
+    @property
+    def best_own(self) -> Device | None:
+        return best_device(self.snapshot.gpus if self.snapshot else [])
+
+    def lacks_engines(self, device: Device) -> bool:
+        return bool(device.installable and not (device.engines or self.terms(device).server))
 
     @property
     def pools(self) -> list[PoolFigures]:
@@ -107,10 +130,26 @@ class Model:
     def subscribe(self, subscriber: Callable[[], None]) -> None:
         self._subscribers.append(subscriber)
 
+    def unsubscribe(self, subscriber: Callable[[], None]) -> None:
+        self._subscribers = [each for each in self._subscribers if each != subscriber]
+
     def select(self, key: str) -> None:
         if key != self._chosen:
             self._chosen = key
             self.publish()
+
+    def turn_to(self, page: str) -> None:
+        self.page = self.memory.remembered.page = page
+        self.publish()
+
+    async def start_run(self, record: RunRecord) -> None:
+        await self.runs.start(record)
+        self._stale.set()
+        self.turn_to(RUNS)
+
+    def await_free(self, key: str, wanted: bool) -> None:
+        self.awaited = self.awaited | {key} if wanted else self.awaited - {key}
+        self.publish()
 
     def dismiss_pool(self, pool_id: str) -> None:
         self._dismissed.add(pool_id)
@@ -139,29 +178,40 @@ class Model:
             self._stale.set()
 
     def spawn(self, work: Work) -> None:
-        """Do something for a click. An error becomes the message at the top of the window."""
-
-        async def guarded() -> None:
-            try:
-                await work
-            except Error as error:
-                self.tell(str(error))
-            except Exception as error:  # a fault of ours, which must not look like a click that did nothing
-                self.tell(f"That failed unexpectedly ({error!r}). Try again, or report it.")
-                raise
-
+        """Do something for a click. An error becomes the window's message."""
         self.message = None
-        task = asyncio.ensure_future(guarded())
-        self._tasks.add(task)
+        self._begin(self._guarded(work), work)
+
+    def look_up(self, work: Work) -> None:
+        """Fetch something for a view. If the node fails at that, the next refresh says why."""
+
+        async def quietly() -> None:
+            with contextlib.suppress(Error):
+                await work
+
+        self._begin(quietly(), work)
+
+    def _begin(self, around: Coroutine[None, None, None], work: Work) -> None:
+        self._tasks.add(task := asyncio.ensure_future(around))
         task.add_done_callback(self._tasks.discard)
         task.add_done_callback(lambda _: work.close())  # in case it was cancelled before it began
+
+    async def _guarded(self, work: Work) -> None:
+        try:
+            await work
+        except Error as error:
+            self.tell(str(error))
+        except Exception as error:  # a fault of ours, which must not look like a click that did nothing
+            self.tell(f"That failed unexpectedly ({error!r}). Try again, or report it.")
+            raise
 
     def terms(self, device: Device) -> Terms:
         """Return the terms in force, or those that the next click on Share will set."""
         return device.terms or self.memory.remembered.terms.get(device.uuid or "") or Terms()
 
     async def set_terms(self, device: Device, terms: Terms) -> None:
-        if any(each.uuid == device.uuid for each in self.shared):
+        closing = self.snapshot.status.closing if self.snapshot else {}
+        if device.uuid not in closing and any(each.uuid == device.uuid for each in self.shared):
             await self.ask(_sharing(device, terms), SHARE_S)
         self._remember_terms(device, terms)
         self.publish()
@@ -190,13 +240,14 @@ class Model:
             self._offers_under_way -= 1
         self.publish()
 
-    async def unshare(self, device: Device | None = None) -> None:
-        shared, unshare = [device] if device else self.shared, Unshare(device.uuid if device else None)
+    async def unshare(self, device: Device | None = None, after_s: float | None = None, drain: bool = False) -> None:
+        shared, unshare = [device] if device else self.shared, Unshare(device.uuid if device else None, after_s, drain)
         if self._offering.locked():  # the owner does not wait for another device's trial
             await self.ask(unshare)
         async with self._offering:
             await self.ask(unshare)
-            self.shared_here -= {device.uuid or ""} if device else set(self.shared_here)
+            if not (after_s or drain):
+                self.shared_here -= {device.uuid or ""} if device else set(self.shared_here)
         for each in shared:
             self._remember_terms(each, self.terms(each))
 
@@ -230,6 +281,7 @@ class Model:
                 await self.service.start()
             except Error as error:
                 self.message = Message(str(error))
+            await self._guarded(self.runs.read_past())
             while True:
                 self._stale.clear()
                 await self._refresh()
@@ -247,7 +299,7 @@ class Model:
         now = self.snapshot
         lively = now and (any(each.running for each in now.activity) or any(not each.over for each in now.requests))
         lively = lively or (now and any(each.requests for each in now.loaded))
-        return _LIVELY_S if lively or self.installing else _QUIET_S
+        return _LIVELY_S if lively or self.installing or self.runs.running else _QUIET_S
 
     async def _refresh(self) -> None:
         try:
@@ -259,6 +311,10 @@ class Model:
         else:
             self.snapshot, self.nearby, self.node_problem = snapshot, list_nearby(snapshot), None
             self._shared_when_last_heard = self.sharing
+            self.usage.note(snapshot)
+            for nearby in (each for each in self.nearby if each.key in self.awaited and each.state.word == "Free"):
+                self.awaited.discard(nearby.key)
+                self.on_free(nearby)
             if self._seen:
                 self._follow_programs()
         self.publish()

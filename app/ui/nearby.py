@@ -1,15 +1,26 @@
 """Sorts a snapshot into the neighbours' devices, each with all that is known about it."""
 
+from collections import Counter
 from dataclasses import dataclass
+from typing import NamedTuple
 
+from ..api import formatting
 from ..api.records import Activity, Attached, Checked, Peer, Sample, Snapshot, Trial
 from ..protocol.devices import Device
 from ..text import folded, quoted
 
+_ENDS = 6  # characters at each end of a name that show however much it is shortened
+
+
+class State(NamedTuple):
+    word: str
+    tone: str = ""
+    meaning: str | None = None  # for one that keeps this machine from using it
+
 
 @dataclass(frozen=True)
 class Nearby:
-    """One card under Nearby: a neighbour's device, or a neighbour that offers none just now."""
+    """One line under Nearby: a neighbour's device, or a neighbour that offers none just now."""
 
     peer: Peer
     device_id: str
@@ -19,31 +30,66 @@ class Nearby:
     activity: Activity | None
     trial: Trial | None
     ambiguous: bool  # another neighbour has the same name
+    alike: bool  # or one that reads the same when both are shortened
     partners: int  # how many other devices its program uses
 
     @property
     def key(self) -> str:
-        """The card's identity, which is also the target that names it to the node."""
+        """The line's identity, which is also the target that names it to the node."""
         return f"{self.peer.id or self.peer.address}/{self.device_id}"
 
     @property
     def title(self) -> str:
-        return self.device.name if self.device else self.attached.name if self.attached else self.peer.name
+        """The device's name, with its number if its machine has two of a kind. Empty if there is no device."""
+        name = self.device.name if self.device else self.attached.name if self.attached else ""
+        return formatting.numbered(name, self.device_id, self.peer.devices)
+
+    @property
+    def owner(self) -> str:
+        return f"{self.peer.name} ({self.peer.id[:4]})" if self.alike and self.peer.id else self.peer.name
 
     @property
     def label(self) -> str:
-        return self.title if self.title == self.peer.name else f"{self.title} on {self.peer.name}"
+        return f"{self.title} on {self.owner}" if self.title else self.owner
+
+    @property
+    def free(self) -> bool:
+        return self.device is not None and self.device.has_room is not False and not self.device.paused
+
+    @property
+    def state(self) -> State:
+        """The one answer to whether it can be used now."""
+        peer, device, work = self.peer, self.device, self.activity
+        if work and work.state == "reconnecting":
+            left = f"for {formatting.duration(work.left_s)} more" if work.left_s is not None else "a little longer"
+            waits = f"{work.program} waits {left}, and loses its work there if the link is not back by then."
+            return State("Reconnecting", "amber", f"The link to {peer.name} is down. {waits}")
+        if peer.unpaired:
+            return State("Unpaired", "amber", f"The owner of {peer.name} has unpaired this computer. Ask them why.")
+        if peer.asleep:
+            return State("Asleep", "", f"{peer.name} is asleep, or off. Click Wake.")
+        if peer.unshared or (device is None and peer.online):
+            return State("Not shared", "", f"{peer.name} is not sharing this now. Ask its owner to click Share.")
+        if device is None:
+            return State("No answer", "amber", peer.problem)
+        if device.paused:
+            return State("Paused", "amber", f"Paused while the owner of {peer.name} uses it.")
+        if device.room and device.room.closed:
+            return State("Closed", "amber", f"Nobody new is let in, because {device.room.closed}.")
+        if not self.free:
+            return State("Full", "amber", "It has all the programs, or the memory, that its owner allows.")
+        return State("Free", "green")
+
+    @property
+    def users(self) -> str:
+        if not (room := self.device and self.device.room):
+            return ""
+        names = dict.fromkeys(each.peer for each in room.users)
+        return ", ".join([*names, *[f"{room.waiting} waiting"] * bool(room.waiting)]) or "nobody"
 
     @property
     def usable(self) -> bool:
         return self.device is not None and self.peer.paired
-
-    @property
-    def held_up(self) -> str | None:
-        """Why this machine's programs are waiting, or would."""
-        if self.activity and self.activity.state == "reconnecting":
-            return f"Reconnecting to {self.peer.name}. {self.activity.program} waits, and goes on when it is back."
-        return f"Paused while the owner of {self.peer.name} uses it." if self.device and self.device.paused else None
 
     @property
     def checked(self) -> Checked | None:
@@ -54,9 +100,8 @@ class Nearby:
 
     @property
     def standing(self) -> tuple[object, ...]:
-        """All that its card shows, apart from the figures."""
-        peer = self.peer
-        return self.label, peer.problem, peer.paired, self.attached, self.device is None, self.held_up, self.checked
+        """All that its line shows, apart from the figures."""
+        return self.label, self.state, self.peer.paired, self.attached, self.checked
 
     @property
     def typed_target(self) -> str:
@@ -67,7 +112,7 @@ class Nearby:
 
 
 def _partners(snapshot: Snapshot, activity: Activity | None) -> int:
-    if activity is None or activity.pid is None:
+    if activity is None or activity.pid is None or activity.whole_run:
         return 0
     return sum(
         each is not activity and each.pid == activity.pid and bool(each.running) == bool(activity.running)
@@ -78,6 +123,7 @@ def _partners(snapshot: Snapshot, activity: Activity | None) -> int:
 def list_nearby(snapshot: Snapshot) -> list[Nearby]:
     found = []
     names = [folded(peer.name) for peer in snapshot.peers]
+    ends = Counter((name[:_ENDS], name[-_ENDS:]) for name in names)
     for peer, name in zip(snapshot.peers, names, strict=True):
         devices = {device.id: device for device in peer.devices}
         attached = {each.device: each for each in snapshot.status.attached if each.peer_id == peer.id}
@@ -93,8 +139,9 @@ def list_nearby(snapshot: Snapshot) -> list[Nearby]:
                 activity=activity.get(key),
                 trial=trials.get(key),
                 ambiguous=names.count(name) > 1,
+                alike=ends[name[:_ENDS], name[-_ENDS:]] > 1,
                 partners=_partners(snapshot, activity.get(key)),
             )
             for key in [*(devices | attached)] or [*activity] or [""]
         ]
-    return sorted(found, key=lambda each: (each.attached is None, not each.peer.online, not each.peer.paired))
+    return sorted(found, key=lambda each: (not each.peer.paired, folded(each.peer.name), each.key))

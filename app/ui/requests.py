@@ -2,7 +2,7 @@
 
 from PySide6.QtWidgets import QApplication, QWidget
 
-from ..api.formatting import PAIRING_ALLOWS
+from ..api.formatting import request_words
 from ..api.records import Exchange
 from .dialogs.pairing import RequestDialog
 from .model import Message, Model
@@ -14,6 +14,7 @@ class Requests:
         self._window, self._model, self._tray = window, model, tray
         self._dialog: RequestDialog | None = None
         self._announced: str | None = None
+        self._declined: set[str] = set()
         self._ended: set[str] | None = None
 
     def refresh(self, seen: bool) -> None:
@@ -27,10 +28,12 @@ class Requests:
                 dialog.accept()
         if pending is not None and pending.id != self._announced:
             self._announced = pending.id
-            self._tray.notify(f"{pending.peer} asks to pair", f"{PAIRING_ALLOWS} Open NearGPU to answer.")
+            asks, allows = request_words(pending)
+            self._tray.notify(f"{pending.peer} {asks}", f"{allows} Open NearGPU to answer.")
             QApplication.alert(self._window)
         if pending is not None and self._dialog is None and seen:
             self._dialog = RequestDialog(self._window, self._model, pending)
+            self._dialog.rejected.connect(lambda: self._declined.add(pending.id))
         if snapshot is not None:
             ended = [request for request in requests if request.over]
             for request in ended:
@@ -39,9 +42,14 @@ class Requests:
             self._ended = {request.id for request in ended}
 
     def _report(self, request: Exchange, seen: bool) -> None:
-        if request.failure is not None:
+        if request.id in self._declined and request.failure is not None:
+            self._model.message = Message(f"You declined {request.peer}. Nothing was stored.", good=True)
+        elif request.failure is not None:
             self._model.message = Message(f"Pairing with {request.peer} ({request.address}): {request.failure.error()}")
-            return
-        self._model.message = Message(f"Paired with {request.peer}, which may now borrow what you share.", good=True)
-        if not seen:
-            self._tray.notify(f"Paired with {request.peer}", "It may now borrow what you share.")
+        else:
+            done = (
+                f"Paired with {request.peer}" if request.group is None else f"Let {request.peer} into {request.group}"
+            )
+            self._model.message = Message(f"{done}. It may now borrow what you share.", good=True)
+            if not seen:
+                self._tray.notify(done, "It may now borrow what you share.")

@@ -4,7 +4,7 @@ from importlib.resources import files
 from pathlib import Path
 from string import Template
 
-from PySide6.QtCore import QObject, Qt, Signal
+from PySide6.QtCore import QObject, Qt
 from PySide6.QtGui import QColor, QPalette
 from PySide6.QtWidgets import QApplication
 
@@ -36,8 +36,6 @@ def resource(name: str) -> bytes:
 class Theme(QObject):
     """Follows the system, unless the user has chosen light or dark."""
 
-    changed = Signal()
-
     def __init__(self, parent: QObject, choice: str) -> None:
         super().__init__(parent)
         self.scheme = ""
@@ -66,4 +64,3 @@ class Theme(QObject):
         application.setPalette(palette)
         folder = Path(str(files("neargpu.resources"))).as_posix()
         application.setStyleSheet(Template(resource("window.qss").decode()).substitute(COLOURS, folder=folder))
-        self.changed.emit()

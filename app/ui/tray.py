@@ -8,11 +8,18 @@ from PySide6.QtWidgets import QMenu, QSystemTrayIcon
 
 from ..text import counted
 from .icons import icon
-from .model import Model
+from .model import NOTICE_S, Model, Work
 
 
 class Tray(QObject):
-    def __init__(self, parent: QObject, model: Model, show: Callable[[], None], leave: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        parent: QObject,
+        model: Model,
+        show: Callable[[], None],
+        share: Callable[[], Work],
+        leave: Callable[[], None],
+    ) -> None:
         super().__init__(parent)
         self.icon = QSystemTrayIcon(icon(), self)
         self.menu = QMenu()
@@ -20,7 +27,15 @@ class Tray(QObject):
         self.state = self.menu.addAction("")
         self.state.setEnabled(False)
         self.menu.addSeparator()
-        self.unshare = self.menu.addAction("Stop sharing", lambda: model.spawn(model.unshare()))
+        self.share = self.menu.addAction("", lambda: model.spawn(share()))
+        self.unshare = self.menu.addAction("", lambda: model.spawn(model.unshare()))
+        self.soon = self.menu.addAction(
+            "Take it back in five minutes", lambda: model.spawn(model.unshare(None, NOTICE_S))
+        )
+        self.drain = self.menu.addAction(
+            "Take it back when the work is done", lambda: model.spawn(model.unshare(drain=True))
+        )
+        self.menu.addSeparator()
         self.leave = self.menu.addAction("Quit", leave)
         self.badge: str | None = None
         self.icon.setContextMenu(self.menu)
@@ -48,7 +63,14 @@ class Tray(QObject):
             self.icon.setToolTip(tip)
         names = ", ".join(dict.fromkeys(lease.peer for lease in leases))
         self.state.setText(f"In use by {names[:80].replace('&', '&&')}" if leases else state)
+        self.share.setText(f"Share {best.name.replace('&', '&&')}" if (best := model.best_own) else "")
+        self.share.setVisible(best is not None and not model.sharing)
+        self.unshare.setText(
+            f"Take it back now, ending {counted(len(leases), 'program')}" if leases else "Stop sharing"
+        )
         self.unshare.setVisible(model.sharing)
+        for later in (self.soon, self.drain):
+            later.setVisible(bool(leases))
         if not self.icon.isVisible() and self.available:
             self.icon.show()
 

@@ -1,40 +1,40 @@
-"""The main window: lays the views out, keeps them in step with the model, and decides what closing it means."""
+"""The main window: lays the pages out, keeps them in step with the model, and decides what closing it means."""
 
 import asyncio
 import contextlib
+import functools
 
 from PySide6.QtCore import QSize, Qt, QTimer
 from PySide6.QtGui import QCloseEvent, QKeySequence, QResizeEvent, QShortcut, QShowEvent
-from PySide6.QtWidgets import QMainWindow, QSplitter
+from PySide6.QtWidgets import QMainWindow, QSizePolicy, QStackedWidget
 
+from .. import __version__
 from ..api import formatting
 from ..errors import Error
-from .dialogs.identity import IdentityDialog
+from .banner import STRIP_HEIGHT, Banner
+from .dialogs.consent import offer
+from .dialogs.help import HelpDialog
 from .dialogs.leave import LeaveDialog
-from .dialogs.run import ScriptDialog
 from .dialogs.settings import open_settings
 from .dialogs.troubleshoot import TroubleshootDialog
 from .icons import icon
-from .layouts import column, holder, order_tabs, row, scrolling
-from .model import Model
+from .layouts import column, holder, order_tabs, row
+from .model import CHAT, MY_GPUS, NEARBY, PAGES, RUNS, Model
 from .nearby import Nearby
 from .pages.chat import ChatPage
-from .pages.console import Console
-from .pages.nearby import Sidebar
-from .pages.panel import Panel
+from .pages.my_gpus import MyGpusPage
+from .pages.nearby import NearbyPage
+from .pages.runs import RunsPage
 from .requests import Requests
+from .runs import Run
 from .theme import Theme
 from .tray import Tray
-from .welcome import Welcome
-from .widgets import Button, Card, Name, Text, WorkButton, restyle, show_if
+from .widgets import Button, Name, Text, WorkButton, explained, restyle
 
-_COPIED = "Another machine may have the identity of this one, since NearGPU's folder has been copied."
-_NARROW = 720  # pixels of panel
-_STAGGER_MS = 20  # the two sides repaint in turn, so that input gets a look in between
+SMALLEST = QSize(800, 400)  # which fits a screen of 1280 by 720 at 150%
 
-
-def _splitter(way: Qt.Orientation, handle: int) -> QSplitter:
-    return QSplitter(way, childrenCollapsible=False, handleWidth=handle)
+_USUAL = QSize(1280, 820)
+_TAB_WIDTH = 100
 
 
 class Window(QMainWindow):
@@ -42,71 +42,64 @@ class Window(QMainWindow):
         super().__init__()
         self.closed = asyncio.Event()
         self.theme = Theme(self, model.memory.remembered.theme)
-        self.identity, self.message = Name(style="muted"), Text(wrap=True)
-        self.troubleshoot = Button("Troubleshoot", lambda: TroubleshootDialog(self, model), keys="F1")
+        self.identity = explained(
+            Name(style="muted"), "The name and the address by which neighbours know this computer"
+        )
+        self.share = WorkButton("Share", model, self._share)
+        self.help = Button("Help", lambda: HelpDialog(self, model), keys="F1")
+        self.troubleshoot = Button("Troubleshoot", lambda: TroubleshootDialog(self, model), keys="F2")
         self.settings = WorkButton("Settings", model, lambda: open_settings(self, model, self.theme), keys="Ctrl+,")
-        self.dismiss = Button("Dismiss", lambda: model.tell(None), "link")
-        self.restart = WorkButton("Start it again", model, model.restart_node, "link")
-        self.settle = Button("Decide…", lambda: IdentityDialog(self, model), "link")
-        self.sidebar, self.welcome, self.console = Sidebar(model), Welcome(), Console(model)
-        self.panel = Panel(model, self._run_script)
-        self.chat = ChatPage(model)
-        self.page = Button("Chat", self._turn_the_page, keys="Ctrl+L")
-        self.page.setMinimumWidth(100)
-        self.tray = Tray(self, model, self.bring_forward, self.leave)
+        self.nearby, self.my_gpus = NearbyPage(model), MyGpusPage(model)
+        self.runs, self.chat = RunsPage(model), ChatPage(model)
+        self.tabs = {
+            page: Button(page, functools.partial(model.turn_to, page), keys=f"Ctrl+{number}")
+            for number, page in enumerate(PAGES, 1)
+        }
+        self.tray = Tray(self, model, self.bring_forward, self._share, self.leave)
+        self._pages: dict[str, NearbyPage | MyGpusPage | RunsPage | ChatPage]
+        self._pages = {NEARBY: self.nearby, MY_GPUS: self.my_gpus, RUNS: self.runs, CHAT: self.chat}
+        self._stack = QStackedWidget()
         self._model = model
         self._requests = Requests(self, model, self.tray)
         self._leaving: LeaveDialog | None = None
         self._told_of_tray = False
         self._trouble: str | None = None
-        self._banner = Card().fill(row(self.message, self.restart, self.settle, self.dismiss, stretch=[0]))
-        self._banner.setObjectName("banner")
+        self.banner = Banner(self, model)
         self._lay_out()
         self.setWindowIcon(icon())
         self.setWindowTitle("NearGPU")
         QShortcut(QKeySequence("Ctrl+W"), self, self.close)
         QShortcut(QKeySequence("Ctrl+Q"), self, self.leave)
-        self.theme.changed.connect(self.panel.recolour)
         self.setFocus()
+        model.on_free, model.runs.on_end = self._tell_of_free, self._tell_of_end
         model.subscribe(self._refresh)
         self._draw()
-        self._draw_panel()
 
     def _lay_out(self) -> None:
-        self._right = _splitter(Qt.Orientation.Vertical, 12)
-        self._figures = scrolling(column(self.welcome, self.panel))
-        self._right.addWidget(holder(column(self._figures, self.chat)))
-        self._right.addWidget(self.console)
-        self._right.setStretchFactor(0, 1)
-        self._right.setMinimumWidth(470)
-        self._right.setSizes([560, 170])
-        self.columns = _splitter(Qt.Orientation.Horizontal, 20)
-        self.columns.addWidget(self.sidebar)
-        self.columns.addWidget(self._right)
-        self.columns.setStretchFactor(1, 1)
-        self.columns.setSizes([400, 820])
-        self.columns.splitterMoved.connect(self._reflow)
-        header = row(
-            Text("NearGPU", "brand"),
-            self.identity,
-            self.page,
-            self.troubleshoot,
-            self.settings,
-            spacing=10,
-            stretch=[1],
-        )
-        layout = column(header, self._banner, self.columns, spacing=14, stretch=[2])
-        layout.setContentsMargins(20, 14, 20, 18)
+        for page, tab in self.tabs.items():
+            self._stack.addWidget(self._pages[page])
+            tab.setObjectName("tab")
+            tab.setFixedWidth(_TAB_WIDTH)
+        self._stack.setSizePolicy(QSizePolicy.Policy.Ignored, QSizePolicy.Policy.Ignored)
+        self.share.setFixedWidth(128)
+        buttons = self.share, self.help, self.troubleshoot, self.settings
+        header = row(Text("NearGPU", "brand"), self.identity, *buttons, spacing=8, stretch=[1])
+        header.insertSpacing(1, 16)
+        rail = column(*self.tabs.values(), None, Text(f"Version {__version__}", "muted"), spacing=4)
+        layout = column(header, row(rail, self._stack, spacing=14, stretch=[1]), spacing=12, stretch=[1])
+        layout.setContentsMargins(16, 10, 16, STRIP_HEIGHT)
         self.setCentralWidget(holder(layout))
-        self.setMinimumSize(860, 460)
+        self.setMinimumSize(SMALLEST)
         saved = self._model.memory.remembered.layout
         if not self.restoreGeometry(saved.get("window", b"")):  # which brings it back from a screen that has gone
-            self.resize((self.screen().availableSize() - QSize(16, 48)).boundedTo(QSize(1280, 820)))
-        self.columns.restoreState(saved.get("columns", b""))
+            self.resize((self.screen().availableSize() - QSize(16, 48)).boundedTo(_USUAL))
+
+    @property
+    def _seen(self) -> bool:
+        return self.isVisible() and not self.isMinimized()
 
     def _refresh(self) -> None:
-        seen = self.isVisible() and not self.isMinimized()
-        self._model.set_seen(seen)
+        self._model.set_seen(seen := self._seen)
         self.tray.refresh()
         self._requests.refresh(seen)
         message = self._model.message
@@ -120,47 +113,44 @@ class Window(QMainWindow):
             self.showMinimized()  # the tray has gone, and with it the only sign that this is sharing
 
     def _draw(self) -> None:
-        model, status = self._model, self._model.snapshot.status if self._model.snapshot else None
-        copied = _COPIED if status is not None and status.identity_problem else None
-        problem = model.node_problem or copied
-        self.message.setText("\n".join(filter(None, [problem, model.message and model.message.text])))
-        restyle(self._banner, "good", bool(model.message and model.message.good and not problem))
-        show_if(self.settle, copied)
-        show_if(self._banner, self.message.text())
-        show_if(self.dismiss, model.message)
-        show_if(self.restart, model.node_problem and model.restartable)
-        if status is not None:
-            self.identity.setText(formatting.joined(status.name, *status.addresses[:1]))
-        self.sidebar.refresh()
-        QTimer.singleShot(_STAGGER_MS, self, self._draw_panel)
+        model, snapshot, best = self._model, self._model.snapshot, self._model.best_own
+        self.banner.refresh()
+        if snapshot is not None:
+            groups = [f"group {each.name}" for each in snapshot.groups if each.state in ("admin", "member")]
+            self.identity.setText(formatting.joined(snapshot.status.name, *snapshot.status.addresses[:1], *groups))
+        kind = "" if best is None else " my GPU" if best.is_gpu else " my CPU"
+        self.share.setText("Sharing" if model.sharing else f"Share{kind}")  # which only turns the page, so no harm
+        restyle(self.share, "tone", "green" if model.sharing else "")
+        counts = {MY_GPUS: len(snapshot.status.leases) if snapshot else 0, RUNS: len(model.runs.running)}
+        for page, tab in self.tabs.items():
+            restyle(tab, "selected", page == model.page)
+            if (text := formatting.joined(page, str(counts[page]) if counts.get(page) else None)) != tab.text():
+                tab.relabel(text)
+        if (shown := self._pages[model.page]) is not self._stack.currentWidget():
+            self._stack.setCurrentWidget(shown)
+            (self.chat.prompt if shown is self.chat else self).setFocus()
+        shown.refresh()
 
-    def _turn_the_page(self) -> None:
-        chatting, keys = self.chat.isHidden(), self.page.shortcut()
-        show_if(self._figures, not chatting)
-        show_if(self.chat, chatting)
-        self.page.setText("Live panel" if chatting else "Chat")
-        self.page.setShortcut(keys)  # which a new text clears
-        self._draw_panel()
-        if chatting:
-            self.chat.prompt.setFocus()
+    async def _share(self) -> None:
+        """Share the best device, and turn to its card, which says what it lacks or how to take it back."""
+        model = self._model
+        model.turn_to(MY_GPUS)
+        if (best := model.best_own) is None or model.sharing:
+            return
+        if not model.lacks_engines(best):
+            await offer(self, model, best)
+        if not model.sharing:
+            self.bring_forward()
 
-    def _draw_panel(self) -> None:
-        if not self.chat.isHidden():
-            self.chat.refresh()
-        selected = self._model.selected
-        show_if(self.welcome, selected is None)
-        show_if(self.panel, selected is not None)
-        if selected is not None:
-            self.panel.show_nearby(selected)
+    def _tell_of_free(self, nearby: Nearby) -> None:
+        self.tray.notify(f"{nearby.label} is free", "Open NearGPU to use it.")
+        self._model.tell(f"{nearby.label} is free.", good=True)
 
-    def _reflow(self) -> None:
-        self.panel.set_narrow(self._right.width() < _NARROW)
-
-    def _run_script(self, nearby: Nearby) -> None:
-        if self.console.running:
-            self._model.tell("A script is already running here. Stop it first, or use Copy command in a terminal.")
-        else:
-            ScriptDialog(self, self._model, nearby, self.console.follow)
+    def _tell_of_end(self, run: Run) -> None:
+        model, record = self._model, run.record
+        watched = self._seen and self.isActiveWindow() and model.page == RUNS and model.runs.selected is run
+        if not (record.stopped or watched):
+            self.tray.notify(f"{record.title} {record.outcome}", "Its output and its report are under Runs.")
 
     def bring_forward(self) -> None:
         self.setWindowState(self.windowState() & ~Qt.WindowState.WindowMinimized)
@@ -172,7 +162,7 @@ class Window(QMainWindow):
 
     def resizeEvent(self, event: QResizeEvent) -> None:
         super().resizeEvent(event)
-        QTimer.singleShot(0, self, self._reflow)
+        QTimer.singleShot(0, self, self._draw)
 
     def showEvent(self, event: QShowEvent) -> None:
         # Also sent when it is no longer minimised.
@@ -202,7 +192,8 @@ class Window(QMainWindow):
         model = self._model
         doings = {
             "sharing": model.sharing,
-            "running your script": self.console.running,
+            "running your program": model.runs.running,
+            "watching for a free GPU": model.awaited,
             "installing": model.installing and model.service.own,
             "serving your models": model.serving and model.service.own,
         }
@@ -214,19 +205,17 @@ class Window(QMainWindow):
             self.closed.set()
         elif self._leaving is None or self._leaving.closed:
             self.bring_forward()
-            self._leaving = LeaveDialog(self, self._model, self.console.running, self.closed.set)
+            self._leaving = LeaveDialog(self, self._model, self.closed.set)
 
     async def finish(self) -> None:
         """Tidy up, however the window came to close. A node that it started stops by itself."""
         self._remember_layout()
         self.hide()
         self.tray.icon.hide()
-        if self.console.job is not None:
-            await self.console.job.stop()
+        await self._model.runs.stop_all()
         await self._model.withdraw()
 
     def _remember_layout(self) -> None:
-        layout = {"window": self.saveGeometry(), "columns": self.columns.saveState()}
-        self._model.memory.remembered.layout = {name: bytes(state.data()) for name, state in layout.items()}
+        self._model.memory.remembered.layout["window"] = bytes(self.saveGeometry().data())
         with contextlib.suppress(Error):  # there is nobody left to tell, and only a layout is lost
             self._model.memory.save()

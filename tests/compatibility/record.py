@@ -144,7 +144,6 @@ def finish_homes(den, laptop):
     remembered.theme, remembered.terms[GPU], remembered.deterministic = "dark", TERMS, True
     remembered.script, remembered.arguments, remembered.python = "train.py", "--epochs 3", "/opt/engines/bin/python"
     window.show()
-    window.columns.setSizes([450, 400])
     window._remember_layout()
     application.shutdown()
 

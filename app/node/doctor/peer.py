@@ -123,7 +123,7 @@ def _not_announced(neighbour: Neighbour, route: Route, remembered: bool) -> Find
     if remembered or neighbour.lender:
         return Finding("not-announced", "hint", f"{text} That does no harm, since its address is remembered.")
     command = f"neargpu peers --add {quoted(str(route.address), 'ADDRESS')}"
-    return Finding("not-announced", "problem", f"{text} Use Add by address, or run:", command)
+    return Finding("not-announced", "problem", f"{text} Click Add a computer, or run:", command)
 
 
 async def _unreachable(neighbourhood: Neighbourhood, route: Route) -> Finding:

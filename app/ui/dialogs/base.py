@@ -6,7 +6,7 @@ from PySide6.QtWidgets import QDialog, QLayout, QWidget
 from ...errors import Error
 from ..layouts import Item, column, order_tabs, row
 from ..model import Model, Work
-from ..widgets import Button, Name, Text, WorkButton
+from ..widgets import MIDDLE, Button, Name, Text, WorkButton
 
 
 class Dialog(QDialog):
@@ -19,12 +19,12 @@ class Dialog(QDialog):
         self.setWindowTitle("NearGPU")
         self.setAccessibleName(heading)
         self.setFixedWidth(width)
-        self.heading = Name(heading, "heading")
+        self.heading = Name(heading, "heading", MIDDLE)
         self.message = Text(style="muted", wrap=True)
-        self.confirm = WorkButton(confirm, model, lambda: self._guarded(self._confirmed()), "primary")
+        self.confirm = WorkButton(confirm, model, self._answer, "primary")
         self.confirm.setDefault(True)
         self.cancel = Button(cancel, self.reject)
-        self.closed = False
+        self.closed = self.waiting = False
         self._model = model
         self._height: int | None = None
         self.finished.connect(self._on_finished)
@@ -48,6 +48,15 @@ class Dialog(QDialog):
         if not self.closed:
             self.message.say_or_hide(message, tone)
             self._fit()
+
+    def _wait_for(self, message: str) -> None:
+        """Take no more answers. A disabled button would pass the focus, and a second Enter, on to Cancel."""
+        self.waiting = True
+        self._say(message, "blue")
+
+    async def _answer(self) -> None:
+        if not self.waiting:
+            await self._guarded(self._confirmed())
 
     def _fit(self) -> None:
         if self._height is None and (layout := self.layout()):

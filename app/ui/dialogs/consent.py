@@ -1,4 +1,4 @@
-"""Asks the owner before a risk is taken: a share whose sandbox has a gap, or a borrower's own kernels."""
+"""Asks before a risk is taken or work is ended."""
 
 from collections.abc import Callable
 

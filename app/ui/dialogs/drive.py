@@ -12,8 +12,18 @@ from ..jobs import Job
 from ..layouts import row
 from ..model import Model
 from ..nearby import Nearby
-from ..widgets import Text
+from ..widgets import Text, explained
 from .base import Dialog
+
+_MEANINGS = (
+    "How long a program stops each time that it reads a result",
+    "How fast data goes to the device",
+    "How fast data comes back",
+    "At multiplying matrices. A GFLOPS is a billion operations a second",
+    "Sums whose exact results this computer knows",
+    "At multiplying matrices, by this computer's clock. A TFLOPS is a thousand GFLOPS",
+    "Parts of that work which this computer did again",
+)
 
 
 class DriveDialog(Dialog):
@@ -22,15 +32,17 @@ class DriveDialog(Dialog):
         self.results = {title: Text(style="caption") for title in formatting.trial_rows(None)}
         self.progress = Bar(6)
         self._target = nearby.key
-        self._show(self.progress, *(row(Text(title), None, result) for title, result in self.results.items()))
+        named = zip(self.results.items(), _MEANINGS, strict=True)
+        lines = [row(explained(Text(title), tip), None, result) for (title, result), tip in named]
+        self._show(self.progress, *lines)
         self.cancel.setFocus()
         self.confirm.click()
 
     async def _confirmed(self) -> None:
-        job = Job(self._model.home, ["bench", "--progress", self._target], whole_lines=True)
+        job = Job(self._model.home, ["bench", "--progress", self._target])
         trial = None
         self.cancel.setText("Cancel")
-        self._say("Opening a lease…", "blue")
+        self._say("Starting…", "blue")
         self._show_trial(None, over=False)
         async with contextlib.aclosing(job):
             async for trial in job.steps(Trial, lambda: self.closed):

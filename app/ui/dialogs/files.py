@@ -27,6 +27,11 @@ async def choose_file(parent: QWidget, title: str, start: Path, kinds: dict[str,
     return await _choose(dialog)
 
 
+async def choose_export(parent: QWidget) -> Path | None:
+    kinds = {"CSV, for a spreadsheet (*.csv)": "csv", "JSON (*.json)": "json"}
+    return await choose_file(parent, "Export the figures", Path.home() / "neargpu-figures", kinds, save=True)
+
+
 async def choose_folder(parent: QWidget, title: str) -> Path | None:
     dialog = QFileDialog(parent, title, str(Path.home()))
     dialog.setFileMode(QFileDialog.FileMode.Directory)

@@ -13,7 +13,7 @@ from .base import Dialog
 
 
 class LeaveDialog(Dialog):
-    def __init__(self, parent: QWidget, model: Model, script: bool, leave: Callable[[], None]) -> None:
+    def __init__(self, parent: QWidget, model: Model, leave: Callable[[], None]) -> None:
         confirm = "Stop sharing and quit" if model.sharing else "Stop it and quit"
         super().__init__(parent, model, "Quit NearGPU?", confirm, "Cancel", width=560)
         self.minimise = Button("Minimise", self.reject)
@@ -25,7 +25,8 @@ class LeaveDialog(Dialog):
         lines = {
             f"You are sharing {', '.join(device.name for device in model.shared) or 'a device'}.": model.sharing,
             f"Quitting ends {counted(len(leases), 'borrowing program')}.": leases,
-            "Your script is still running, and will be stopped.": script,
+            f"{counted(len(model.runs.running), 'program')} of yours will be stopped.": model.runs.running,
+            "You will not be told when a GPU is free.": model.awaited,
             "An installation is under way, and its download will be lost.": model.installing and model.service.own,
             "Other apps can use your models only while NearGPU runs.": model.serving and model.service.own,
             "Sharing was started outside this window, and can go on without it.": outside,

@@ -41,9 +41,7 @@ class ModelDialog(Dialog):
             raise BadInput("Name a model first.")
         given = {"name": self.name.text().strip(), "context": self.context.text().strip()}
         options = [f"--{option}={text}" for option, text in given.items() if text]
-        job = Job(
-            self._model.home, ["models", "add", "--progress", *options, "--", self.source.text()], whole_lines=True
-        )
+        job = Job(self._model.home, ["models", "add", "--progress", *options, "--", self.source.text()])
         last = Adding("")
         async with contextlib.aclosing(job):
             async for last in job.steps(Adding, lambda: self.closed):

@@ -5,7 +5,7 @@ import asyncio
 from PySide6.QtCore import Qt
 from PySide6.QtWidgets import QWidget
 
-from ...api.actions import AnswerRequest, ConfirmPairing, GetPairing, StartPairing
+from ...api.actions import AnswerRequest, ConfirmPairing, GetPairing, JoinGroup, StartPairing
 from ...api.formatting import PAIRING_WARNING, request_words
 from ...api.records import Exchange
 from ...protocol.pairing import format_code
@@ -20,7 +20,8 @@ class CodeDialog(Dialog):
     """The borrower's side of a pairing."""
 
     def __init__(self, parent: QWidget, model: Model, exchange: Exchange) -> None:
-        super().__init__(parent, model, f"Pair with {exchange.peer}", "They have typed it", "Cancel")
+        heading = f"Pair with {exchange.peer}" if exchange.group is None else f"Join the group of {exchange.peer}"
+        super().__init__(parent, model, heading, "They have typed it", "Cancel")
         self.code = Text(format_code(exchange.code or ""), "code")
         self.code.setAlignment(Qt.AlignmentFlag.AlignCenter)
         self._exchange = exchange
@@ -28,14 +29,13 @@ class CodeDialog(Dialog):
         self._show(Text(ask, wrap=True), self.code, Text(PAIRING_WARNING, "muted", wrap=True))
 
     async def _confirmed(self) -> None:
-        self._say(f"Waiting for the owner of {self._exchange.peer} to type the code…", "blue")
-        self.confirm.setEnabled(False)
+        self._wait_for(f"Waiting for the owner of {self._exchange.peer} to type the code…")
         await self._model.ask(ConfirmPairing(self._exchange.id, True))
 
 
-async def pair(parent: QWidget, model: Model, peer: str) -> bool:
-    """Pair by code or by invitation. Return False if this user cancelled; raise if it failed."""
-    exchange, dialog = await model.ask(StartPairing(peer)), None
+async def pair(parent: QWidget, model: Model, start: StartPairing | JoinGroup) -> bool:
+    """Pair or join, by code or by invitation. Return False if this user cancelled; raise if it failed."""
+    exchange, dialog = await model.ask(start), None
     try:
         while not exchange.over:
             if dialog is None and exchange.code is not None:
@@ -72,6 +72,5 @@ class RequestDialog(Dialog):
     async def _confirmed(self) -> None:
         answered = await self._model.ask(AnswerRequest(self.request.id, self.code.text()))
         if not (self.closed or answered.over):
-            self.code.setEnabled(False)
-            self.confirm.setEnabled(False)
-            self._say(f"The code is right. Waiting for {self.request.peer} to confirm…", "blue")
+            self.code.setReadOnly(True)
+            self._wait_for(f"The code is right. Waiting for {self.request.peer} to confirm…")

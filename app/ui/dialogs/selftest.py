@@ -62,7 +62,7 @@ class SelfTestDialog(Dialog):
 
     async def _confirmed(self) -> None:
         chosen = filter(None, [self.device.currentData()])
-        job = Job(self._model.home, ["selftest", "--progress", *chosen], whole_lines=True)
+        job = Job(self._model.home, ["selftest", "--progress", *chosen])
         self._show_progress(Progress("Starting", 0.0, SelfTest()))
         try:
             async for progress in job.steps(Progress, lambda: self.closed):

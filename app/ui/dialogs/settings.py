@@ -16,9 +16,9 @@ from ...text import MAX_NAME
 from ..layouts import Stack, column, row, scrolling
 from ..model import Model, Work
 from ..theme import Theme
-from ..widgets import Name, Text, WorkButton, field, show_if
+from ..widgets import Button, Name, Text, WorkButton, field, show_if
 from .base import Dialog
-from .consent import ask_about_kernels
+from .consent import ConsentDialog, ask_about_kernels
 
 _THEMES: dict[str, Literal["system", "light", "dark"]] = {"As the system": "system", "Light": "light", "Dark": "dark"}
 _ROLES = {"lender": "lends to this machine", "borrower": "may borrow from this machine"}
@@ -29,13 +29,13 @@ class PairingRow(QWidget):
         self,
         model: Model,
         pairing: records.Pairing,
-        unpair: Callable[[], Work],
+        unpair: Callable[[], object],
         permit: Callable[[bool], None],
         clear: Callable[[], Work],
     ) -> None:
         super().__init__()
         self.name = Name(pairing.name)
-        self.unpair = WorkButton("Unpair", model, unpair, "link")
+        self.unpair = Button("Unpair…", unpair, "link")
         self.unpair.setAccessibleName(f"Unpair {pairing.name}")
         role = Text(f"{_ROLES[pairing.role]} · {pairing.id[:6]}", "muted")
         self.kernels = QCheckBox("May send kernels of its own")
@@ -166,7 +166,7 @@ class SettingsDialog(Dialog):
         return PairingRow(
             self._model,
             pairing,
-            unpair=lambda: self._guarded(self._unpair(pairing_id)),
+            unpair=lambda: self._ask_to_unpair(pairing),
             permit=permit,
             clear=lambda: self._guarded(self._show_kept(pairing_id)),
         )
@@ -181,12 +181,17 @@ class SettingsDialog(Dialog):
 
     async def _invite(self) -> None:
         QGuiApplication.clipboard().setText(await self._model.ask(actions.Invite()))
-        how = f"Copied. Pasted into Add by address, it pairs one machine, within {INVITATION_MINUTES} minutes."
+        how = f"Copied. Pasted into Add a computer, it pairs one machine, within {INVITATION_MINUTES} minutes."
         self._say(f"{how} {formatting.PAIRING_WARNING}", "blue")
+
+    def _ask_to_unpair(self, pairing: records.Pairing) -> None:
+        risk = "Programs that are borrowing between the two computers end at once, and lose what they have there."
+        question, advice = f"Unpair {pairing.name}?", "To pair again takes six digits, or an invitation."
+        ConsentDialog(self, self._model, question, "Unpair", risk, advice, lambda: self._unpair(pairing.id))
 
     async def _unpair(self, pairing_id: str) -> None:
         gone = await self._model.ask(actions.Unpair(pairing_id))
-        del self._pairings[gone.id]
+        self._pairings = {each.id: each for each in (await self._model.ask(actions.GetStatus())).pairings}
         self._say(formatting.unpaired(gone), "green")
         if not self.closed:
             self._show_pairings()

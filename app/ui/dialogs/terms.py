@@ -7,11 +7,20 @@ from PySide6.QtWidgets import QCheckBox, QLineEdit, QWidget
 from ...errors import NeedsConsent
 from ...protocol.devices import Device
 from ...protocol.limits import DEFAULT_LEASES
-from ...protocol.terms import OWN_SERVER_RISK, parse_compute, parse_leases, parse_limit, parse_server
+from ...protocol.terms import (
+    OWN_SERVER_RISK,
+    parse_away,
+    parse_compute,
+    parse_idle,
+    parse_leases,
+    parse_limit,
+    parse_server,
+)
+from ...protocol.times import format_duration, format_hours, parse_hours
 from ...sizes import format_size
-from ..layouts import column, holder, row
+from ..layouts import Item, column, holder, row, scrolling
 from ..model import Model
-from ..widgets import Text, field, show_if
+from ..widgets import Text, explained, field, show_if
 from .base import Dialog
 
 
@@ -25,12 +34,22 @@ def _titled(line: QLineEdit) -> QWidget:
 
 class TermsDialog(Dialog):
     def __init__(self, parent: QWidget, model: Model, device: Device) -> None:
-        super().__init__(parent, model, f"Limits for {device.name}", "Save", "Cancel")
+        super().__init__(parent, model, f"Terms for {device.name}", "Save", "Cancel", width=560)
         terms, cpu = model.terms(device), not device.is_gpu
         self.limit = field("Memory", _size(terms.memory_limit), "Half of it" if cpu else "No limit")
         self.leases = field("Programs at a time", str(terms.leases), str(DEFAULT_LEASES))
         self.host = field("Main memory", _size(terms.host_memory_limit), "Half of it")
         self.compute = field("Cores for each program, %", str(terms.compute_percent or ""), "No limit")
+        self.hours = field(
+            "Lending hours", format_hours(terms.hours) if terms.hours else "", "Always, or such as Mon-Fri 18:00-08:00"
+        )
+        self.away = field("Keep a vanished borrower's work for", format_duration(terms.away_s))
+        self.idle = field("Let a program idle for", format_duration(terms.idle_s) if terms.idle_s else "No limit")
+        self.group = QCheckBox("Lend it to the members of my groups too")
+        self.group.setChecked(terms.group)
+        explained(self.host, "The computer's ordinary memory, which borrowed work needs beside the GPU's")
+        explained(self.away, "As when a laptop's lid is closed. It gives way at once to anyone who needs the room")
+        explained(self.idle, "After that it is warned, and makes way, but only if someone is waiting")
         self.pause = QCheckBox("Pause lending while my own programs use it")
         self.pause.setChecked(terms.pause_for_owner)
         self.server = field("Also lend my own server", terms.server or "", "Such as localhost:11434")
@@ -38,14 +57,18 @@ class TermsDialog(Dialog):
         self.risk, self.agree = Text(OWN_SERVER_RISK, "muted", wrap=True), QCheckBox("Lend it all the same")
         self.server.textChanged.connect(self._ask_about_the_server)
         self._device, self._terms = device, terms
-        self._shown = {line: line.text() for line in (self.limit, self.host)}
+        self._shown = {line: line.text() for line in (self.limit, self.host, self.away, self.idle)}
         whole = f", of its {format_size(device.memory_total)}" if device.memory_total else ""
         ask = f"How much may all borrowers together take{whole}? Write it like 8 GB or 50%, or leave it empty."
         later = "Programs that are borrowing now keep the memory that they hold."
         for_gpu = [self.host, self.compute] if device.mps else [self.host]
-        lines = [[self.limit, self.leases]] + ([] if cpu else [for_gpu]) + [[self.server, self.server_models]]
+        lines = [[self.limit, self.leases], *([] if cpu else [for_gpu]), [self.hours], [self.away, self.idle]]
+        lines.append([self.server, self.server_models])
         rows = [row(*map(_titled, pair), stretch=range(len(pair))) for pair in lines]
-        self._show(Text(ask, wrap=True), *rows, self.risk, self.agree, self.pause, Text(later, "muted", wrap=True))
+        parts: list[Item] = [Text(ask, wrap=True), *rows[:-1], self.pause, self.group, rows[-1], self.risk, self.agree]
+        self._show(
+            scrolling(column(*parts, Text(later, "muted", wrap=True), None, spacing=12)), height=540 if cpu else 610
+        )
         self._ask_about_the_server()
         self.limit.setFocus()
         self.limit.selectAll()
@@ -53,7 +76,6 @@ class TermsDialog(Dialog):
     def _ask_about_the_server(self) -> None:
         for widget in (self.risk, self.agree):
             show_if(widget, self.server.text().strip() not in ("", self._terms.server))
-        self._fit()
 
     def _typed_size(self, line: QLineEdit, before: int | None, total: int | None) -> int | None:
         """Return the size in a field. What was shown is rounded, so it counts only if it has been changed."""
@@ -72,6 +94,10 @@ class TermsDialog(Dialog):
             leases=parse_leases(self.leases.text()),
             compute_percent=parse_compute(self.compute.text()),
             pause_for_owner=self.pause.isChecked(),
+            hours=parse_hours(self.hours.text()),
+            away_s=before.away_s if self.away.text() == self._shown[self.away] else parse_away(self.away.text()),
+            idle_s=before.idle_s if self.idle.text() == self._shown[self.idle] else parse_idle(self.idle.text()),
+            group=self.group.isChecked(),
             server=server,
             server_models=names,
         )

@@ -35,7 +35,7 @@ def _standing(listed: ListedModel | None, loaded: LoadedModel | None) -> tuple[s
     fitting = [each.device for each in listed.devices if not each.why]
     if listed.problem or not fitting:
         reasons = listed.problem or " ".join(dict.fromkeys(each.why or "" for each in listed.devices))
-        return reasons or "Attach a GPU on the left to run it.", "amber"
+        return reasons or "Attach a GPU under Nearby to run it.", "amber"
     return f"It loads with your first message, on {' or '.join(fitting)}.", ""
 
 
@@ -66,7 +66,6 @@ class ChatPage(Card):
         bottom = row(self.prompt, self.send, self.stop, self.new, spacing=8)
         self.fill(top, about, self.progress, self.transcript, self.problem, bottom, spacing=10)
         self.problem.hide()
-        self.hide()
 
     def _choose(self, name: str) -> None:
         self._wanted = name

@@ -27,7 +27,7 @@ def _cell(widest: str, style: str = "") -> Text:
 
 
 class DeviceRow(QWidget):
-    """One device's share of the work. A click turns the panel to it, as its card does for the keyboard."""
+    """One device's share of the work. A click turns the panel to it, as its line does for the keyboard."""
 
     def __init__(self, clicked: Callable[[], None]) -> None:
         super().__init__()
