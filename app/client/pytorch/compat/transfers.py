@@ -130,7 +130,7 @@ class Transfers:
             if tensor.is_cuda
             else tensor.cpu()
         )
-        remote, moving = self._devices.remote(index), self._moving
+        remote, moving = self._devices.remote(self._devices.minded(index)), self._moving
         if moving.module is not None and not moving.shown:
             tensors, moving.shown = [*moving.module.parameters(), *moving.module.buffers()], True
             sized = (each for each in tensors if each.layout is torch.strided and not torch.nn.parameter.is_lazy(each))

@@ -120,9 +120,9 @@ class Devices:
                 found = tensor.device
         return self.remote() if found is None else self.holder(self.minded(found.index))
 
-    def minded(self, index: int) -> int:
+    def minded(self, index: int | None) -> int | None:
         """Return the number of a device that is computed on, and warn once if a pool's task has strayed to it."""
-        if self._quiet or index == self.current.index or not self.current.confined:
+        if self._quiet or index in (None, self.current.index) or not self.current.confined:
             return index
         self._quiet = True
         warnings.warn(

@@ -51,7 +51,7 @@ def forwarding(devices: Devices, operator: Operator) -> Kernel:
     def general(*args: Any, **kwargs: Any) -> Any:
         if "device" in operator.names:
             device = kwargs.pop("device", None)
-            remote = devices.remote(device and device.index)
+            remote = devices.remote(devices.minded(device and device.index))
             kwargs.pop("pin_memory", None)
         else:
             remote = devices.only or devices.remote_for(name, args, kwargs)
