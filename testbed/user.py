@@ -42,7 +42,8 @@ class User:
 
         self.qtbot, self.model = qtbot, Model(Service(_ControlOn(machine)))
         self.window = Window(self.model)
-        self.sidebar, self.panel, self.console = self.window.sidebar, self.window.panel, self.window.console
+        self.nearby, self.my_gpus, self.runs = self.window.nearby, self.window.my_gpus, self.window.runs
+        self.panel, self.figures, self.banner = self.nearby.panel, self.nearby.panel.figures, self.window.banner
         self.attending = asyncio.ensure_future(run_window(self.window, self.model))
 
     async def leave(self) -> None:
@@ -53,7 +54,7 @@ class User:
     async def click(self, button: Any, text: str) -> None:
         from PySide6.QtCore import Qt
 
-        await until(lambda: button.text() == text and button.isVisible() and button.isEnabled() and not button.busy)
+        await until(lambda: button.text() == text and button.isVisible() and button.isEnabled() and button.ready)
         self.qtbot.mouseClick(button, Qt.MouseButton.LeftButton)
 
     def press(self, keys: str) -> None:
@@ -82,11 +83,47 @@ class User:
         dialog.accept()
 
     async def told(self, words: str) -> None:
-        await until(lambda: words in self.window.message.text() and self.window.message.isVisible())
+        await until(lambda: words in self.banner.message.text() and self.banner.isVisible())
+
+    async def agree(self, text: str) -> None:
+        """Answer the question that has come up."""
+        dialog = (await until(lambda: [each for each in self.dialogs() if each.confirm.text() == text]))[-1]
+        await self.click(dialog.confirm, text)
+        await until(lambda: dialog.closed)
+
+    async def turn_to(self, page: str) -> None:
+        tab = self.window.tabs[page]
+        await self.click(tab, await until(lambda: tab.isVisible() and tab.text()))
 
     async def own(self, uuid: str = "cpu") -> Any:
-        return await until(lambda: self.sidebar.own.widgets.get(uuid))
+        await self.turn_to("My GPUs")
+        return await until(lambda: self.my_gpus.cards.widgets.get(uuid))
 
-    def card(self, name: str) -> Any:
+    def line(self, name: str) -> Any:
         keys = [each.key for each in self.model.nearby if each.peer.name == name]
-        return self.sidebar.nearby.widgets.get(keys[0]) if keys else None
+        return self.nearby.table.lines.widgets.get(keys[0]) if keys else None
+
+    async def select(self, name: str) -> Any:
+        from PySide6.QtCore import Qt
+
+        await self.turn_to("Nearby")
+        await self.activate()
+        self.qtbot.mouseClick(line := await until(lambda: self.line(name)), Qt.MouseButton.LeftButton)
+        line.setFocus(Qt.FocusReason.MouseFocusReason)  # which a click through Qt's test library leaves out
+        await until(lambda: line.selected)
+        return line
+
+    async def start(self, program: object, arguments: str = "", python: object = None) -> Any:
+        """Fill in Run a program, and return that dialog."""
+        await self.turn_to("Nearby")
+        await self.click(self.panel.run, "Run a program…")
+        dialog = await self.dialog()
+        dialog.script.setText(str(program))
+        dialog.arguments.setText(arguments)
+        if python is not None:
+            dialog.python.setEditText(str(python))
+        await self.click(dialog.confirm, "Run")
+        return dialog
+
+    def output(self) -> str:
+        return str(self.runs.panel.console.output.toPlainText())

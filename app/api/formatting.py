@@ -72,7 +72,8 @@ def numbered(name: str, device_id: str, others: Iterable[Device]) -> str:
 def usable(device: Device) -> str:
     """Say how much of a neighbour's device is free for this machine, within its owner's limit."""
     if (now := device.room) and now.memory is not None and now.most_memory is not None:
-        return f"{format_size(now.memory)} of {format_size(now.most_memory)}"
+        lent = device.memory_limit or (device.is_gpu and device.memory_total) or now.most_memory
+        return f"{format_size(now.memory)} of {format_size(lent)}"
     if limit := device.memory_limit:  # only a paired machine is told how much of that others hold
         return f"up to {format_size(limit if device.memory_free is None else min(limit, device.memory_free))}"
     if device.memory_total is None or device.memory_free is None:

@@ -332,6 +332,8 @@ class Sharing:
 
     async def offer(self, borrower: Borrower | None, groups: list[Mention]) -> Offer:
         devices = self._rooms.shown(open_to(borrower, on_offer(await self.catalog.shared())))
+        for device in devices if borrower is None else ():  # a CPU has a limit even if its owner has set none
+            device.memory_limit = device.memory_limit or (None if device.is_gpu else self._rooms.most_memory(device))
         offer = Offer(devices, borrower is not None, [], [*PROBE_FEATURES], self.twins.mark)
         offer.groups = self.groups.memberships.recognise(groups)
         if borrower is not None:

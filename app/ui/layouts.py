@@ -35,10 +35,16 @@ def column(*items: Item, spacing: int = 6, stretch: Sequence[int] = ()) -> QBoxL
     return _fill(QVBoxLayout(), items, spacing, stretch)
 
 
+def slot(widget: QWidget, width: int) -> QWidget:
+    """Keep a width for a widget, whatever it says and whether or not it shows. A style sheet would override its own."""
+    widget.setSizePolicy(QSizePolicy.Policy.Ignored, QSizePolicy.Policy.Fixed)
+    (made := holder(row(widget))).setFixedWidth(width)
+    return made
+
+
 def cells(widgets: Sequence[QWidget], shares: Sequence[int], last: QWidget, last_width: int) -> QBoxLayout:
     """Lay out one line of a table. Its columns take those shares of the width, whatever they hold."""
-    (end := holder(row(last))).setFixedWidth(last_width)
-    layout = row(*widgets, end, spacing=10)
+    layout = row(*widgets, slot(last, last_width), spacing=10)
     for position, (widget, share) in enumerate(zip(widgets, shares, strict=True)):
         widget.setSizePolicy(QSizePolicy.Policy.Ignored, QSizePolicy.Policy.Preferred)
         layout.setStretch(position, share)
@@ -58,6 +64,9 @@ def scrolling(layout: QLayout, name: str = "") -> QScrollArea:
     inside.setAutoFillBackground(False)
     area.setWidgetResizable(True)
     area.setHorizontalScrollBarPolicy(Qt.ScrollBarPolicy.ScrollBarAlwaysOff)
+    area.setVerticalScrollBarPolicy(Qt.ScrollBarPolicy.ScrollBarAlwaysOn)  # since its coming would move things
+    (bar := area.verticalScrollBar()).setEnabled(False)
+    bar.rangeChanged.connect(lambda _, most: bar.setEnabled(most > 0))
     area.setFocusPolicy(Qt.FocusPolicy.TabFocus if name else Qt.FocusPolicy.NoFocus)
     area.setAccessibleName(name)
     return area

@@ -1,6 +1,7 @@
 """Sorts a snapshot into the neighbours' devices, each with all that is known about it."""
 
-from collections import Counter
+import os.path
+import re
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ from ..protocol.devices import Device
 from ..text import folded, quoted
 
 _ENDS = 6  # characters at each end of a name that show however much it is shortened
+_LONG = 16
 
 
 class State(NamedTuple):
@@ -30,7 +32,7 @@ class Nearby:
     activity: Activity | None
     trial: Trial | None
     ambiguous: bool  # another neighbour has the same name
-    alike: bool  # or one that reads the same when both are shortened
+    common: int  # characters at the start of its machine's name that others have too, if those would crowd out the rest
     partners: int  # how many other devices its program uses
 
     @property
@@ -46,7 +48,11 @@ class Nearby:
 
     @property
     def owner(self) -> str:
-        return f"{self.peer.name} ({self.peer.id[:4]})" if self.alike and self.peer.id else self.peer.name
+        return f"{self.peer.name} ({self.peer.id[:4]})" if self.ambiguous and self.peer.id else self.peer.name
+
+    @property
+    def short_owner(self) -> str:
+        return "…" * bool(self.common) + self.owner[self.common :]
 
     @property
     def label(self) -> str:
@@ -120,10 +126,23 @@ def _partners(snapshot: Snapshot, activity: Activity | None) -> int:
     )
 
 
+def _common_start(name: str, names: set[str]) -> int:
+    """Return where the word begins in which a long name first differs from one that starts and ends as it does."""
+    if len(name) <= _LONG:
+        return 0
+    alike = [each for each in names - {name} if each.startswith(name[:_ENDS]) and each.endswith(name[-_ENDS:])]
+    same = max((os.path.commonprefix([name, each]) for each in alike), key=len, default="")  # noqa: RUF071 (no paths)
+    return len(re.sub(r"[^\W_]{0,3}$", "", same))
+
+
+def _in_counting_order(name: str) -> str:
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(8), folded(name))
+
+
 def list_nearby(snapshot: Snapshot) -> list[Nearby]:
     found = []
     names = [folded(peer.name) for peer in snapshot.peers]
-    ends = Counter((name[:_ENDS], name[-_ENDS:]) for name in names)
+    shown = {peer.name for peer in snapshot.peers}
     for peer, name in zip(snapshot.peers, names, strict=True):
         devices = {device.id: device for device in peer.devices}
         attached = {each.device: each for each in snapshot.status.attached if each.peer_id == peer.id}
@@ -139,9 +158,9 @@ def list_nearby(snapshot: Snapshot) -> list[Nearby]:
                 activity=activity.get(key),
                 trial=trials.get(key),
                 ambiguous=names.count(name) > 1,
-                alike=ends[name[:_ENDS], name[-_ENDS:]] > 1,
+                common=_common_start(peer.name, shown),
                 partners=_partners(snapshot, activity.get(key)),
             )
             for key in [*(devices | attached)] or [*activity] or [""]
         ]
-    return sorted(found, key=lambda each: (not each.peer.paired, folded(each.peer.name), each.key))
+    return sorted(found, key=lambda each: (not each.peer.paired, _in_counting_order(each.peer.name), each.key))

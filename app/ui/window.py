@@ -18,7 +18,7 @@ from .dialogs.leave import LeaveDialog
 from .dialogs.settings import open_settings
 from .dialogs.troubleshoot import TroubleshootDialog
 from .icons import icon
-from .layouts import column, holder, order_tabs, row
+from .layouts import column, holder, order_tabs, row, slot
 from .model import CHAT, MY_GPUS, NEARBY, PAGES, RUNS, Model
 from .nearby import Nearby
 from .pages.chat import ChatPage
@@ -31,10 +31,10 @@ from .theme import Theme
 from .tray import Tray
 from .widgets import Button, Name, Text, WorkButton, explained, restyle
 
-SMALLEST = QSize(800, 400)  # which fits a screen of 1280 by 720 at 150%
+SMALLEST = QSize(836, 400)  # which fits a screen of 1280 by 720 at 150%
 
 _USUAL = QSize(1280, 820)
-_TAB_WIDTH = 100
+_TAB_WIDTH = 112
 
 
 class Window(QMainWindow):
@@ -79,13 +79,12 @@ class Window(QMainWindow):
         for page, tab in self.tabs.items():
             self._stack.addWidget(self._pages[page])
             tab.setObjectName("tab")
-            tab.setFixedWidth(_TAB_WIDTH)
         self._stack.setSizePolicy(QSizePolicy.Policy.Ignored, QSizePolicy.Policy.Ignored)
-        self.share.setFixedWidth(128)
-        buttons = self.share, self.help, self.troubleshoot, self.settings
+        buttons = slot(self.share, 130), self.help, self.troubleshoot, self.settings
         header = row(Text("NearGPU", "brand"), self.identity, *buttons, spacing=8, stretch=[1])
         header.insertSpacing(1, 16)
-        rail = column(*self.tabs.values(), None, Text(f"Version {__version__}", "muted"), spacing=4)
+        tabs = [slot(tab, _TAB_WIDTH) for tab in self.tabs.values()]
+        rail = column(*tabs, None, Text(f"Version {__version__}", "muted"), spacing=4)
         layout = column(header, row(rail, self._stack, spacing=14, stretch=[1]), spacing=12, stretch=[1])
         layout.setContentsMargins(16, 10, 16, STRIP_HEIGHT)
         self.setCentralWidget(holder(layout))

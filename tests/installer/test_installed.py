@@ -41,9 +41,10 @@ def test_the_demo_runs_and_opens_the_window_beside_a_users_own_app(account, qt):
     until(lambda: (home / "window.lock").exists(), 60)
     (home / "window.knock").touch()
     until(lambda: not (home / "window.knock").exists(), 60)  # only a window that is up answers
+    until(lambda: [*home.glob("runs/*/result.ppm")], 60)
     demo.terminate()
-    out, errors = demo.communicate(timeout=60)
-    assert demo.returncode == 0 and "Solved" in out and "Traceback" not in errors, errors
+    _, errors = demo.communicate(timeout=60)
+    assert demo.returncode == 0 and "Traceback" not in errors, errors
 
 
 def test_a_failed_upgrade_leaves_the_old_one_running_with_its_pairings(account):

@@ -15,7 +15,7 @@ def test_adding_a_model_talking_stopping_and_copying_the_endpoint(drive, machine
         from PySide6.QtGui import QGuiApplication
 
         page = user.window.chat
-        await user.click(user.window.page, "Chat")
+        await user.turn_to("Chat")
         await user.click(page.add, "Add a model…")
         dialog = await user.dialog()
         dialog.source.setText(str(tmp_path / "notes.gguf"))
@@ -31,6 +31,8 @@ def test_adding_a_model_talking_stopping_and_copying_the_endpoint(drive, machine
         await user.click(page.send, "Send")
         await until(lambda: "No GPU is attached" in page.problem.text() and page.prompt.text() == question)
         laptop.attach_to(den)
+        await user.turn_to("Nearby")
+        await user.click(user.panel.chat, "Chat")
         await user.click(page.new, "New chat")
         await user.click(page.send, "Send")
         await until(lambda: page.stop.isVisible() and den.name in page.state.text())
@@ -48,8 +50,8 @@ def test_adding_a_model_talking_stopping_and_copying_the_endpoint(drive, machine
         urllib.request.urlopen(f"{QGuiApplication.clipboard().text()}/api/generate", asked).read()  # noqa: ASYNC210
         await user.click(dialog.cancel, "Close")
         await until(lambda: "tokens a second" in page.state.text())
-        await user.click(user.window.page, "Live panel")
-        await until(lambda: user.panel.tokens.figure.text().endswith(" /s") and user.panel.first_token.isVisible())
+        await user.turn_to("Nearby")
+        await until(lambda: user.figures.tokens.figure.text().endswith(" /s") and user.figures.first_token.isVisible())
 
     drive(scenario, laptop)
 

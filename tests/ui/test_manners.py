@@ -1,13 +1,15 @@
 """Themes, the keyboard, small screens, odd names, closing, a second launch and a node that dies."""
 
 import asyncio
+import re
 import signal
 import sys
 
 import psutil
 import pytest
 
-from neargpu.api import actions, records
+import neargpu
+from neargpu.api import actions
 from neargpu.protocol.devices import Device
 from testbed.machine import NEARGPU
 from testbed.machine import until as wait_for
@@ -43,7 +45,7 @@ def test_text_has_enough_contrast_in_both_themes(qt):
         return 0.05 + sum(weight * part for weight, part in zip((0.2126, 0.7152, 0.0722), linear, strict=True))
 
     for colours in SCHEMES.values():
-        for ink in ("text", "muted", "blue", "green", "amber", "purple"):
+        for ink in ("text", "muted", "blue", "green", "amber", "purple", "rose", "teal"):
             for paper in ("page", "card", "raised"):
                 dim, bright = sorted(luminance(colours[name]) for name in (ink, paper))
                 assert bright / dim >= 4.5, (ink, paper)
@@ -68,26 +70,21 @@ def test_the_keyboard_reaches_everything_in_reading_order_and_all_has_a_name(dri
     other.ask(actions.Share("cpu"))
 
     async def scenario(user):
-        await until(lambda: user.panel.export.isVisible() and user.card(other.name))
+        await until(lambda: user.panel.export.isEnabled() and user.line(den.name) and user.line(other.name))
         await user.activate()
-        own, card, panel = await user.own(), user.card(den.name), user.panel
-        order = [user.window.troubleshoot, user.window.settings, user.sidebar.log, own.action, own.change, own.install]
-        order += [
-            user.sidebar.add,
-            card,
-            card.action,
-            panel.drive,
-            panel.copy,
-            panel.export,
-            panel.run,
-            user.window.page,
-        ]
+        window, page, line, panel = user.window, user.nearby, user.line(den.name), user.panel
+        order = [window.share, window.help, window.troubleshoot, window.settings, *window.tabs.values()]
+        order += [page.search, page.groups, page.add, line, line.action, panel.copy, panel.export]
+        order += [*panel.examples.values(), panel.run, panel.notebook, panel.terminal, panel.chat, panel.drive]
         order[0].setFocus()
         for widget in [*order[1:], order[0]]:
             user.press("Tab")
             assert user.window.focusWidget() is widget
-        assert unnamed(user.window) == [] and den.name in card.action.accessibleName()
-        for keys in ("F1", "Ctrl+,", "Ctrl+N", "Ctrl+R", "Ctrl+T"):
+        assert den.name in line.action.accessibleName()
+        for number in "2341":
+            user.press(f"Ctrl+{number}")
+            assert user.model.page == [*window.tabs][int(number) - 1] and unnamed(window) == []
+        for keys in ("F1", "F2", "Ctrl+,", "Ctrl+N", "Ctrl+R", "Ctrl+T"):
             await user.activate()
             user.press(keys)
             dialog = await user.dialog()
@@ -96,27 +93,40 @@ def test_the_keyboard_reaches_everything_in_reading_order_and_all_has_a_name(dri
             user.press("Esc")
             assert dialog.closed
         await user.activate()
-        card.action.setFocus()
+        line.action.setFocus()
         user.press("Return")
-        await until(lambda: card.action.text() == "Attach" and card.action.hasFocus())
+        await until(lambda: line.action.text() == "Attach" and line.action.hasFocus())
 
     drive(scenario, laptop)
 
 
+def test_there_is_a_version_and_help_and_no_label_is_jargon(drive, pair):
+    async def scenario(user):
+        from PySide6.QtWidgets import QLabel, QPushButton
+
+        await until(lambda: user.line(pair[0].name))
+        await user.own()
+        labels = [each.text() for kind in (QLabel, QPushButton) for each in user.window.findChildren(kind)]
+        assert not re.findall(r"lease|p99|dispatch|wall time|matmul", " ".join(labels), re.IGNORECASE)
+        await user.click(user.window.help, "Help")
+        dialog = await user.dialog()
+        assert dialog.heading.text() == f"NearGPU {neargpu.__version__}" and "Lease: one" in dialog.text.toPlainText()
+
+    drive(scenario, pair[1])
+
+
 @pytest.mark.parametrize("figures", [{}, {"memory_free": 2**30, "memory_total": 1001 * 2**30, "utilization": 100}])
-def test_long_figures_leave_a_card_inside_the_narrowest_sidebar(drive, pair, figures):
+def test_long_figures_leave_a_card_inside_the_narrowest_column(drive, pair, figures):
     async def scenario(user):
         from PySide6.QtCore import QEvent
         from PySide6.QtWidgets import QApplication
 
-        card, own, area = await until(lambda: user.card(pair[0].name)), await user.own(), user.sidebar.area
-        await until(card.memory.isVisible)
-        room = user.sidebar.minimumWidth() - area.verticalScrollBar().sizeHint().width()
-        card._show_checks(records.Checked(uuid="", device="cpu", name="", flops=999.9e12))
-        for each in (card, own):
-            each._show_usage(Device(id="cuda:0", name="", kind="cuda", **figures), "blue")
-            QApplication.sendPostedEvents(None, QEvent.Type.LayoutRequest)
-            assert each.minimumSizeHint().width() <= room
+        own, area = await user.own(), user.my_gpus.area
+        user.window.resize(user.window.minimumSize())
+        await until(lambda: area.width() < 350)
+        own.show_usage(Device(id="cuda:0", name="", kind="cuda", **figures), "blue")
+        QApplication.sendPostedEvents(None, QEvent.Type.LayoutRequest)
+        assert own.minimumSizeHint().width() <= area.viewport().width()
 
     drive(scenario, pair[1])
 
@@ -135,31 +145,31 @@ def test_odd_names_stay_plain_and_everything_fits_a_small_screen(drive, machine,
         from PySide6.QtWidgets import QApplication, QLabel, QScrollArea, QToolTip
 
         window = user.window
-        await until(lambda: user.panel.export.isVisible())
-        window.resize(860, 460)
-        areas = window.findChildren(QScrollArea)
-        await until(lambda: all(area.widget().width() <= area.viewport().width() for area in areas))
-        assert (window.width(), window.height()) == (860, 460)
+        await user.start("true")
+        await until(user.runs.panel.isVisible)
+        window.resize(837, 432)  # as it opens on 1280 by 720 at 150%
+        for page in reversed(window.tabs):
+            await user.turn_to(page)
+            areas = [area for area in window.findChildren(QScrollArea) if area.isVisible()]
+            await until(lambda areas=areas: all(area.widget().width() <= area.viewport().width() for area in areas))
+        assert (window.width(), window.height()) == (837, 432)
         assert {label.textFormat() for label in window.findChildren(QLabel)} == {Qt.TextFormat.PlainText}
-        state = user.card(shown).state
-        QApplication.sendEvent(state, QHelpEvent(QEvent.Type.ToolTip, QPoint(), QPoint()))
-        assert QTextDocumentFragment.fromHtml(QToolTip.text()).toPlainText() == f"{shown} · attached as cuda:0"
+        QApplication.sendEvent(user.line(shown).owner, QHelpEvent(QEvent.Type.ToolTip, QPoint(), QPoint()))
+        assert QTextDocumentFragment.fromHtml(QToolTip.text()).toPlainText() == shown
 
     drive(scenario, laptop)
 
 
 def test_the_layout_is_remembered_and_a_damaged_file_is_left_alone(drive, machine):
-    laptop, sizes = machine("laptop"), []
+    laptop = machine("laptop")
 
     async def arrange(user):
         await user.own()
         user.window.resize(900, 500)
-        user.window.columns.moveSplitter(350, 1)
-        sizes.append((user.window.height(), user.sidebar.width()))
 
     async def look(user):
-        await user.own()
-        assert (user.window.height(), user.sidebar.width()) == sizes[0] == (500, 350)
+        await until(user.my_gpus.isVisible)
+        assert user.window.height() == 500
 
     async def warned(user):
         await user.told("window.json is damaged")
@@ -293,18 +303,19 @@ def test_a_node_that_crashes_or_freezes_is_replaced_and_one_that_quits_is_not(dr
         async def node():
             return psutil.Process((await until(lambda: user.model.snapshot)).status.pid)
 
+        await user.own()
         (await node()).kill()
         await user.told("stopped unexpectedly")
         await until(lambda: user.model.snapshot and user.model.snapshot.status.port and user.model.shared)
         (await node()).suspend()
         await user.told("does not answer")
         assert user.model.sharing and user.window.tray.icon.toolTip() == "NearGPU: not answering"
-        await user.click(user.window.restart, "Start it again")
-        await until(lambda: not user.model.node_problem and not user.window.restart.busy)
+        await user.click(user.banner.restart, "Start it again")
+        await until(lambda: not user.model.node_problem and not user.banner.restart.busy)
         await asyncio.to_thread(den.cli, "quit")
         await user.told("not running")
-        assert not user.sidebar.own.widgets
-        await user.click(user.window.restart, "Start it again")
+        assert not user.my_gpus.cards.widgets
+        await user.click(user.banner.restart, "Start it again")
         await user.own()
 
     drive(scenario, den)

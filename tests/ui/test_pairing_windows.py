@@ -12,35 +12,48 @@ from testbed.user import until
 EXAMPLE = Path(__file__).parents[2] / "examples" / "conjugate_gradient.py"
 
 
-def test_share_attach_pair_compute_and_watch(drive, machine):
+def test_four_clicks_and_six_digits_lead_to_a_result_and_a_second_enter_does_no_harm(drive, machine):
     den, laptop = machine("den"), machine("laptop")
 
     async def scenario(owner, borrower):
-        await owner.click((await owner.own()).action, "Share")
-        card = await until(lambda: borrower.card(den.name))
-        assert card.title.text().startswith("CPU") and "GB" in card.memory.text() and "ms" in card.latency.text()
-        await borrower.click(card.action, "Attach")
+        from PySide6.QtCore import Qt
+
+        def enter_on(dialog):
+            owner.qtbot.keyClick(dialog.focusWidget(), Qt.Key.Key_Return)
+
+        await owner.click(owner.window.share, "Share my CPU")
+        line = await until(lambda: borrower.line(den.name))
+        await until(
+            lambda: line.title.text().startswith("CPU") and "GB" in line.memory.text() and "ms" in line.latency.text()
+        )
+        await borrower.click(line.action, "Attach")
         showing, asking = await borrower.dialog(), await owner.dialog()
-        assert laptop.name in asking.heading.text() and card.engines.text().endswith("NumPy")
-        await owner.click(asking.confirm, "Pair")  # a reflex click admits nobody
-        await until(lambda: "six digits" in asking.message.text())
+        assert laptop.name in asking.heading.text() and "NumPy" in borrower.panel.path.text()
+        enter_on(asking)  # a reflex admits nobody
+        await until(lambda: "six digits" in asking.message.text() and asking.confirm.ready)
         owner.qtbot.keyClicks(asking.code, showing.code.text())
-        await owner.click(asking.confirm, "Pair")
+        enter_on(asking)
+        await until(lambda: "The code is right" in asking.message.text() and asking.confirm.ready)
+        enter_on(asking)
         await borrower.click(showing.confirm, "They have typed it")
-        await until(lambda: "attached as cuda:0" in card.state.text())
+        await until(lambda: "attached as cuda:0" in borrower.panel.path.text())
+        await borrower.click(borrower.panel.examples["Waves"], "Waves")
+        await until(borrower.runs.panel.picture.isVisible)
+        await borrower.model.runs.stop_all()
 
         out, errors = await asyncio.to_thread(laptop.spawn(sys.executable, EXAMPLE).communicate)
         assert float(out.split()[-1]) < 1e-9, errors
-        panel = borrower.window.panel
-        await until(lambda: "last ran conjugate_gradient.py" in panel.path.text())
-        await until(lambda: max(panel.traffic.curves["up"].getData()[1]) > 1)  # 8 MB went up
-        assert min(panel.latency.curves["median"].getData()[1]) > 0 and panel.overhead.figure.text().endswith("%")
+        await borrower.turn_to("Nearby")
+        panel = borrower.figures
+        await until(lambda: "last ran conjugate_gradient.py" in borrower.panel.path.text())
+        await until(lambda: max(panel.traffic.curves["sent"].getData()[1]) > 1)  # 8 MB went up
+        assert min(panel.latency.curves["usual"].getData()[1]) > 0 and panel.overhead.figure.text().endswith("%")
         assert "%" in panel.split.advice.text() and max(panel.usage.curves["memory"].getData()[1]) > 0
         assert any("conjugate_gradient.py:" in row.site.text() for row in panel.sites.rows.widgets.values())
 
         await owner.click((await owner.own()).action, "Stop sharing")
-        await until(lambda: "not sharing" in card.problem.text() and panel.round_trip.figure.text() == "–")
-        await borrower.click(card.action, "Detach")
+        await until(lambda: "not sharing" in borrower.panel.problem.text() and panel.round_trip.figure.text() == "–")
+        await borrower.click(line.action, "Detach")
         await until(lambda: not borrower.model.snapshot.status.attached)
 
     drive(scenario, den, laptop)
@@ -55,7 +68,7 @@ def test_a_failed_pairing_closes_both_dialogs_and_says_why(drive, machine, endin
 
     async def scenario(owner, borrower):
         await owner.own()
-        card = await until(lambda: borrower.card(den.name))
+        card = await until(lambda: borrower.line(den.name))
         await borrower.click(card.action, "Attach")
         showing, asking = await borrower.dialog(), await owner.dialog()
         if ending == "wrong":
@@ -67,9 +80,9 @@ def test_a_failed_pairing_closes_both_dialogs_and_says_why(drive, machine, endin
                 if ending == "decline"
                 else borrower.click(showing.cancel, "Cancel")
             )
-        await until(lambda: showing.closed and asking.closed and says in owner.window.message.text())
-        await until(lambda: not card.action.busy and (ending == "cancel" or says in borrower.window.message.text()))
-        assert "not paired yet" in card.state.text()
+        await until(lambda: showing.closed and asking.closed and says in owner.banner.message.text())
+        await until(lambda: not card.action.busy and (ending == "cancel" or says in borrower.banner.message.text()))
+        assert "not paired yet" in borrower.panel.path.text() and "The owner of" not in owner.banner.message.text()
 
     drive(scenario, den, laptop)
 
@@ -80,7 +93,7 @@ def test_add_by_address_explains_bad_input_and_takes_an_invitation(drive, machin
 
     async def scenario(user):
         for text in ("127.0.0.1:1", den.ask(actions.Invite())):
-            await user.click(user.sidebar.add, "Add by address")
+            await user.click(user.nearby.add, "Add a computer…")
             dialog = await user.dialog()
             user.qtbot.keyClicks(dialog.address, "1.2.3")
             await user.click(dialog.confirm, "Add")
@@ -88,11 +101,13 @@ def test_add_by_address_explains_bad_input_and_takes_an_invitation(drive, machin
             dialog.address.setText(text)
             await user.click(dialog.confirm, "Add")
             await until(lambda dialog=dialog: dialog.closed)
-        await until(lambda: user.card(den.name) and user.card(den.name).state.text() == f"{den.name} · paired")
-        assert user.card(den.name).state.textFormat().name == "PlainText"
-        assert "not sharing" in user.card("127.0.0.1:1").problem.text()
-        await user.click(user.card("127.0.0.1:1").action, "Forget")
-        await until(lambda: not user.card("127.0.0.1:1"))
+        await until(lambda: user.line(den.name) and user.panel.path.text().startswith("paired"))
+        assert (
+            user.line(den.name).owner.text() == den.name and user.line(den.name).owner.textFormat().name == "PlainText"
+        )
+        assert user.line("127.0.0.1:1").state.text() == "Not shared"
+        await user.click(user.line("127.0.0.1:1").action, "Forget")
+        await until(lambda: not user.line("127.0.0.1:1"))
 
     drive(scenario, laptop)
 

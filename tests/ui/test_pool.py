@@ -71,7 +71,7 @@ def test_the_window_and_the_command_line_show_each_devices_share(drive, machine,
         from testbed.machine import NEARGPU
 
         program = laptop.spawn(*NEARGPU, "run", tmp_path / "sweep.py")
-        (card,) = await until(lambda: [*user.panel.pools.widgets.values()], 60)
+        (card,) = await until(lambda: [*user.figures.pools.widgets.values()], 60)
 
         def done():
             return [int(row.done.text()) for row in card.rows.values()]
@@ -81,7 +81,7 @@ def test_the_window_and_the_command_line_show_each_devices_share(drive, machine,
         assert card.title.text() == "Pool of sweep.py" and not card.dismiss.isVisible()
         assert first.title.text().startswith(den.name) and first.share.text() == f"{5 * int(first.done.text())}%"
         user.qtbot.mouseClick(second, Qt.MouseButton.LeftButton)
-        await until(lambda: lab.name in user.panel.heading.text())
+        await until(lambda: lab.name in user.panel.owner.text())
 
         await asyncio.to_thread(den.ask, actions.Unshare())
         print(file=program.stdin, flush=True)
@@ -106,11 +106,11 @@ def test_the_window_and_the_command_line_show_each_devices_share(drive, machine,
         assert (last["pool_finished"], last["pool_done_here"]) == ("40", str(there))
 
         await user.click(card.dismiss, "Dismiss")
-        await until(lambda: not user.panel.pools.isVisible())
+        await until(lambda: not user.figures.pools.isVisible())
         with laptop.borrow(lab.name):
             await asyncio.to_thread(laptop.attach_to, den)
             with laptop.borrow(den.name):
-                await until(lambda: "also uses 1 other device" in user.panel.split.advice.text())
-                assert not user.panel.pools.isVisible() and user.model.snapshot.status.pools == []
+                await until(lambda: "also uses 1 other device" in user.figures.split.advice.text())
+                assert not user.figures.pools.isVisible() and user.model.snapshot.status.pools == []
 
     drive(scenario, laptop)

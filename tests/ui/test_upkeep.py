@@ -26,9 +26,9 @@ def test_an_empty_list_leads_through_the_troubleshooter_to_the_lender(drive, lan
             await user.click(dialog.confirm, "Check")
             return await until(lambda: findings(dialog).get(code))
 
-        nobody = user.sidebar.nobody
-        await user.click(nobody.troubleshoot, "Troubleshoot")
-        assert laptop.address in nobody.address.text()
+        nobody = user.nearby.nobody
+        await user.click(nobody.troubleshoot, "Find out why")
+        await until(lambda: laptop.address in nobody.address.text())
         dialog = await user.dialog()
         await until(lambda: {"maybe-not-sharing", "maybe-multicast", "maybe-firewall"} <= findings(dialog).keys())
         dialog.address.setText("10.77.0")
@@ -43,15 +43,15 @@ def test_an_empty_list_leads_through_the_troubleshooter_to_the_lender(drive, lan
         await check(den.address, "not-announced")
         await user.click(dialog.cancel, "Close")
 
-        await user.click(nobody.add, "Add by address")
+        await user.click(nobody.add, "Add a computer…")
         dialog = await user.dialog()
         dialog.address.setText(den.address)
         await user.click(dialog.confirm, "Add")
-        card = await until(lambda: user.card("den"))
+        card = await until(lambda: user.line("den"))
         assert not nobody.isVisible()
         den.ask(actions.Unshare())
-        await until(lambda: user.model.nearby[0].peer.problem and user.card("den") not in (None, card))
-        await user.click(user.card("den").troubleshoot, "Troubleshoot")
+        await until(lambda: user.model.nearby[0].peer.problem and user.line("den") not in (None, card))
+        await user.click(user.panel.troubleshoot, "Troubleshoot")
         dialog = await user.dialog()
         await until(lambda: "not-sharing" in findings(dialog))
 
@@ -71,8 +71,9 @@ def test_settings_refuse_bad_values_apply_good_ones_invite_and_unpair(drive, pai
         assert "Paired" in await asyncio.to_thread(guest.cli, "pair", QGuiApplication.clipboard().text())
         (row,) = dialog.paired.widgets.values()
         assert row.name.text() == laptop.name
-        await owner.click(row.unpair, "Unpair")
-        await until(lambda: not dialog.paired.widgets)
+        await owner.click(row.unpair, "Unpair…")
+        await owner.agree("Unpair")
+        await until(lambda: row not in dialog.paired.widgets.values())
 
         dialog.name.setText("Büro")
         dialog.theme.setCurrentText("Dark")
@@ -138,10 +139,10 @@ def test_a_copied_home_is_offered_a_new_identity(drive, machine, new):
 
     async def scenario(user):
         await user.told("has been copied")
-        await user.click(user.window.settle, "Decide…")
+        await user.click(user.banner.settle, "Decide…")
         dialog = await user.dialog()
         await user.click(*((dialog.confirm, "Give it a new identity") if new else (dialog.keep, "Keep this one")))
-        await until(lambda: dialog.closed and user.model.snapshot and not user.window.message.isVisible())
+        await until(lambda: dialog.closed and user.model.snapshot and not user.banner.message.isVisible())
 
     drive(scenario, copy.start())
     assert (copy.ask(actions.GetStatus()).id != den.ask(actions.GetStatus()).id) == new and copy.node.poll() is None

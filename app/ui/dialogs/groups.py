@@ -80,6 +80,7 @@ class GroupsDialog(Dialog):
         if group.state in _OUT:
             return holder(column(title, Text(_OUT[group.state], "muted")))
         links: list[QWidget] = []
+        own = model.snapshot and model.snapshot.status.id
         if admin:
             links.append(WorkButton("Copy an invitation", model, lambda: self._guarded(self._invite(group)), "link"))
         if admin and group.invitations:
@@ -88,7 +89,10 @@ class GroupsDialog(Dialog):
         leave = Button("End the group…" if admin else "Leave…", functools.partial(self._leave, group), "link")
         lines = [row(title, leave, stretch=[0]), row(*links, None)]
         for member in group.members:
-            about = formatting.joined("admin" if member.admin else None, "in sight" if member.online else None)
+            about = formatting.joined(
+                "admin" if member.admin else None,
+                "this computer" if member.id == own else "online" if member.online else None,
+            )
             line = row(
                 Name(member.name, cut=MIDDLE), Text(formatting.joined(about, member.id[:6]), "muted"), stretch=[0]
             )

@@ -8,7 +8,7 @@ import shutil
 from pathlib import Path
 
 from PySide6.QtCore import QUrl
-from PySide6.QtWidgets import QCheckBox, QComboBox, QWidget
+from PySide6.QtWidgets import QCheckBox, QComboBox, QSizePolicy, QWidget
 
 from ...environments.interpreters import find_python, has_module
 from ...errors import BadInput, NotAttached
@@ -61,6 +61,7 @@ class _StartDialog(Dialog):
         super().__init__(parent, model, heading, confirm, "Cancel", width=620)
         self.folder = field("Folder")
         self.python = QComboBox(editable=True, insertPolicy=QComboBox.InsertPolicy.NoInsert)
+        self.python.setSizeAdjustPolicy(QComboBox.SizeAdjustPolicy.AdjustToMinimumContentsLengthWithIcon)
         self.python.setAccessibleName("Python environment")
         self.python.addItems(list(dict.fromkeys(filter(None, [*pythons.known(), model.memory.remembered.python]))))
         self.browse_folder = WorkButton("Browse…", model, self._choose_folder)
@@ -71,10 +72,11 @@ class _StartDialog(Dialog):
         self._attached = [attached[alias] for alias in sorted(attached, key=lambda alias: (len(alias), alias))]
         self._offered = [*self._attached, *([nearby] if nearby and not nearby.attached else [])]
         self.devices = {
-            each.key: QCheckBox(f"{each.label} ({each.state.word.lower()})".replace("&", "&&"))
+            each.key: QCheckBox(f"{each.title} on {each.short_owner} ({each.state.word.lower()})".replace("&", "&&"))
             for each in self._offered
         }
         for each in self._offered:
+            self.devices[each.key].setSizePolicy(QSizePolicy.Policy.Ignored, QSizePolicy.Policy.Fixed)
             self.devices[each.key].setChecked(each is nearby if nearby and not nearby.attached else each.usable)
         self.wait = QCheckBox("If a device is full, wait for my turn")
         self.wait.setChecked(True)
@@ -142,12 +144,12 @@ class RunDialog(_StartDialog):
         self.browse = WorkButton("Browse…", model, self._choose_script)
         self.browse.setAccessibleName("Browse for the program")
         self.folder.setPlaceholderText("The script's own")
-        self.memory.setFixedWidth(130)
         self.script.textChanged.connect(self._on_script)
         self._on_script()
         how = Text('It runs on this computer, with its files, and "cuda" is the borrowed device.', "muted", wrap=True)
-        first = [how, _titled("Program", self.script, self.browse), _titled("Arguments", self.arguments)]
-        self._lay_out(first, [row(self.deterministic, None, Text("Memory that it needs"), self.memory)], 530)
+        details = _titled("Arguments", self.arguments), _titled("Memory that it needs", self.memory)
+        first = [how, _titled("Program", self.script, self.browse), row(*details, stretch=[0])]
+        self._lay_out(first, [self.deterministic], 530)
         self.script.setFocus()
 
     def _on_script(self) -> None:

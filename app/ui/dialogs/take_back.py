@@ -12,7 +12,7 @@ from .base import Dialog
 
 class TakeBackDialog(Dialog):
     def __init__(self, parent: QWidget, model: Model, device: Device, leases: list[Lease]) -> None:
-        super().__init__(parent, model, f"Take {device.name} back?", "Now", "Cancel", width=560)
+        super().__init__(parent, model, f"Take {device.name} back?", "Now", "Cancel", width=600)
         self.soon = WorkButton("In five minutes", model, lambda: self._guarded(self._stop(after_s=NOTICE_S)))
         self.drain = WorkButton("When the work is done", model, lambda: self._guarded(self._stop(drain=True)))
         self._device = device

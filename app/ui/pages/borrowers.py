@@ -31,7 +31,7 @@ _COLUMNS = {  # each with its share of the width, and its meaning
     "Time": (12, "How long it has been borrowing"),
 }
 _SHARES = [share for share, _ in _COLUMNS.values()]
-_END_WIDTH = 34
+_END_WIDTH = 44
 _STATES = {"reconnecting": "out of reach", "paused": "paused", "silent": "stopped"}
 
 
@@ -86,7 +86,7 @@ class OwnerPanel(QWidget):
         for plot in (self.load, self.memory):
             plot.setMinimumHeight(190)
         borrowers = Text("Borrowing now", "caption"), self._titles, self.leases, self.nobody, self.waiting
-        history = row(Text("Lent in the last seven days", "caption"), None, self.log), self.lent
+        history = row(Name("Lent in the last seven days", "caption"), self.log, stretch=[0]), self.lent
         top = row(self.heading, self.keep, self.attach, stretch=[0])
         self.setLayout(
             column(top, self._plots, Card().fill(*borrowers, spacing=8), Card().fill(*history), None, spacing=12)

@@ -18,9 +18,7 @@ class Console(QWidget):
         super().__init__()
         self.output = QPlainTextEdit(readOnly=True, maximumBlockCount=KEPT_LINES, tabChangesFocus=True)
         self.output.setAccessibleName("The program's output")
-        self.input = field(
-            "The program's input", hint="If the program asks for something, type it here and press Enter"
-        )
+        self.input = field("The program's input", hint="Input for the program")
         self.end_input = Button("End input", self._end_input, "link")
         self._typing = holder(row(self.input, explained(self.end_input, "Tells it that no more is coming")))
         self._run: Run | None = None

@@ -14,7 +14,7 @@ from .borrowers import OwnerPanel
 from .own_card import OwnCard
 
 _NARROW = 900  # pixels
-_CARDS_WIDTH, _NARROW_CARDS_WIDTH = 350, 290
+_CARDS_WIDTH, _NARROW_CARDS_WIDTH = 350, 300
 
 
 def _key(device: Device) -> str:
@@ -31,7 +31,7 @@ class MyGpusPage(QWidget):
         self.area = scrolling(column(self.waiting, self.cards, self.missing, self.unfold, None, spacing=10))
         self._model, self._folded, self._chosen = model, True, ""
         add_arrow_keys(self.area, lambda: [*self.cards.widgets.values()])
-        self.setLayout(row(self.area, scrolling(column(self.panel)), spacing=16, stretch=[1]))
+        self.setLayout(row(self.area, scrolling(column(self.panel)), spacing=4, stretch=[1]))
 
     def _card(self, key: str) -> OwnCard:
         gpus = self._model.snapshot.gpus if self._model.snapshot else []

@@ -47,7 +47,7 @@ class OwnCard(Choice):
         explained(self.engines, "The libraries whose programs it can run")
         self.cancel.setAccessibleName("Cancel the installation")
         self.setAccessibleName(device.name)
-        top = row(column(self.title, self.state, spacing=3), self.action, stretch=[0])
+        top = column(row(self.title, self.action, stretch=[0]), self.state, spacing=0)
         usage = column(self.engines, self._bar, row(self.memory, None, self.load))
         engines = self.problem, self.install, self._installing
         self.fill(top, usage, row(self.limit, self.change, stretch=[0]), self._confinement, *engines, spacing=9)

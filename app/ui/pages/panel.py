@@ -120,7 +120,7 @@ class Panel(QWidget):
         self.export.setEnabled(bool(nearby.samples or activity))
         self.heading.setText(f"{nearby.title} on" if nearby.title else "")
         show_if(self.heading, nearby.title)
-        self.owner.setText(nearby.owner)
+        explained(self.owner, nearby.owner).setText(nearby.short_owner)
         doing = None
         if activity is not None:
             others = f" and {activity.running - 1} more" if activity.running > 1 else ""

@@ -14,7 +14,7 @@ from ..breakdown import Sites, TimeSplit
 from ..dialogs.consent import ConsentDialog
 from ..dialogs.files import choose_export
 from ..dialogs.run import RunDialog
-from ..layouts import column, holder, row, scrolling
+from ..layouts import column, holder, row, scrolling, slot
 from ..model import Model
 from ..plots import Plot
 from ..runs import Run
@@ -41,13 +41,12 @@ class RunPanel(QWidget):
         self._model = model
         self._run: Run
         self._plotted: object = None
-        self.action.setFixedWidth(96)
         self.copy.setAccessibleName("Copy the command")
         explained(self.export, "Writes the whole run's figures and its report to a file (Ctrl+E)")
         result = Card().fill(row(self.picture, self.console, stretch=[0, 1]))
         result.setMinimumHeight(250)
         self._figures = holder(column(self.split, row(self.traffic, self.busy, stretch=[0, 1]), self.sites, spacing=12))
-        top = row(row(self.title, self.state, stretch=[1]), self.export, self.action, spacing=8, stretch=[0])
+        top = row(row(self.title, self.state, stretch=[1]), self.export, slot(self.action, 100), spacing=8, stretch=[0])
         about = column(
             top, row(self.where, self.forget, stretch=[0]), row(self.command, self.copy, stretch=[0]), spacing=2
         )

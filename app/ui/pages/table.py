@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from PySide6.QtCore import Qt, QTimer
+from PySide6.QtCore import QTimer
 from PySide6.QtWidgets import QWidget
 
 from ...api import actions, formatting
@@ -19,9 +19,9 @@ _SLOW_MS = 3.0  # Wi-Fi rather than a cable
 _BUTTON_WIDTH, _BAR_WIDTH = 72, 12
 _COLUMNS = {  # each with its share of the width, and its meaning
     "Computer": (19, "The computer that lends it"),
-    "GPU": (22, "Its name, as its computer gives it"),
+    "GPU": (20, "Its name, as its computer gives it"),
     "State": (15, "Whether a program could start on it now. Attached means that your programs use it"),
-    "Free for you": (16, "The memory that you could take now, and the most that its owner lends"),
+    "Free for you": (18, "The memory that you could take now, and the most that its owner lends"),
     "Load": (6, "How busy it is, with its owner's own programs too"),
     "In use by": (14, "Who is borrowing it, and how many wait. Only a paired computer is told"),
     "Link": (9, "How long a message takes to get there and back. A cable takes under 1 ms"),
@@ -37,7 +37,6 @@ class Line(Choice):
         self.memory, self.load, self.users, self.latency = (Name(style="muted") for _ in range(4))
         self.action = ActionButton(model)
         self.action.setObjectName("small")
-        self.action.setFixedWidth(_BUTTON_WIDTH)
         self.cells = [self.owner, self.title, self.state, self.memory, self.load, self.users, self.latency]
         self.shown: Nearby | None = None
         self._model = model
@@ -54,7 +53,7 @@ class Line(Choice):
         self.shown, device, state = nearby, nearby.device, nearby.state
         failed = nearby.checked and nearby.checked.failure
         self.setAccessibleName(f"{nearby.label}: {state.word}")
-        self.owner.setText(nearby.owner)
+        explained(self.owner, nearby.owner).setText(nearby.short_owner)
         self.title.say(nearby.title, "blue" if nearby.attached else "")
         words = formatting.joined("Failed a check" if failed else state.word, "attached" if nearby.attached else None)
         self.state.say(words, "amber" if failed else state.tone)
@@ -90,7 +89,6 @@ class Table(Card):
         super().__init__()
         self.lines = Stack(lambda key: Line(model, key), spacing=0)
         self.area = scrolling(column(self.lines, None, spacing=0))
-        self.area.setVerticalScrollBarPolicy(Qt.ScrollBarPolicy.ScrollBarAlwaysOn)  # or its coming would move them
         self._titles = [explained(Name(title, "section"), tip) for title, (_, tip) in _COLUMNS.items()]
         self._model = model
         self._listed: list[Nearby] = []
