@@ -35,6 +35,12 @@ import neargpu, numpy
 with neargpu.borrow() as gpu:
     assert gpu.xp.asarray(numpy.ones(10**9, numpy.uint8))[::1000].sum().item() == 10**6
 """
+_PRINTS = """
+import itertools, neargpu
+gpu = neargpu.borrow()
+for step in itertools.count():
+    print("step", step, gpu.xp.ones(9).sum().item() if step % 1000 == 0 else "of a program that never stops printing")
+"""
 _WORK = """
 import neargpu, numpy, time
 with neargpu.borrow() as gpu:
@@ -45,13 +51,14 @@ with neargpu.borrow() as gpu:
 
 
 class Probed:
-    """A window that has drawn this machine's devices."""
+    """A window that has drawn what its node knows."""
 
     def __init__(self, machine: Host) -> None:
         started = time.perf_counter()
         self.process = machine.spawn(sys.executable, "-m", "benchmarks.window_probe", cwd=ROOT, stderr=None)
         self._read()
         self.up_s = time.perf_counter() - started
+        self.ask("page Nearby")
 
     def _read(self) -> dict[str, Any]:
         assert self.process.stdout is not None
@@ -101,7 +108,7 @@ def start(bench: Bench) -> Iterator[Row]:
             times.append(window.up_s)
     bench.laptop.start()
     figure = f"{statistics.median(times):.2f} s (worst of 5: {max(times):.2f} s)"
-    yield "Launch until this machine's devices are drawn, with no node running", figure, "2 s", max(times) <= 2
+    yield "Launch until the window is drawn, with no node running", figure, "2 s", max(times) <= 2
 
 
 def idle(bench: Bench) -> Iterator[Row]:
@@ -113,6 +120,9 @@ def idle(bench: Bench) -> Iterator[Row]:
     with bench.window() as window:
         time.sleep(records.HISTORY_S)  # until the plots are full
         shown, lender, laptop = load(window.process.pid, *nodes)
+        window.ask("page My GPUs")
+        (own,) = load(window.process.pid)
+    yield "Idle window, plotting its own device", f"{own:.2f}% of a core", "3%", own < 3
     yield "Idle window, plotting a neighbour", f"{shown:.2f}% of a core", "3%", shown < 3
     yield "… its node meanwhile", f"{laptop:.2f}% of a core", "1%", laptop < 1
     yield "… that neighbour's node", f"{lender:.2f}% of a core", "1%", lender < 1
@@ -133,13 +143,36 @@ def crowd(bench: Bench) -> Iterator[Row]:
         window.ask("tick")
         for addition in additions:
             bench.laptop.ask(addition)
-        until(lambda: window.ask()["cards"] == 50)
+        until(lambda: window.ask()["lines"] == 50)
         for _ in range(records.HISTORY_S + 10):
             time.sleep(1)
             window.ask("scroll")
         yield stall_row("as 50 neighbours arrive, and for 70 s of scrolling", window)
         for addition in additions:
             bench.laptop.ask(actions.ForgetAddress(addition.address))
+
+
+def flood(bench: Bench) -> Iterator[Row]:
+    with bench.window() as window:
+        window.ask(f"run {json.dumps(_PRINTS)}")
+        until(lambda: window.ask()["output"] > 1000)
+        window.ask("tick")
+        time.sleep(_IDLE_S)
+        yield stall_row("while a run prints without pause", window)
+
+
+def long_run(bench: Bench) -> Iterator[Row]:
+    with bench.window() as window:
+        window.ask(f"run {json.dumps(_PRINTS)}")
+        readings = []
+        for seconds in (records.HISTORY_S + 70, 60 * bench.minutes):
+            time.sleep(seconds)
+            readings.append(psutil.Process(window.process.pid).memory_info().rss / MB)
+        if not window.ask()["running"]:
+            raise SystemExit("The run failed.")
+    then, now = readings
+    what = f"Window's memory over {bench.minutes:g} more minutes of that run"
+    yield what, f"{then:.1f} to {now:.1f} MB", "2% more", now <= 1.02 * then
 
 
 def memory(bench: Bench) -> Iterator[Row]:
@@ -159,7 +192,7 @@ def memory(bench: Bench) -> Iterator[Row]:
         yield what, f"{then:.1f} to {now:.1f} MB", "2% more", now <= 1.02 * then
 
 
-SECTIONS = {section.__name__: section for section in (start, idle, upload, crowd, memory)}
+SECTIONS = {section.__name__: section for section in (start, idle, upload, crowd, flood, long_run, memory)}
 
 
 def add_screen(host: Host) -> None:
@@ -173,7 +206,7 @@ def add_screen(host: Host) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", metavar="SECTION", help=", ".join(SECTIONS))
-    parser.add_argument("--minutes", type=float, default=5, help="how long the memory section runs")
+    parser.add_argument("--minutes", type=float, default=5, help="how long each section on memory runs")
     options = parser.parse_args()
     if unknown := set(options.sections) - SECTIONS.keys():
         parser.error(f"there is no section {unknown.pop()}; choose from {', '.join(SECTIONS)}")

@@ -177,8 +177,8 @@ def test_the_owner_sets_terms_and_both_windows_show_a_pause_and_the_log_shows_th
     laptop.attach_to(rig.machine.start("--port", "0"), "cuda:0")
     laptop.spawn(sys.executable, "-c", HOLDS)
     terms = (
-        "1.5 GB of main memory, 2 programs at a time, paused while you use it, a vanished borrower's work kept for 1 h, "
-        "idle programs stay, not for groups"
+        "1.5 GB of main memory, 2 programs at a time, paused while you use it, a vanished borrower's work kept for "
+        "1 h, idle programs stay, not for groups"
     )
 
     async def scenario(owner, borrower):

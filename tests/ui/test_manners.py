@@ -83,7 +83,8 @@ def test_the_keyboard_reaches_everything_in_reading_order_and_all_has_a_name(dri
         assert den.name in line.action.accessibleName()
         for number in "2341":
             user.press(f"Ctrl+{number}")
-            assert user.model.page == [*window.tabs][int(number) - 1] and unnamed(window) == []
+            await until(lambda number=number: user.model.page == [*window.tabs][int(number) - 1])
+            assert unnamed(window) == []
         for keys in ("F1", "F2", "Ctrl+,", "Ctrl+N", "Ctrl+R", "Ctrl+T"):
             await user.activate()
             user.press(keys)

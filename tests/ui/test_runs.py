@@ -70,7 +70,8 @@ def test_a_script_runs_in_its_projects_environment_and_the_next_one_does_not(dri
         await ends(user, "failed")
         await until(lambda: "has no torch. Install it with" in user.output() and "did not use" not in user.output())
         await user.click(user.runs.start, "Run a program…")
-        assert (dialog := await user.dialog()).script.text() == str(project / "needs.py")
+        dialog = await user.dialog()
+        assert dialog.script.text() == str(project / "needs.py")
         dialog.script.setText(str(tmp_path / "other.py"))
         assert dialog.python.currentText() == pythons.known()[0]
 
@@ -153,7 +154,9 @@ def test_runs_go_side_by_side_with_their_devices_and_input_and_are_kept(drive, p
 
         await user.select(den.name)
         report = user.model.runs.selected.figures.report
-        await until(lambda: user.model.selected.activity.report == report)  # the panel has the very same account
+        await until(
+            lambda: (work := user.model.selected.activity) and work.report == report
+        )  # the panel has the very same account
         in_panel = [each.text() for each in (user.figures.split.advice, *user.figures.split.legend.values())]
         await user.turn_to("Runs")
         split = user.runs.panel.split

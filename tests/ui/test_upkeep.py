@@ -43,7 +43,7 @@ def test_an_empty_list_leads_through_the_troubleshooter_to_the_lender(drive, lan
         await check(den.address, "not-announced")
         await user.click(dialog.cancel, "Close")
 
-        await user.click(nobody.add, "Add a computer…")
+        await user.click(user.nearby.add, "Add a computer…")
         dialog = await user.dialog()
         dialog.address.setText(den.address)
         await user.click(dialog.confirm, "Add")
