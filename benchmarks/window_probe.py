@@ -64,9 +64,9 @@ class Stopwatch:
         print(json.dumps(state | {"longest_s": self._longest_s, "refreshes": self._refreshes}), flush=True)
 
 
-async def _attend(window: Any, model: Any, run_window: Any = launch.run_window) -> None:
+async def _attend(window: Any, model: Any, in_tray: bool, run_window: Any = launch.run_window) -> None:
     window.stopwatch = Stopwatch(window, model)
-    await run_window(window, model)
+    await run_window(window, model, in_tray)
 
 
 if __name__ == "__main__":

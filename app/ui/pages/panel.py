@@ -67,7 +67,7 @@ class Panel(QWidget):
         explained(self.notebook, 'Starts JupyterLab on this computer, with this device as "cuda"')
         explained(self.terminal, 'Opens a terminal in which every Python has this device as "cuda"')
         explained(self.chat, "Talk to a language model that runs on this device")
-        explained(self.drive, "Measures its speed and checks its answers, in about ten seconds (Ctrl+T)")
+        explained(self.drive, "Measures its speed and checks its answers, in a few seconds (Ctrl+T)")
         explained(self.copy, "Copies the line that runs a program on it from any terminal (Ctrl+Shift+C)")
         explained(self.export, "Writes the last minute's figures to a file (Ctrl+E)")
         self.dismiss.setAccessibleName("Dismiss the warning")
