@@ -41,7 +41,7 @@ def runs(
     folder, record = [*kept.items()][number - 1]
     if again:
         try:
-            os.chdir(record.folder or os.curdir)
+            os.chdir(record.folder or folder)
         except OSError as error:
             raise BadInput(f"It ran in {record.folder}, which cannot be entered: {error.strerror}.") from None
         exec_program([sys.executable, "-P", "-m", "neargpu", "run", *record.arguments()], os.environ)

@@ -143,15 +143,18 @@ def read_log(folder: Path) -> bytes:
 
 
 class RunLog:
-    """Keeps the latest one or two megabytes of a run's output. A full disk does not stop the run."""
+    """Keeps the latest one or two megabytes of a run's output. A full disk only leaves a `gap`."""
 
     def __init__(self, folder: Path) -> None:
+        self.gap: str | None = None  # why
         self._earlier, self._latest = (folder / name for name in _LOGS)
 
     def write(self, output: bytes) -> None:
-        with contextlib.suppress(OSError):
+        try:
             with self._latest.open("ab") as file:
                 file.write(output)
                 full = file.tell() > _LOG_BYTES
             if full:
                 self._latest.replace(self._earlier)
+        except OSError as error:
+            self.gap = error.strerror

@@ -123,8 +123,8 @@ class Job:
         """Interrupt it, so that it can save its work. Kill it if it lingers, or is stopped a second time."""
         if self.code is not None:
             return
-        stop_group(self._process, gently=not self.stopped)
-        self.stopped = True
+        gently, self.stopped = not self.stopped, True
+        await asyncio.to_thread(stop_group, self._process, gently)  # which on Windows runs a program
         await asyncio.wait([self.ending], timeout=_GENTLY_S)
         self.kill()
         await asyncio.wait([self.ending])

@@ -68,8 +68,8 @@ class Model:
         self.nearby: list[Nearby] = []
         self.usage, self.runs = Usage(), Runs(self.home, self.publish, self.tell)
         self.page = page if (page := self.memory.remembered.page) in PAGES else NEARBY
-        self.awaited: set[str] = set()  # the keys of those that the user is to be told of when they are free
-        self.on_free: Callable[[Nearby], None] = lambda nearby: None
+        self.awaited: dict[str, str] = {}  # by key, the labels of those that the user is to be told of when free
+        self.on_news: Callable[[str], None] = lambda news: None
         self.message = Message(self.memory.problem) if self.memory.problem else None
         self.node_problem: str | None = None
         self.shared_here: set[str] = set()  # the UUIDs that this window put on offer
@@ -147,8 +147,9 @@ class Model:
         self._stale.set()
         self.turn_to(RUNS)
 
-    def await_free(self, key: str, wanted: bool) -> None:
-        self.awaited = self.awaited | {key} if wanted else self.awaited - {key}
+    def turn_awaiting(self, nearby: Nearby) -> None:
+        if self.awaited.pop(nearby.key, None) is None:
+            self.awaited[nearby.key] = nearby.label
         self.publish()
 
     def dismiss_pool(self, pool_id: str) -> None:
@@ -207,11 +208,14 @@ class Model:
 
     def terms(self, device: Device) -> Terms:
         """Return the terms in force, or those that the next click on Share will set."""
-        return device.terms or self.memory.remembered.terms.get(device.uuid or "") or Terms()
+        remembered = self.memory.remembered.terms.get(device.uuid or "")
+        return (remembered if self._is_closing(device) else None) or device.terms or remembered or Terms()
+
+    def _is_closing(self, device: Device) -> bool:
+        return self.snapshot is not None and device.uuid in self.snapshot.status.closing
 
     async def set_terms(self, device: Device, terms: Terms) -> None:
-        closing = self.snapshot.status.closing if self.snapshot else {}
-        if device.uuid not in closing and any(each.uuid == device.uuid for each in self.shared):
+        if not self._is_closing(device) and any(each.uuid == device.uuid for each in self.shared):
             await self.ask(_sharing(device, terms), SHARE_S)
         self._remember_terms(device, terms)
         self.publish()
@@ -242,14 +246,15 @@ class Model:
 
     async def unshare(self, device: Device | None = None, after_s: float | None = None, drain: bool = False) -> None:
         shared, unshare = [device] if device else self.shared, Unshare(device.uuid if device else None, after_s, drain)
+        latest = [*map(self.terms, shared)]
         if self._offering.locked():  # the owner does not wait for another device's trial
             await self.ask(unshare)
         async with self._offering:
             await self.ask(unshare)
             if not (after_s or drain):
                 self.shared_here -= {device.uuid or ""} if device else set(self.shared_here)
-        for each in shared:
-            self._remember_terms(each, self.terms(each))
+        for each, terms in zip(shared, latest, strict=True):
+            self._remember_terms(each, terms)
 
     async def withdraw(self) -> None:
         """On the way out, stop sharing what this window shared. A node that it started stops anyway."""
@@ -312,12 +317,17 @@ class Model:
             self.snapshot, self.nearby, self.node_problem = snapshot, list_nearby(snapshot), None
             self._shared_when_last_heard = self.sharing
             self.usage.note(snapshot)
-            for nearby in (each for each in self.nearby if each.key in self.awaited and each.state.word == "Free"):
-                self.awaited.discard(nearby.key)
-                self.on_free(nearby)
+            self._tell_of_awaited()
             if self._seen:
                 self._follow_programs()
         self.publish()
+
+    def _tell_of_awaited(self) -> None:
+        listed = {each.key: each for each in self.nearby}
+        for key, label in [*self.awaited.items()]:
+            if key not in listed or listed[key].state.word == "Free":
+                del self.awaited[key]
+                self.on_news(f"{label} is {'free' if key in listed else 'no longer shared'}")
 
     def _follow_programs(self) -> None:
         """Turn the panel to the device of a program that has just begun, but not to each that joins a pool."""

@@ -110,11 +110,15 @@ class Nearby:
         return self.label, self.state, self.peer.paired, self.attached, self.checked
 
     @property
-    def typed_target(self) -> str:
-        """The target for a command that someone will paste."""
+    def readable_target(self) -> str:
         name = self.peer.name
         risky = self.ambiguous or "/" in name or folded(name).strip("0123456789.:") == ""  # it reads as an address
-        return self.key if risky else quoted(f"{name}/{self.device_id}", self.key)
+        return self.key if risky else f"{name}/{self.device_id}"
+
+    @property
+    def typed_target(self) -> str:
+        """The target for a command that someone will paste."""
+        return quoted(self.readable_target, self.key)
 
 
 def _partners(snapshot: Snapshot, activity: Activity | None) -> int:

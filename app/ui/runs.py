@@ -16,7 +16,7 @@ from ..errors import StoreError
 from ..store.files import writing
 from ..store.runs import RunFigures, RunLog, RunRecord, forget_oldest, new_run, past_runs, read_log
 from .jobs import Job
-from .output import Output
+from .output import KEPT_LINES, Output
 
 EXAMPLES = {
     "Fractal": "Zooms into the Mandelbrot set.",
@@ -39,6 +39,7 @@ class Run:
     def __init__(self, folder: Path, record: RunRecord, job: Job | None = None) -> None:
         self.folder, self.record, self.job = folder, record, job
         self.output, self.figures = job.output if job else Output(), RunFigures()
+        self.is_stored = True  # or else what is in memory is all there is
 
     @property
     def running(self) -> bool:
@@ -53,9 +54,14 @@ class Run:
         return record.outcome, "" if record.stopped or record.code is None else "amber" if record.code else "green"
 
     def read_back(self) -> None:
-        self.output = output = Output()
-        output.add(read_log(self.folder))
-        self.figures = RunFigures.load(self.folder)
+        if self.is_stored:
+            (output := Output()).add(b"\n".join(read_log(self.folder).rsplit(b"\n", KEPT_LINES + 1)[-KEPT_LINES - 1 :]))
+            self.output = output
+            self.figures = RunFigures.load(self.folder)
+
+    def put_away(self) -> None:
+        if self.is_stored and not self.running:
+            self.output, self.figures = Output(), RunFigures()
 
     def save(self) -> None:
         self.figures.save(self.folder)
@@ -83,8 +89,8 @@ class Runs:
     async def select(self, run: Run | None) -> None:
         """Only the selected run's output stays in memory once it has ended."""
         before, self.selected = self.selected, run
-        if before is not None and before is not run and not before.running:
-            before.output, before.figures = Output(), RunFigures()
+        if before is not None and before is not run:
+            before.put_away()
         try:
             if run is not None and run is not before and not run.running:
                 await asyncio.to_thread(run.read_back)
@@ -97,18 +103,20 @@ class Runs:
             live.mkdir()
         arguments = ["run", "--quiet", "--report", str(folder / "report.json"), *record.arguments()]
         try:
-            job = Job(self._home, arguments, Path(record.folder or folder), {RUNS: str(live)}, RunLog(folder).write)
+            job = Job(
+                self._home, arguments, Path(record.folder or folder), {RUNS: str(live)}, (log := RunLog(folder)).write
+            )
         except BaseException:
             shutil.rmtree(folder, ignore_errors=True)
             raise
         self.all.insert(0, run := Run(folder, record, job))
-        self._following.add(following := asyncio.create_task(self._follow(run, job, live)))
+        self._following.add(following := asyncio.create_task(self._follow(run, job, live, log)))
         following.add_done_callback(self._following.discard)
         await self.select(run)
         gone = await asyncio.to_thread(forget_oldest, self._home, {each.folder for each in self.running})
         self.all = [each for each in self.all if each.folder not in gone]
 
-    async def _follow(self, run: Run, job: Job, live: Path) -> None:
+    async def _follow(self, run: Run, job: Job, live: Path, log: RunLog) -> None:
         began = saved = time.monotonic()
         async with contextlib.aclosing(job):
             while job.code is None:
@@ -124,12 +132,15 @@ class Runs:
         shutil.rmtree(live, ignore_errors=True)
         try:
             await asyncio.to_thread(run.save)
+            if log.gap:
+                raise StoreError(f"Its log has a gap: {log.gap}")
         except StoreError as error:
-            self._complain(f"The figures of {run.record.title} are not kept. {error.what}.")
+            run.is_stored = False
+            self._complain(f"This run of {run.record.title} is whole only until the window closes. {error.what}.")
         run.job = None
         self.on_end(run)
         if run is not self.selected:
-            run.output, run.figures = Output(), RunFigures()
+            run.put_away()
         self._changed()
 
     async def stop(self, run: Run) -> None:

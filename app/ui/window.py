@@ -20,7 +20,6 @@ from .dialogs.troubleshoot import TroubleshootDialog
 from .icons import icon
 from .layouts import column, holder, order_tabs, row, slot
 from .model import CHAT, MY_GPUS, NEARBY, PAGES, RUNS, Model
-from .nearby import Nearby
 from .pages.chat import ChatPage
 from .pages.my_gpus import MyGpusPage
 from .pages.nearby import NearbyPage
@@ -71,7 +70,7 @@ class Window(QMainWindow):
         QShortcut(QKeySequence("Ctrl+W"), self, self.close)
         QShortcut(QKeySequence("Ctrl+Q"), self, self.leave)
         self.setFocus()
-        model.on_free, model.runs.on_end = self._tell_of_free, self._tell_of_end
+        model.on_news, model.runs.on_end = self._tell_news, self._tell_of_end
         model.subscribe(self._refresh)
         self._draw()
 
@@ -141,9 +140,9 @@ class Window(QMainWindow):
         if not model.sharing:
             self.bring_forward()
 
-    def _tell_of_free(self, nearby: Nearby) -> None:
-        self.tray.notify(f"{nearby.label} is free", "Open NearGPU to use it.")
-        self._model.tell(f"{nearby.label} is free.", good=True)
+    def _tell_news(self, news: str) -> None:
+        self.tray.notify(news, "Open NearGPU, and look under Nearby.")
+        self._model.tell(f"{news}.", good=True)
 
     def _tell_of_end(self, run: Run) -> None:
         model, record = self._model, run.record

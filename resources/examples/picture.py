@@ -1,5 +1,7 @@
 """Leaves a picture where NearGPU's window shows it."""
 
+import contextlib
+import time
 from pathlib import Path
 
 import numpy as np
@@ -15,4 +17,8 @@ def coloured(values: np.ndarray, *colours: str) -> np.ndarray:
 def show(pixels: np.ndarray) -> None:
     height, width, _ = pixels.shape
     Path("result.draft").write_bytes(b"P6 %d %d 255\n" % (width, height) + pixels.astype(np.uint8).tobytes())
-    Path("result.draft").replace("result.ppm")
+    for _ in range(20):
+        with contextlib.suppress(PermissionError):  # on Windows, while the window reads the one before
+            Path("result.draft").replace("result.ppm")
+            return
+        time.sleep(0.01)

@@ -61,7 +61,6 @@ def test_what_is_no_gpu_is_folded_away_and_nothing_moves_under_the_pointer(drive
         line, table = await until(lambda: user.line(den.name)), user.nearby.table
         await until(lambda: user.nearby.unfold.isVisible() and not user.line(cpu.name))
         assert user.nearby.heading.text() == "1 of 1 GPU is free"
-        await asyncio.sleep(0)
         before = places()
         enter(table)
         await user.click(user.nearby.unfold, "Show 1 with no GPU")
@@ -69,8 +68,11 @@ def test_what_is_no_gpu_is_folded_away_and_nothing_moves_under_the_pointer(drive
         user.model.tell("A long message. " * 40)
         await until(lambda: user.line(first.name) and user.line(first.name).y() > line.y() and user.banner.isVisible())
         assert places() == before
+        user.nearby.search.setText(den.name)
+        assert [*table.lines.widgets.values()] == [line]
+        user.nearby.search.clear()
         enter(table, False)
-        await until(lambda: user.line(first.name).y() < line.y())
+        await until(lambda: user.line(first.name) and user.line(first.name).y() < line.y())
 
     drive(scenario, laptop)
 
@@ -227,6 +229,16 @@ def test_a_group_is_created_joined_by_invitation_and_by_digits_and_kept(drive, m
         await admin.click(asking.confirm, "Let in")
         await second.click(showing.confirm, "They have typed it")
         await until(lambda: {den.name, ann.name, bob.name} <= {each.text() for each in own.findChildren(QLabel)})
+
+        holder = ann.spawn(sys.executable, "-c", HOLDS.replace("borrow()", "borrow('any')"))
+        await until(lambda: admin.model.snapshot.status.leases)
+        await admin.click((await admin.own()).change, "Terms…")
+        (terms := (await until(lambda: [each for each in admin.dialogs() if hasattr(each, "hours")]))[0]).group.click()
+        await admin.click(terms.confirm, "Save")
+        await until(lambda: [each for each in admin.dialogs() if each.confirm.text() == "End them"])
+        assert holder.poll() is None
+        await admin.agree("End them")
+        await until(holder.poll)
 
         await admin.click(await link(groups, f"Remove {ann.name}"), "Remove…")
         await admin.agree("Remove")

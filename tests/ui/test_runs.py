@@ -74,6 +74,11 @@ def test_a_script_runs_in_its_projects_environment_and_the_next_one_does_not(dri
         assert dialog.script.text() == str(project / "needs.py")
         dialog.script.setText(str(tmp_path / "other.py"))
         assert dialog.python.currentText() == pythons.known()[0]
+        dialog.script.setText("needs.py"), dialog.folder.setText(str(project))
+        await user.click(dialog.confirm, "Run")
+        await until(lambda: len(user.model.runs.all) == 3)
+        record = user.model.runs.all[0].record
+        assert record.command == [str(project / "needs.py")] and record.python.startswith(str(project / ".venv"))
 
     drive(scenario, laptop)
 

@@ -73,7 +73,8 @@ class Lease(CommandStream):
         self._link, lender = link, link.lender
         self.earlier_end: Error | None = None  # of the lease whose place it has taken
         self.id, self.device, self.require = link.opened.lease, link.opened.device, link.require
-        self.label = f"{self.device.name} on {lender.name}"
+        number = self.device.id.partition(":")[2]  # which tells two of a kind apart
+        self.label = f"{self.device.name}{f' #{number}' * (number not in ('', '0'))} on {lender.name}"
         super().__init__(
             Channel(link.first_connection, link.resume, lender.name, link.grace_s, loss), meter, lender.name
         )

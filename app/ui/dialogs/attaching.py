@@ -22,9 +22,12 @@ class DetachDialog(Dialog):
     def __init__(self, parent: QWidget, model: Model, nearby: Nearby, program: str) -> None:
         super().__init__(parent, model, f"Detach {nearby.label}?", "Detach, and let it go on", "Cancel", width=560)
         self.stop = WorkButton("Stop it too", model, lambda: self._guarded(self._stop()))
-        self._key, label = nearby.key, f"{nearby.device.name if nearby.device else nearby.title} on {nearby.peer.name}"
-        self._runs = [run for run in model.runs.running if run.figures.report and label in run.figures.report.devices]
+        self._key, self._runs = nearby.key, [run for run in model.runs.running if nearby.key in run.record.targets]
         says = f"{program} is running on it. Detaching only keeps new programs from the device, so that one goes on."
+        if self._runs:
+            says += (
+                f" You can also stop what this window runs there: {', '.join(run.record.title for run in self._runs)}."
+            )
         self._show(Text(says, wrap=True), others=(self.stop,))
         show_if(self.stop, self._runs)
         self.cancel.setFocus()

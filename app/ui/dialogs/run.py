@@ -28,10 +28,11 @@ from .files import choose_file, choose_folder
 _KINDS = {"Python scripts (*.py *.pyw)": "py", "All files (*)": ""}
 
 
-def _path(text: str) -> Path:
+def _path(text: str, within: str = "") -> Path:
     """Read a path as file managers copy it: bare, in quotes, or as a URL."""
     text = text.strip().strip("\"'")
-    return expanded(QUrl(text).toLocalFile() if text.startswith("file:") else text).absolute()
+    path = expanded(QUrl(text).toLocalFile() if text.startswith("file:") else text)
+    return (_path(within) if within.strip() else Path.home()) / path
 
 
 def _words(text: str) -> list[str]:
@@ -55,9 +56,9 @@ def _titled(title: str, *items: Item) -> Item:
 
 
 class _StartDialog(Dialog):
-    """What both ask. The devices are at first those that a terminal would have, unless `nearby` is not among them."""
+    """What both ask. The devices are at first those that a terminal would have, or the one that is `alone`."""
 
-    def __init__(self, parent: QWidget, model: Model, nearby: Nearby | None, heading: str, confirm: str) -> None:
+    def __init__(self, parent: QWidget, model: Model, alone: Nearby | None, heading: str, confirm: str) -> None:
         super().__init__(parent, model, heading, confirm, "Cancel", width=620)
         self.folder = field("Folder")
         self.python = QComboBox(editable=True, insertPolicy=QComboBox.InsertPolicy.NoInsert)
@@ -69,15 +70,15 @@ class _StartDialog(Dialog):
         self.browse_folder.setAccessibleName("Browse for the folder")
         self.browse_python.setAccessibleName("Browse for the environment")
         attached = {each.attached.alias: each for each in model.nearby if each.attached}
-        self._attached = [attached[alias] for alias in sorted(attached, key=lambda alias: (len(alias), alias))]
-        self._offered = [*self._attached, *([nearby] if nearby and not nearby.attached else [])]
+        self._offered = [attached[alias] for alias in sorted(attached, key=lambda alias: (len(alias), alias))]
+        self._offered += [alone] if alone and not alone.attached else []
         self.devices = {
             each.key: QCheckBox(f"{each.title} on {each.short_owner} ({each.state.word.lower()})".replace("&", "&&"))
             for each in self._offered
         }
         for each in self._offered:
             self.devices[each.key].setSizePolicy(QSizePolicy.Policy.Ignored, QSizePolicy.Policy.Fixed)
-            self.devices[each.key].setChecked(each is nearby if nearby and not nearby.attached else each.usable)
+            self.devices[each.key].setChecked(each.key == alone.key if alone else each.usable)
         self.wait = QCheckBox("If a device is full, wait for my turn")
         self.wait.setChecked(True)
         self._python_chosen = False
@@ -91,7 +92,7 @@ class _StartDialog(Dialog):
         parts = (
             _titled("Folder", self.folder, self.browse_folder),
             _titled("Python environment", self.python, self.browse_python),
-            column(Text("Devices", "caption"), *devices, self.wait),
+            column(Text('Devices, of which the first that is ticked is "cuda"', "caption"), *devices, self.wait),
         )
         self._show(scrolling(column(*first, *parts, *last, None, spacing=10)), height=height + 24 * len(devices))
 
@@ -133,8 +134,10 @@ class _StartDialog(Dialog):
 
 
 class RunDialog(_StartDialog):
-    def __init__(self, parent: QWidget, model: Model, nearby: Nearby | None) -> None:
-        super().__init__(parent, model, nearby, "Run a program", "Run")
+    def __init__(self, parent: QWidget, model: Model, nearby: Nearby | None, alone: bool = False) -> None:
+        super().__init__(
+            parent, model, nearby if nearby and (alone or not nearby.attached) else None, "Run a program", "Run"
+        )
         last = model.memory.remembered
         self.script = field("Program", last.script, "A script such as train.py, or a command such as yolo")
         self.arguments = field("Arguments", last.arguments, "None")
@@ -145,6 +148,7 @@ class RunDialog(_StartDialog):
         self.browse.setAccessibleName("Browse for the program")
         self.folder.setPlaceholderText("The script's own")
         self.script.textChanged.connect(self._on_script)
+        self.folder.textChanged.connect(self._on_script)
         self._on_script()
         how = Text('It runs on this computer, with its files, and "cuda" is the borrowed device.', "muted", wrap=True)
         details = _titled("Arguments", self.arguments), _titled("Memory that it needs", self.memory)
@@ -153,7 +157,7 @@ class RunDialog(_StartDialog):
         self.script.setFocus()
 
     def _on_script(self) -> None:
-        last, script = self._model.memory.remembered, _path(self.script.text())
+        last, script = self._model.memory.remembered, _path(self.script.text(), self.folder.text())
         self._suggest_python(script, last.python if self.script.text() == last.script else "")
 
     async def _choose_script(self) -> None:
@@ -162,7 +166,11 @@ class RunDialog(_StartDialog):
             self.script.setText(str(path))
 
     async def _confirmed(self) -> None:
-        typed, script, arguments = self.script.text().strip(), _path(self.script.text()), self.arguments.text()
+        typed, script, arguments = (
+            self.script.text().strip(),
+            _path(self.script.text(), self.folder.text()),
+            self.arguments.text(),
+        )
         is_file = os.path.isfile(script)  # noqa: ASYNC240, PTH113 (it never raises, whatever was typed)
         if not typed:
             raise BadInput("Choose a script to run, or type a command.")
@@ -171,6 +179,8 @@ class RunDialog(_StartDialog):
         words = [str(script)] if is_file else _words(typed) or [typed]
         title = script.name if is_file else Path(words[0]).name
         record = await self._record(title, [*words, *_words(arguments)], script.parent if is_file else Path.home())
+        if self.closed:
+            return
         if not (is_file or _can_start(record)):
             raise BadInput(f"There is no file or command {typed}. Click Browse to find it.")
         record.memory = str(parse_need(self.memory.text())) if self.memory.text().strip() else ""
@@ -199,8 +209,8 @@ class NotebookDialog(_StartDialog):
 
     async def _confirmed(self) -> None:
         record = await self._record("JupyterLab", ["-m", "jupyterlab"], Path.home())
-        python = record.python or self.python.itemText(0)
-        if not await asyncio.to_thread(has_module, python, "jupyterlab"):
+        python = record.python or pythons.known()[0]
+        if not (await asyncio.to_thread(has_module, python, "jupyterlab") or self.closed):
             if self._lacking != python:
                 self._lacking = python
                 self.confirm.rename("Install and open")
@@ -209,11 +219,13 @@ class NotebookDialog(_StartDialog):
         await self._start(record)
 
     async def _install(self, python: str) -> None:
+        latest = ""
         job = Job(self._model.home, ["--python", python, "install", "jupyterlab"], module="pip")
         async with contextlib.aclosing(job):
             while job.code is None and not self.closed:
                 await asyncio.wait([job.ending], timeout=0.3)
                 latest = next(filter(None, reversed(job.output.read(0).lines)), "Installing JupyterLab…")
                 self._say(latest[:200], "blue")
+            await job.stop()  # by an interruption, so that pip can put back what it was replacing
         if job.code and not self.closed:
             raise BadInput(f"pip could not install JupyterLab. {latest[:300]}")

@@ -9,6 +9,7 @@ from ...protocol.devices import Device
 from ...protocol.limits import DEFAULT_LEASES
 from ...protocol.terms import (
     OWN_SERVER_RISK,
+    Terms,
     parse_away,
     parse_compute,
     parse_idle,
@@ -22,6 +23,7 @@ from ..layouts import Item, column, holder, row, scrolling
 from ..model import Model
 from ..widgets import Text, explained, field, show_if
 from .base import Dialog
+from .consent import ConsentDialog
 
 
 def _size(limit: int | None) -> str:
@@ -101,6 +103,21 @@ class TermsDialog(Dialog):
             server=server,
             server_models=names,
         )
-        if terms != before:
+        if before.group and not terms.group and (members := self._borrowing_members()):
+            risk = f"That ends the programs of {members} at once, and they lose what they have on it."
+            question, advice = "Stop lending it to the group?", "Take it back can give them time to save their work."
+            ConsentDialog(self, self._model, question, "End them", risk, advice, lambda: self._save(terms))
+        else:
+            await self._save(terms)
+
+    def _borrowing_members(self) -> str:
+        if (snapshot := self._model.snapshot) is None:
+            return ""
+        members = {each.id for each in snapshot.status.pairings if each.by_group}
+        leases = [each for each in snapshot.status.leases if each.device == self._device.id and each.peer_id in members]
+        return ", ".join(dict.fromkeys(each.peer for each in leases))
+
+    async def _save(self, terms: Terms) -> None:
+        if terms != self._terms:
             await self._model.set_terms(self._device, terms)
         self._done()

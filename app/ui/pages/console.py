@@ -26,6 +26,8 @@ class Console(QWidget):
         self._position, self._unfinished = 0, ""
         self._timer = QTimer(self, singleShot=True)
         self._timer.timeout.connect(self._catch_up)
+        self._last_line = 0
+        self.output.verticalScrollBar().rangeChanged.connect(self._keep_to_the_end)
         self.input.returnPressed.connect(self._send)
         self.setLayout(column(self.output, self._typing, spacing=8))
 
@@ -38,6 +40,12 @@ class Console(QWidget):
         show_if(self._typing, run.job and run.job.takes_input)
         if not self._timer.isActive():
             self._timer.start(0)
+
+    def _keep_to_the_end(self, _: int, last_line: int) -> None:
+        """Also when the view shrinks, as it does when the report appears."""
+        bar, before, self._last_line = self.output.verticalScrollBar(), self._last_line, last_line
+        if bar.value() >= before:
+            bar.setValue(last_line)
 
     def _send(self) -> None:
         if self._run and self._run.job:

@@ -20,6 +20,7 @@ from ..runs import EXAMPLES, example
 from ..widgets import MIDDLE, Button, CopyButton, Name, Text, WorkButton, explained, show_if
 from .figures import Figures
 
+_NOT_AWAITED = "Free", "Reconnecting", "Unpaired"
 _MEASURE = (
     "Checked work on matrices of 32-bit numbers, in the test drive of {}. Your own program may gain more or less."
 )
@@ -56,8 +57,10 @@ class Panel(QWidget):
         self.copy = CopyButton("Copy command", self._command, "Ctrl+Shift+C", "link")
         self.export = WorkButton("Export…", model, self._export, "link", "Ctrl+E")
         self.problem, self.warning = Text(style="muted", wrap=True), Text(style="muted", wrap=True)
-        self.queue = Button("Wait for my turn…", self.run.click, "link")
-        self.tell_me = Button("", self._turn_awaiting, "link")
+        self.queue = Button(
+            "Wait for my turn…", lambda: RunDialog(self.window(), model, self._nearby, alone=True), "link"
+        )
+        self.tell_me = Button("", lambda: model.turn_awaiting(self._nearby), "link")
         self.detach = WorkButton("Detach", model, lambda: detach(self.window(), model, self._nearby), "link")
         self.troubleshoot = Button("Troubleshoot", self._troubleshoot, "link")
         self.dismiss = WorkButton("Dismiss", model, self._dismiss, "link")
@@ -66,7 +69,7 @@ class Panel(QWidget):
         self._nearby: Nearby
         explained(self.notebook, 'Starts JupyterLab on this computer, with this device as "cuda"')
         explained(self.terminal, 'Opens a terminal in which every Python has this device as "cuda"')
-        explained(self.chat, "Talk to a language model that runs on this device")
+        explained(self.chat, "Talk to a language model. It runs on an attached device that it fits")
         explained(self.drive, "Measures its speed and checks its answers, in a few seconds (Ctrl+T)")
         explained(self.copy, "Copies the line that runs a program on it from any terminal (Ctrl+Shift+C)")
         explained(self.export, "Writes the last minute's figures to a file (Ctrl+E)")
@@ -88,14 +91,11 @@ class Panel(QWidget):
     def _troubleshoot(self) -> None:
         TroubleshootDialog(self.window(), self._model, self._nearby.peer.address or self._nearby.peer.name)
 
-    def _turn_awaiting(self) -> None:
-        self._model.await_free(self._nearby.key, self._nearby.key not in self._model.awaited)
-
     async def _run_example(self, name: str) -> None:
         await self._model.start_run(example(name, self._nearby.key, self._nearby.label))
 
     async def _open_terminal(self) -> None:
-        await asyncio.to_thread(open_terminal, self._model.home, ["shell", "--on", self._nearby.key])
+        await asyncio.to_thread(open_terminal, self._model.home, ["shell", f"--on={self._nearby.readable_target}"])
 
     async def _chat(self) -> None:
         if not self._nearby.attached:
@@ -142,7 +142,9 @@ class Panel(QWidget):
         show_if(self._trouble, trouble)
         show_if(self.queue, nearby.usable and not nearby.free)
         self.tell_me.rename("Do not tell me" if nearby.key in self._model.awaited else "Tell me when it is free")
-        show_if(self.tell_me, nearby.device_id and state.word not in ("Free", "Reconnecting", "Unpaired"))
+        show_if(
+            self.tell_me, nearby.key in self._model.awaited or (nearby.device_id and state.word not in _NOT_AWAITED)
+        )
         show_if(self.troubleshoot, state.word == "No answer" or peer.unshared)
         show_if(self.detach, nearby.attached and peer.asleep)
         self.warning.say("\n".join(warnings := formatting.warnings(nearby.checked)), "amber")

@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import sys
 import time
 
 from PySide6.QtCore import QSignalBlocker, Qt
@@ -23,6 +24,7 @@ from .console import Console
 from .picture import Picture
 
 _NARROW = 820  # pixels
+_STOPPING = "It ends at once." if sys.platform == "win32" else "It is interrupted as by Ctrl-C, and has three seconds."
 _NOTHING = "Nothing has been run here yet. Attach a GPU under Nearby, and then run a program or try an example."
 
 
@@ -54,10 +56,7 @@ class RunPanel(QWidget):
 
     async def _ask_to_stop(self) -> None:
         run, model = self._run, self._model
-        risk, advice = (
-            "It is interrupted as by Ctrl-C, and ended three seconds later.",
-            "What it has not saved is lost.",
-        )
+        risk, advice = _STOPPING, "What it has not saved is lost."
         ConsentDialog(
             self.window(), model, f"Stop {run.record.title}?", "Stop it", risk, advice, lambda: model.runs.stop(run)
         )

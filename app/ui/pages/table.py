@@ -107,7 +107,9 @@ class Table(Card):
     def show_devices(self, listed: list[Nearby], narrow: bool) -> None:
         """Under the pointer each line keeps its place, even if its device has gone, and new ones come last."""
         self._listed, self._narrow, found = listed, narrow, {each.key: each for each in listed}
-        keys = [*dict.fromkeys([*self.lines.widgets, *found] if self.underMouse() else found)]
+        left_out = {each.key for each in self._model.nearby} - found.keys()  # by the user's own search
+        held = [key for key in self.lines.widgets if key not in left_out] if self.underMouse() else []
+        keys = [*dict.fromkeys([*held, *found])]
         # A new line takes milliseconds, so each turn of the event loop makes only one.
         if later := {*[key for key in keys if key not in self.lines.widgets][1:]}:
             keys = [key for key in keys if key not in later]
