@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 pytestmark = [pytest.mark.usefixtures("cuda"), pytest.mark.filterwarnings("ignore:.*torch.jit")]
+needs_scripting = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="PyTorch 2.16 cannot script or trace")
 
 RUNS = 4  # the executor profiles the first, and optimises later ones
 
@@ -39,10 +40,10 @@ def reloaded(module):
 @pytest.mark.parametrize(
     ("make", "added"),
     [
-        (lambda: torch.jit.script(one_more_on_cuda), 1),
-        (lambda: torch.jit.script(nn.Sequential(Counting(), Counting())), 6),
-        (lambda: torch.jit.freeze(torch.jit.script(Counting().eval())), 3),
-        (lambda: reloaded(torch.jit.script(Counting())), 3),
+        pytest.param(lambda: torch.jit.script(one_more_on_cuda), 1, marks=needs_scripting),
+        pytest.param(lambda: torch.jit.script(nn.Sequential(Counting(), Counting())), 6, marks=needs_scripting),
+        pytest.param(lambda: torch.jit.freeze(torch.jit.script(Counting().eval())), 3, marks=needs_scripting),
+        pytest.param(lambda: reloaded(torch.jit.script(Counting())), 3, marks=needs_scripting),
         (lambda: torch.jit.CompilationUnit("def f(x):\n    return x + int(x.is_cuda)\n").f, 1),
     ],
 )
@@ -52,6 +53,7 @@ def test_is_cuda_is_true_of_a_borrowed_tensor_only(make, added):
         assert [scripted(torch.zeros((), device=place)).item() for place in ("cuda", "cpu")] == [added, 0]
 
 
+@needs_scripting
 def test_a_script_that_was_saved_without_neargpu_is_right_too(script, natively, tmp_path):
     path = script("""
         import sys, torch
@@ -77,6 +79,7 @@ def mixed_precision(x):
         return product, product.softmax(0)
 
 
+@needs_scripting
 def test_autocast_inside_a_script_casts():
     scripted, x = torch.jit.script(mixed_precision), torch.randn(3, 3, device="cuda")
     for _ in range(RUNS):
@@ -84,6 +87,7 @@ def test_autocast_inside_a_script_casts():
 
 
 @pytest.mark.parametrize(("low", "width"), [(torch.bfloat16, 16), (torch.float16, 32)])
+@needs_scripting
 def test_a_script_trains_under_autocast_as_its_module_does(low, width):
     """Modules of the same sizes share a graph, which PyTorch ties to the first dtype that it runs in."""
     model, x = nn.Sequential(nn.Linear(8, width), nn.ReLU(), nn.Linear(width, 4)).cuda(), torch.randn(5, 8).cuda()
@@ -118,6 +122,7 @@ TRACED = {
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("name", TRACED)
+@needs_scripting
 def test_a_trace_follows_its_input(cuda, name):
     make, shape = TRACED[name]
     layer, x = make().eval(), torch.randn(shape)
