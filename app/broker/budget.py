@@ -3,6 +3,7 @@
 An honest worker asks first, and a refusal becomes OutOfMemory. What the system and the driver measure catches the rest.
 """
 
+import platform
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -60,6 +61,12 @@ def _in_main_memory(device: Device) -> bool:
     return device.kind == "mps" or not device.is_gpu
 
 
+def _has_memory_of_its_own(device: Device) -> bool:
+    """NVIDIA's ARM machines, such as the DGX Spark, report no memory. Running out of theirs can hang the machine."""
+    unified = device.kind == "cuda" and device.memory_total is None and platform.machine() in ("aarch64", "ARM64")
+    return device.is_gpu and not unified
+
+
 def context_bytes(device: Device) -> int:
     return 0 if _in_main_memory(device) else CONTEXT_BYTES
 
@@ -71,10 +78,11 @@ class Budget:
         self.spare: int | None = None  # with no limit: what is free on the device, while a lease on it would give way
         self._device = device
         self._half_of_main_memory = psutil.virtual_memory().total // 2
+        self._default_limit = UNLIMITED if _has_memory_of_its_own(device) else self._half_of_main_memory
 
     @property
     def limit(self) -> int:
-        return self.terms.memory_limit or (UNLIMITED if self._device.is_gpu else self._half_of_main_memory)
+        return self.terms.memory_limit or self._default_limit
 
     @property
     def host_limit(self) -> int:

@@ -4,8 +4,12 @@ Memory is claimed before it is used, with a little to spare so that most calls a
 freed. A GPU's allocators also hold temporaries and caches. Under a limit, those are claimed too, each allocator is
 capped at what the others leave, and a worker that falls idle empties them. A GPU with no limit is granted whole, and
 its worker asks again only when the broker asks after it.
+
+Windows' driver does not refuse what the card has no room for: it takes the owner's main memory, and the work crawls.
+So there the allocators are also capped a little below what is free, limit or not.
 """
 
+import sys
 from collections.abc import Callable
 from time import monotonic
 from typing import Protocol
@@ -13,16 +17,19 @@ from typing import Protocol
 from ..errors import OutOfMemory
 from ..protocol.worker_ipc import UNLIMITED, Claim, Grant
 from ..sizes import format_size
+from ..system.wsl import under_wsl
 
 _IDLE_S = 1.0
 _MOST_SPARE = 16 * 2**20
 _FRESH_S = 0.05  # for which the caps are trusted
+_HEADROOM = 256 * 2**20  # of a card that would spill: for the desktop, and for what libraries load late
 
 
 class Pool(Protocol):
     """A caching allocator."""
 
     def reserved(self) -> int: ...
+    def free(self) -> int: ...  # on its whole device
     def cap(self, size: int | None) -> None: ...
     def empty_cache(self) -> None: ...
 
@@ -39,6 +46,7 @@ class Budget:
         self._capped = False
         self._peak = 0
         self._own_limit = UNLIMITED
+        self._spills = sys.platform == "win32" or under_wsl()
 
     @property
     def _spare(self) -> int:
@@ -74,6 +82,9 @@ class Budget:
             self.tidy_at = monotonic() + _IDLE_S
             if monotonic() - self._asked_at > _FRESH_S:
                 self.refresh()
+        elif self._spills and self.pools:
+            if monotonic() - self._asked_at > _FRESH_S:
+                self.refresh()
         elif not self._unmetered and self.used + 2 * self._spare < self.granted:
             self.refresh()
 
@@ -101,17 +112,27 @@ class Budget:
     def _ask(self, live: int) -> bool:
         if self._unmetered:
             self.granted = self._own_limit
+            if self._spills:
+                self._asked_at = monotonic()
+                self._cap([pool.reserved() for pool in self.pools])
             return True
         reserved = [pool.reserved() for pool in self.pools]
         needs = min(max(live, sum(reserved) if self._capped else 0), UNLIMITED)
         claim, self._peak = Claim(needs, needs + self._spare, max(self._peak, sum(reserved))), sum(reserved)
         self.granted, self.allowed, self.limit = self._claim(claim)
         self._asked_at, limited, self._unmetered = monotonic(), self.limit < UNLIMITED, self.granted == UNLIMITED
-        if limited or self._capped:
-            for pool, own in zip(self.pools, reserved, strict=True):
-                pool.cap(max(1, self.allowed - sum(reserved) + own) if limited else None)
+        if limited or self._capped or self._spills:
+            self._cap(reserved)
         if limited and self.pools and not self._capped:
             self.tidy_at = self._asked_at + _IDLE_S
         self._capped = limited and bool(self.pools)
         enough, self.granted = self.granted >= needs, min(self.granted, self._own_limit)
         return enough
+
+    def _cap(self, reserved: list[int]) -> None:
+        """Let each pool grow by as much as is left to all of them."""
+        left = [self.allowed - sum(reserved)] if self.limit < UNLIMITED else []
+        if self._spills and self.pools:
+            left.append(max(0, self.pools[0].free() - _HEADROOM))
+        for pool, own in zip(self.pools, reserved, strict=True):
+            pool.cap(max(1, own + min(left)) if left else None)

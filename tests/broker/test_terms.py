@@ -175,6 +175,29 @@ def test_a_limit_set_on_a_running_lease_ends_nothing_and_binds_once_it_has_let_g
     assert share.excess(pool.account)
 
 
+@pytest.mark.parametrize("limit", [None, 8192 * MB])
+def test_where_the_driver_would_spill_into_main_memory_a_pool_stays_below_what_is_free(monkeypatch, limit):
+    clock, free = [0.0], [3072 * MB]
+    monkeypatch.setattr("neargpu.worker.budget.monotonic", lambda: clock[0])
+    monkeypatch.setattr(Cache, "free", lambda self: free[0], raising=False)
+    monkeypatch.setattr("platform.release", lambda: "6.6.87.2-microsoft-standard-WSL2")
+    monkeypatch.setattr("sys.platform", "linux")
+    pool = Cache(Budget(GPU, Terms(memory_limit=limit)))
+    assert pool.limit == 2816 * MB
+    for held, free[0], cap in ((2048 * MB, 100 * MB, 2048 * MB), (1024 * MB, 4096 * MB, 4864 * MB)):
+        pool.held, clock[0] = held, clock[0] + 1
+        pool.budget.settle()
+        assert pool.limit == cap
+
+
+def test_a_gpu_whose_memory_is_main_memory_has_the_cpus_default_limit(monkeypatch):
+    spark, cpu = Device(id="cuda:0", name="NVIDIA GB10", kind="cuda"), Device(id="cpu", name="CPU", kind="cpu")
+    monkeypatch.setattr("platform.machine", lambda: "aarch64")
+    card = Device(id="cuda:0", name="NVIDIA GH200", kind="cuda", memory_total=96 * 2**30)
+    assert Budget(spark, Terms()).limit == Budget(cpu, Terms()).limit < Budget(card, Terms()).limit
+    assert Budget(spark, Terms(memory_limit=2**40)).limit == 2**40
+
+
 def test_memory_that_one_lease_has_just_freed_is_the_next_ones_at_once(pair):
     den, laptop = pair
     den.ask(actions.Share("cpu", "4G"))

@@ -7,6 +7,7 @@ import pytest
 
 from neargpu.client.gpu import dispatcher_of
 from neargpu.protocol.ops import services
+from neargpu.worker.engines.arrays import internals
 from tests.client.arrays import test_operations as arrays
 from tests.client.cupy import test_scipy as scientific
 
@@ -63,3 +64,32 @@ def test_the_real_cupy_takes_each_call_and_gives_what_was_predicted(card, case):
         found, expected = arrays.evaluate(case, card.xp), arrays.evaluate(case, np)
     card.synchronize()
     assert outline(found) == outline(expected)
+
+
+# Like NVRTC on Windows, this one takes no path with a letter outside ASCII.
+ACCENTED = """
+    import pathlib, runpy, sys, tempfile
+    from cupy.cuda import compiler
+
+    def only_ascii(function):
+        def checked(*arguments):
+            assert repr(arguments).isascii(), arguments
+            return function(*arguments)
+        return checked
+
+    home, before = pathlib.Path(__file__).with_name("José"), pathlib.Path.cwd()
+    for name in ("cupy", "cuda"):
+        (home / name).mkdir(parents=True)
+        (home / name / f"{name}.h").write_text(f"#define {name.upper()} 1")
+    tempfile.tempdir = str(home)
+    for name in ("createProgram", "compileProgram"):
+        setattr(compiler.nvrtc, name, only_ascii(getattr(compiler.nvrtc, name)))
+    runpy.run_path(sys.argv[1])["give_nvrtc_ascii_paths"]()
+    source = '#include <cupy.h>\\n#include <cuda.h>\\nextern "C" __global__ void both(int* x) { *x = CUPY + CUDA; }'
+    code, _ = compiler.compile_using_nvrtc(source, (f"-I{home}/cupy", f"-I{home}/cuda"))
+    print(b"both" in code and pathlib.Path.cwd() == before)
+"""
+
+
+def test_nvrtc_compiles_from_a_folder_with_an_accent_and_never_sees_it(bench):
+    assert bench.output(bench.directly(bench.script(ACCENTED), internals.__file__)) == "True\n"

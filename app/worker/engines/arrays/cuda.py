@@ -1,6 +1,7 @@
 """The array engine on an NVIDIA GPU, through CuPy."""
 
 import contextlib
+import sys
 from collections.abc import Hashable
 from importlib import import_module
 from typing import Any
@@ -15,6 +16,7 @@ from ...permit import Permit
 from .backend import Backend
 from .clock import EventClock
 from .engine import ArrayEngine
+from .internals import give_nvrtc_ascii_paths
 
 
 class CupyBackend(Backend):
@@ -59,6 +61,8 @@ class CupyEngine(ArrayEngine):
 
     def __init__(self, budget: Budget, permit: Permit) -> None:
         super().__init__(CupyBackend(), permit)
+        if sys.platform == "win32":
+            give_nvrtc_ascii_paths()
         # By default CuPy returns rubbish for a singular matrix where NumPy raises.
         cupyx.seterr(linalg="raise")
         self._pool = cupy.get_default_memory_pool()
@@ -69,6 +73,9 @@ class CupyEngine(ArrayEngine):
 
     def reserved(self) -> int:
         return int(self._pool.total_bytes())
+
+    def free(self) -> int:
+        return int(cupy.cuda.runtime.memGetInfo()[0])
 
     def cap(self, size: int | None) -> None:
         self._pool.set_limit(size=size or 0)  # to CuPy, 0 is no limit

@@ -38,6 +38,7 @@ class Host:
     """The CPU. It computes during the call, and its memory is counted by the lease's handles."""
 
     seed_mask = CPU_SEED_MASK
+    lacks: tuple[torch.dtype, ...] = ()
 
     def __init__(self, device: Device, handles: Handles, place: Any) -> None:
         self.place = place
@@ -117,7 +118,7 @@ class Gpu(Host):
     def __init__(self, device: Device, handles: Handles, place: Any) -> None:
         super().__init__(device, handles, place)
         self._module = torch.get_device_module(place.type)
-        self._clock = EventClock(self.record, lambda event: event.query(), self.milliseconds)
+        self._clock = EventClock(self.record, self._has_passed, self.milliseconds)
         self._select()
         torch.zeros(1, device=place).item()  # makes the context, so that a driver's fault shows when the lease opens
 
@@ -135,6 +136,9 @@ class Gpu(Host):
         event.record()
         return event
 
+    def _has_passed(self, event: Any) -> bool:
+        return bool(event.query())
+
     def milliseconds(self, start: Any, end: Any) -> float:
         start.synchronize()
         end.synchronize()
@@ -149,6 +153,20 @@ class Gpu(Host):
 
 
 class AppleGpu(Gpu):
+    """It is timed by the host's clock: through PyTorch 2.14, its events can hang, or seem to end before they start."""
+
+    lacks = (torch.float64, torch.complex128)
+
+    def record(self) -> Any:
+        self._module.synchronize()
+        return perf_counter()
+
+    def _has_passed(self, event: Any) -> bool:
+        return True
+
+    def milliseconds(self, start: Any, end: Any) -> float:
+        return Host.milliseconds(self, start, end)
+
     def _memory(self) -> tuple[int, int, int]:
         total, used = torch.mps.recommended_max_memory(), self._budget.used
         return max(0, total - torch.mps.driver_allocated_memory()), total, used
@@ -162,7 +180,7 @@ class CachingGpu(Gpu):
 
     def __init__(self, device: Device, handles: Handles, place: Any) -> None:
         super().__init__(device, handles, place)
-        _, self._total = self._module.mem_get_info()
+        _, self._total, _ = self._memory()
         self._budget.add_pool(self)
 
     def _select(self) -> None:
@@ -170,6 +188,9 @@ class CachingGpu(Gpu):
 
     def reserved(self) -> int:
         return int(self._module.memory_reserved())
+
+    def free(self) -> int:
+        return self._memory()[0]
 
     def release(self) -> None:
         self._budget.tidy()
@@ -209,12 +230,22 @@ class CachingGpu(Gpu):
         return self._module.default_generators[self.place.index]
 
 
+class IntelGpu(CachingGpu):
+    def _memory(self) -> tuple[int, int, int]:
+        try:
+            return super()._memory()
+        except RuntimeError:  # many integrated ones cannot say what is free
+            total, reserved = self._module.get_device_properties(self.place).total_memory, self.reserved()
+            return max(0, total - reserved), total, reserved
+
+
 def open_device(device: Device, handles: Handles) -> Host:
     if device.kind == "mps":
         return AppleGpu(device, handles, torch.device("mps", 0))
     if device.kind == "cuda":  # the broker sets CUDA_VISIBLE_DEVICES to its UUID
         return CachingGpu(device, handles, torch.device("cuda", 0))
-    if device.kind in ("rocm", "xpu"):
-        index = int(device.id.partition(":")[2])
-        return CachingGpu(device, handles, torch.device("cuda" if device.kind == "rocm" else "xpu", index))
+    if device.kind == "rocm":
+        return CachingGpu(device, handles, torch.device("cuda", int(device.id.partition(":")[2])))
+    if device.kind == "xpu":
+        return IntelGpu(device, handles, torch.device(device.id))
     return Host(device, handles, torch.device(device.kind))

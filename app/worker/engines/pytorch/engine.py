@@ -55,6 +55,7 @@ class TorchEngine(Engine):
         if define.operation == Service.STORAGE_GROW:
             return Prepared(lambda inputs, numbers: self._grow(inputs[0], numbers[1]), 0)
         layouts = None if define.results is None else [_layout(spec) for spec in define.results]
+        self._check_dtypes(layouts or [])
         needs = sum(layout.nbytes for layout in layouts or () if layout)
         if define.operation == Service.STORAGE_NEW:
             return Prepared(self._storing(lambda *_: self._zeros(*layouts or ()), layouts), needs, plain=True)
@@ -72,6 +73,15 @@ class TorchEngine(Engine):
                 lambda inputs, numbers: (call(inputs, numbers), ())[1], 0, overwrites, operator.checks_first, plain
             )
         return Prepared(self._storing(call, layouts), needs, None, operator.checks_first, plain)
+
+    def _check_dtypes(self, layouts: list[Layout | None]) -> None:
+        """Libraries avoid these only where they see such a device, and the borrower's see "cuda"."""
+        for layout in filter(None, layouts):
+            if layout.dtype in self._device.lacks:
+                raise Unsupported(
+                    f"The Apple GPU on {self._lender} has no {layout.dtype}. Use 32 bits, or do this step on the CPU. "
+                    "PyTorch's GradScaler needs float64 too: use autocast with bfloat16, which needs no scaler."
+                )
 
     def _prepare_step(self, template: Define | Constant) -> Prepared:
         if isinstance(template, Constant):
@@ -174,6 +184,7 @@ class TorchEngine(Engine):
 
     def allocate(self, spec: Spec) -> Stored:
         layout = Layout.predicted(spec)
+        self._check_dtypes([layout])
         tensor = torch.empty_strided(layout.shape, layout.strides, dtype=layout.dtype, device=self._place)
         return keep(tensor, layout, layout.nbytes, self._place)
 
