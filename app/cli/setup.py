@@ -59,13 +59,14 @@ def autostart(
 @commands.command()
 def firewall() -> None:
     """Print the commands that let neighbours through this machine's firewall. None is run."""
-    from ..system.firewall import MDNS_PORT, own_firewall_command
+    from ..system.firewall import MDNS_PORT, own_firewall_command, unblocking_command
 
     if not (port := Settings.load(Control().home).port):
         raise SetupError("The port is 0, so it changes at each start. Choose one: `neargpu settings --port 24816`.")
     where = " in an administrator's terminal" if sys.platform == "win32" else ""
     note(f"To lend on TCP port {port}, and to hear announcements on UDP port {MDNS_PORT}, run{where}:")
-    print("\n".join(dict.fromkeys([own_firewall_command(port, "tcp"), own_firewall_command(MDNS_PORT, "udp")])))
+    rules = [unblocking_command(), own_firewall_command(port, "tcp"), own_firewall_command(MDNS_PORT, "udp")]
+    print("\n".join(dict.fromkeys(filter(None, rules))))
 
 
 @for_installer.command()
@@ -86,13 +87,13 @@ def state() -> None:
 @for_installer.command()
 def check() -> None:
     """Fail unless the node and a worker can load. Say what else this machine should have."""
-    from ..devices.builds import for_any_machine
+    from ..devices.builds import for_any_machine, why_no_pytorch
     from ..system.firewall import has_firewall
     from ..system.libraries import lacking_for_qt
 
     for module in ("node.node", "worker.engines.arrays.engine"):
         import_module(f"neargpu.{module}")
-    advice = {"window": lacking_for_qt(), "firewall": has_firewall()}
+    advice = {"window": lacking_for_qt(), "firewall": has_firewall(), "pytorch": why_no_pytorch()}
     print_json({"version": __version__, "packages": for_any_machine(), **advice})
 
 

@@ -191,13 +191,15 @@ def install(
     installation: records.Installation | None = control(
         actions.InstallEngines(device, [_ENGINES[name] for name in names])
     )
-    said = None
+    said, tenths = None, 0
     try:
         while installation is not None and installation.state == "running":
             if installation.step != said:
                 note(said := installation.step)
             if installation.share is not None and sys.stderr.isatty():
                 print(f"{installation.share:4.0%}", end="\r", file=sys.stderr, flush=True)
+            elif tenths != (tenths := int(10 * (installation.share or 0))) and tenths:
+                note(f"{tenths}0%")
             time.sleep(_POLL_S)
             installation = control(actions.GetInstallation())
     except KeyboardInterrupt:

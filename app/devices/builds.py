@@ -3,7 +3,9 @@
 uv's automatic choice goes by the driver alone, and so gives a GPU from before Turing a build that cannot run on it.
 """
 
+import platform
 import sys
+import sysconfig
 from typing import NamedTuple
 
 from ..protocol.devices import TORCH
@@ -56,6 +58,15 @@ class Builds(NamedTuple):
         return [*arguments, "--index-url", f"{_TORCH_INDEX}/cu{major}{minor}"]
 
 
+def why_no_pytorch() -> str | None:
+    """Say why PyPI has no PyTorch that NearGPU works with, where it has none."""
+    if sys.platform == "darwin" and platform.machine() != "arm64":
+        return "PyTorch has no recent build for Intel Macs. Chat, arrays and CuPy programs work without it."
+    if sysconfig.get_platform() == "win-arm64":
+        return "PyPI has no PyTorch for an ARM Python on Windows. NearGPU's setup program brings an x64 one."
+    return None
+
+
 def for_any_machine() -> dict[str, list[str]]:
     """Return pip's arguments for what needs no NVIDIA driver, by its name.
 
@@ -63,7 +74,7 @@ def for_any_machine() -> dict[str, list[str]]:
     """
     if sys.platform == "linux":  # where the ordinary wheel brings gigabytes of CUDA
         return {"PyTorch": [REQUIREMENT, "--index-url", f"{_TORCH_INDEX}/cpu"]}
-    return {"PyTorch": [REQUIREMENT], "WebGPU": [webgpu.REQUIREMENT]}
+    return ({} if why_no_pytorch() else {"PyTorch": [REQUIREMENT]}) | {"WebGPU": [webgpu.REQUIREMENT]}
 
 
 def suitable(driver: Version | None, capability: Version | None, others: list[Version]) -> Builds | str:

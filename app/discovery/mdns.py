@@ -74,8 +74,15 @@ class Mdns:
                 await asyncio.sleep(_CHECK_S * 2)
                 if time.time() - before > _SLEPT_S:
                     known = []
+                    await self._leave_interfaces()
         finally:
             await self._close()
+
+    async def _leave_interfaces(self) -> None:
+        """zeroconf would keep its sockets while the addresses are the same, though a sleep may have reset the card."""
+        if self._zeroconf is not None:
+            with contextlib.suppress(OSError, RuntimeError, ZeroconfError):
+                await self._zeroconf.async_update_interfaces([])
 
     async def _bind(self, addresses: list[str]) -> bool:
         ipv4 = [host for host in addresses if ":" not in host]

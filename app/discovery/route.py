@@ -15,6 +15,7 @@ from ..protocol.groups import Mention
 from ..protocol.limits import CONNECT_S
 from ..protocol.probes import Describe, Echo, Offer, decode_greeting, decode_offer
 from ..protocol.version import VERSIONS, agree
+from ..system import may_be_denied
 from ..text import plain_text
 from .contact import LINK_FAULTS, PROBE_PATH, Conversation, contact
 from .interfaces import interfaces
@@ -44,6 +45,7 @@ class Route:
         self.address = address
         self.online = False
         self.fault: Fault | None = None
+        self.maybe_denied = False  # the fault may be this machine's own refusal
         self.fingerprint: str | None = None  # of whoever answered last
         self.name = ""
         self.interface: str | None = None
@@ -89,6 +91,7 @@ class Route:
             except (*LINK_FAULTS, Error) as error:
                 failures = 0 if self.online else failures + 1
                 self.online, self.fault = False, _classify(error)
+                self.maybe_denied = may_be_denied(error)
                 self._echoes.clear()
                 self._padded_trips.clear()
                 self._finish(started)
@@ -119,7 +122,7 @@ class Route:
                 self._echoes.popleft()
             if not self._padded_trips or self._owner.has_rival(self):
                 self._padded_trips.append(await _echo(conversation, _PADDING))
-            self.online, self.fault = True, None
+            self.online, self.fault, self.maybe_denied = True, None, False
             self._finish(started)
             await self._rest(conversation)
             await self._owner.turn()

@@ -8,12 +8,11 @@ import shutil
 import subprocess
 import sys
 import sysconfig
-import tempfile
 from pathlib import Path
 
 from ..errors import Error, SetupError
 from ..protocol.ops.tensors import REQUIREMENT, failed_self_check
-from ..store.files import writing
+from ..store.files import temporary_folder, writing
 from ..system import expanded, pip_command, python_in
 from .startup.neargpu_needs import OLDEST_MSGSPEC, OLDEST_NUMPY, OLDEST_PYTHON, release, too_old
 from .variables import ACTIVE, LIBRARIES
@@ -99,8 +98,8 @@ def _supply_msgspec(python: str, suffix: str, home: Path) -> Path:
     folder = home / "libraries" / f"msgspec-{version}{suffix.rpartition('.')[0]}"
     if folder.is_dir():
         return folder
-    with writing(folder), tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-        staged = Path(scratch) / "library"
+    with writing(folder), temporary_folder(folder.parent) as scratch:
+        staged = scratch / "library"
         spec = importlib.util.find_spec("msgspec")
         if suffix == sysconfig.get_config_var("EXT_SUFFIX") and spec and spec.origin:
             shutil.copytree(Path(spec.origin).parent, staged / "msgspec")

@@ -18,6 +18,7 @@ from ..protocol.limits import CONNECT_S, MAX_MESSAGE
 from ..protocol.version import VERSIONS, Versions, agree
 from ..store.local import LOCAL
 from ..store.pairings import Lender, identity_changed
+from ..system import LOCAL_NETWORK_ADVICE, may_be_denied
 from .clock import awake_s
 
 TICK_S = 0.2  # the longest that one socket call blocks, since on Windows Ctrl-C waits for it
@@ -100,6 +101,8 @@ def _explain(lender: Lender, failure: Exception | None) -> Error:
     return Unreachable(
         f"{lender.name} does not answer at {', '.join(map(str, lender.addresses))}. Check that it is awake and on "
         "this network. If its address has changed, the window or `neargpu peers` finds it again."
+        + f" {LOCAL_NETWORK_ADVICE}"
+        * may_be_denied(failure)
     )
 
 

@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from pathlib import Path
-from typing import Any
 
 from ..api import actions, records
 from ..broker.listener import bind
@@ -26,6 +25,7 @@ from ..store.pairings import Borrower, Lender, Pairings
 from ..store.running import sole_node
 from ..store.settings import Settings
 from ..system import allow_descriptors, on_end_of_input, on_termination
+from ..system.event_loop import new_event_loop
 from ..text import plain_text
 from . import doctor, preferences
 from .awake import QUIET_S, keep_awake
@@ -296,19 +296,15 @@ def serve(home: Path, name: str | None, port: int | None, background: bool, tied
         orphaned = Future[None]()
         if tied:
             on_end_of_input(lambda: orphaned.set_result(None))
-        while asyncio.run(_run(home, settings, orphaned, has_home)):
+        while True:
+            with asyncio.Runner(loop_factory=new_event_loop) as runner:
+                if not runner.run(_run(home, settings, orphaned, has_home)):
+                    return
             renew_identity(home)
-
-
-def _report(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
-    # Python 3.11 closes a transport twice if its peer hangs up just as writing resumes. The second time is harmless.
-    if not (isinstance(context.get("exception"), AttributeError) and "_call_connection_lost" in context["message"]):
-        loop.default_exception_handler(context)
 
 
 async def _run(home: Path, settings: Settings, orphaned: Future[None], has_home: Callable[[], bool]) -> bool:
     """Return whether to run again, with a new identity."""
-    asyncio.get_running_loop().set_exception_handler(_report)
     node = Node(home, settings)
     await node.run(orphaned, has_home)
     return node.wants_new_identity

@@ -4,6 +4,8 @@ import codecs
 import contextlib
 import json
 import os
+import secrets
+import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,29 +14,44 @@ from typing import Any, ClassVar, Self
 import msgspec
 
 from ..errors import StoreError
-from ..system import expanded, retry_on_windows
+from ..system import as_others_see, expanded, make_private_folder, retry_on_windows
 
 
 def home() -> Path:
     if moved := os.environ.get("NEARGPU_HOME"):
-        return expanded(moved).absolute()
+        return as_others_see(expanded(moved).absolute())
     # Imported late: under `neargpu run` the program's environment need not have it.
     import platformdirs
 
-    return platformdirs.user_data_path("neargpu", appauthor=False)
+    return as_others_see(platformdirs.user_data_path("neargpu", appauthor=False))
 
 
 @contextlib.contextmanager
 def writing(path: Path) -> Iterator[None]:
     """Make the folder for `path`, and explain a failure to write there."""
     try:
-        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        make_private_folder(path.parent)
         yield
     except OSError as error:
         raise StoreError(
             f"Cannot write {path}: {error.strerror}",
             "Nothing was changed. Free some space, or set NEARGPU_HOME to a folder that you can write to.",
         ) from None
+
+
+def new_folder(parent: Path) -> Path:
+    """Make a folder of a new name. What came out of one of tempfile's would keep rights that can lock its user out."""
+    make_private_folder(folder := parent / secrets.token_hex(4))
+    return folder
+
+
+@contextlib.contextmanager
+def temporary_folder(parent: Path) -> Iterator[Path]:
+    folder = new_folder(parent)
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def write_atomically(path: Path, content: bytes) -> None:

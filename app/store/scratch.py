@@ -10,6 +10,7 @@ from pathlib import Path
 
 from ..protocol.limits import CACHED_DAYS, MAX_CACHED, MAX_SCRATCH_BYTES, MAX_SCRATCH_FILES
 from ..protocol.worker_ipc import UPLOADS
+from ..system import make_private_folder
 from .files import writing
 
 _FOLDER = "scratch"
@@ -18,7 +19,7 @@ _FOLDER = "scratch"
 def make_scratch(home: Path, name: str) -> Path:
     folder = home / _FOLDER / name
     with writing(folder):
-        folder.mkdir(mode=0o700, exist_ok=True)
+        make_private_folder(folder)
     return folder
 
 

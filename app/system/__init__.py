@@ -1,6 +1,7 @@
 """Everything that differs between Linux, macOS and Windows: locks, signals, processes and socket options."""
 
 import contextlib
+import errno
 import os
 import re
 import shlex
@@ -47,6 +48,10 @@ DEAD_PEER_S = 10
 _KEEPALIVE = {"TCP_KEEPIDLE": 4, "TCP_KEEPALIVE": 4, "TCP_KEEPINTVL": 2, "TCP_KEEPCNT": 3}
 _KEEPALIVE |= {"TCP_USER_TIMEOUT": 1000 * DEAD_PEER_S}
 _UNANSWERED = {"win32": 5, "darwin": 0x80}  # TCP_MAXRT and TCP_RXT_CONNDROPTIME, in seconds, which Python does not name
+LOCAL_NETWORK_ADVICE = (
+    "macOS may be keeping this program off the local network. Allow NearGPU, or the app that you run it from, in "
+    "System Settings, Privacy & Security, Local Network. Apple's Terminal needs no permission while it stays open."
+)
 
 
 def notice_dead_peer(connection: socket.socket) -> None:
@@ -63,6 +68,11 @@ def notice_dead_peer(connection: socket.socket) -> None:
     if sys.platform in _UNANSWERED:
         with contextlib.suppress(OSError):
             connection.setsockopt(socket.IPPROTO_TCP, _UNANSWERED[sys.platform], DEAD_PEER_S)
+
+
+def may_be_denied(error: object) -> bool:
+    """Whether a failure to connect is what macOS gives a program that it denies the local network."""
+    return sys.platform == "darwin" and isinstance(error, OSError) and error.errno == errno.EHOSTUNREACH
 
 
 def answers_arp(host: str) -> bool:
@@ -93,6 +103,21 @@ def retry_on_windows(operation: Callable[[], T]) -> T:
             return operation()
         time.sleep(0.025)
     return operation()
+
+
+def make_private_folder(path: Path) -> None:
+    """Make a folder that only its owner can open, unless it is there.
+
+    In a Windows profile it inherits that. Asking for it would lock the user out of one that was made from an
+    administrator's terminal, since the owner is then Administrators.
+    """
+    profile = os.environ.get("USERPROFILE") if sys.platform == "win32" else None
+    path.mkdir(mode=0o777 if profile and path.is_relative_to(profile) else 0o700, parents=True, exist_ok=True)
+
+
+def as_others_see(folder: Path) -> Path:
+    """Return a path that other programs can use. What the Microsoft Store's Python makes in AppData lies elsewhere."""
+    return folder.resolve() if sys.platform == "win32" and "WindowsApps" in Path(sys.base_prefix).parts else folder
 
 
 def open_private(path: Path) -> IO[bytes]:

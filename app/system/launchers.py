@@ -5,11 +5,16 @@ import os
 import plistlib
 import re
 import shlex
+import shutil
 import struct
+import subprocess
 import sys
+import tempfile
 import uuid
 from importlib.resources import files
 from pathlib import Path
+
+from ..errors import SetupError
 
 SUMMARY = "Lend and borrow GPUs on a local network"
 BUNDLE_ID = "local.neargpu"
@@ -81,26 +86,70 @@ def write_desktop_files(share: Path, command: list[str]) -> list[Path]:
     ]
 
 
+def _applescript_text(text: str) -> str:
+    return '"' + text.replace("\\", "\\\\").replace('"', '\\"') + '"'
+
+
+def _applet(command: list[str]) -> str:
+    """Return the bundle's AppleScript. It stays while any of NearGPU runs, since macOS's permissions are its own."""
+    start = f'{shlex.join(command)} "$@" >/dev/null 2>&1 &'
+    tray = 'case "$(ps -ww -o args= -p $PPID)" in *" --tray") set -- --tray;; esac'  # an applet is told no arguments
+    running = shlex.join(["pgrep", "-f", "[-]m neargpu"])
+    return f"""\
+on run
+    do shell script {_applescript_text(f"{tray}; {start}")}
+end run
+
+on reopen
+    do shell script {_applescript_text(start)}
+end reopen
+
+on idle
+    try
+        do shell script {_applescript_text(running)}
+    on error
+        quit
+    end try
+    return 30
+end idle
+"""
+
+
+def _apple_tool(*command: str | Path) -> None:
+    try:
+        subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=True)
+    except (OSError, subprocess.CalledProcessError) as error:
+        said = os.fsdecode(getattr(error, "stderr", b"")).strip() or error
+        raise SetupError(f"{command[0]} could not make NearGPU.app ({said}). Run `neargpu` from Terminal.") from None
+
+
 def write_bundle(bundle: Path, command: list[str], version: str) -> list[Path]:
-    """Write the macOS bundle. Python is its script's child, so macOS asks for the local network in its name."""
+    """Make the macOS bundle, as a signed applet. One whose program is a script is never offered the local network."""
     information = {
         "CFBundleName": "NearGPU",
         "CFBundleIdentifier": BUNDLE_ID,
-        "CFBundleExecutable": "NearGPU",
         "CFBundleIconFile": "icon.icns",
-        "CFBundlePackageType": "APPL",
         "CFBundleShortVersionString": version,
         "CFBundleVersion": version,
-        "LSArchitecturePriority": ["arm64", "x86_64"],  # or a script would be started under Rosetta
         "LSUIElement": True,  # the window has a Dock icon of its own
         "NSBonjourServices": ["_neargpu._tcp"],
         "NSLocalNetworkUsageDescription": "NearGPU finds, lends and borrows GPUs on your local network.",
     }
-    png, contents = _resource("icon.png"), bundle / "Contents"
-    icon = struct.pack(">4sI4sI", b"icns", len(png) + 16, b"ic08", len(png) + 8) + png
-    _write(contents / "Info.plist", plistlib.dumps(information))
-    _write(contents / "Resources" / "icon.icns", icon)
-    _write(contents / "MacOS" / "NearGPU", f'#!/bin/sh\n{shlex.join(command)} "$@"\nexit $?\n'.encode(), 0o755)
+    png = _resource("icon.png")
+    bundle.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=bundle.parent, prefix=".") as scratch:
+        draft = Path(scratch, bundle.name)
+        _apple_tool("osacompile", "-s", "-o", draft, "-e", _applet(command))
+        keys, resources = draft / "Contents" / "Info.plist", draft / "Contents" / "Resources"
+        information = plistlib.loads(keys.read_bytes()) | information
+        information.pop("CFBundleIconName", None)  # the applet's own icon, which would come first
+        _write(keys, plistlib.dumps(information))
+        _write(resources / "icon.icns", struct.pack(">4sI4sI", b"icns", len(png) + 16, b"ic08", len(png) + 8) + png)
+        _apple_tool("xattr", "-cr", draft)  # or codesign refuses it
+        _apple_tool("codesign", "--force", "--sign", "-", draft)
+        (resources / "Scripts" / "main.scpt").chmod(0o444)  # an applet saves its state there, and breaks its signature
+        shutil.rmtree(bundle, ignore_errors=True)
+        draft.rename(bundle)
     return [bundle]
 
 
@@ -110,7 +159,6 @@ def windows_icon() -> bytes:
 
 
 if sys.platform == "win32":
-    import subprocess
 
     def _write_shortcut(path: Path, command: list[str], icon: Path) -> None:
         """Write a shortcut with IShellLinkW. The scripting host loses letters outside the system's code page."""

@@ -102,7 +102,7 @@ class UploadCache:
         So a model that is larger than the cache keeps its first part there, and does not chase its own tail.
         """
         with contextlib.suppress(OSError):
-            self._folder.mkdir(mode=0o700, exist_ok=True)
+            self._folder.mkdir(exist_ok=True)  # within the pairing's, which is private
             if time.monotonic() - self._looked > _LOOK_AGAIN_S:
                 self._look()
             room = min(self._limit - self._size, shutil.disk_usage(self._folder).free - DISK_RESERVE_BYTES)

@@ -2,7 +2,9 @@
 
 import io
 import json
+import os
 import plistlib
+import re
 import shutil
 import struct
 import subprocess
@@ -85,18 +87,49 @@ def test_the_systems_own_checkers_accept_the_unit_and_the_entries(home, monkeypa
         assert result.returncode == 0 and "neargpu" not in result.stdout + result.stderr, result
 
 
-def test_the_macos_launcher_carries_the_local_network_keys_and_login_goes_through_it(home, monkeypatch):
+@pytest.fixture
+def apple_tools(home):
+    """Stand-ins. The bundle's script is the AppleScript as it was given, and its signature is a copy of its keys."""
+    keys = plistlib.dumps({"CFBundleExecutable": "applet", "CFBundleIconName": "applet"}).decode()
+    applet = 'mkdir -p "$3/Contents/Resources/Scripts"; cd "$3/Contents"; printf %s "$5" > Resources/Scripts/main.scpt'
+    stand_in(home, "osacompile", f"PATH={os.defpath}; {applet}; echo '{keys}' > Info.plist")
+    stand_in(home, "xattr")
+    stand_in(home, "codesign", f'PATH={os.defpath}; cp "$4/Contents/Info.plist" "$4/Contents/signed"')
+
+
+def test_the_macos_launcher_is_signed_with_the_local_network_keys_and_login_goes_through_it(home, apple_tools):
     from neargpu.discovery.mdns import SERVICE
 
-    python_in(home / FOLDERS[2], monkeypatch)
+    old = launchers.bundle_path() / "Contents/MacOS/NearGPU"
+    old.parent.mkdir(parents=True)
+    old.touch()
     (bundle,) = launchers.write_bundle(launchers.bundle_path(), launchers.neargpu_command(), "1.0")
-    keys = plistlib.loads((bundle / "Contents/Info.plist").read_bytes())
+    keys = plistlib.loads((bundle / "Contents/signed").read_bytes())
     assert keys["NSBonjourServices"] == [SERVICE.removesuffix(".local.")] and keys["NSLocalNetworkUsageDescription"]
+    assert keys["CFBundleExecutable"] == "applet" and "CFBundleIconName" not in keys and not old.exists()
     icon = (bundle / "Contents/Resources" / keys["CFBundleIconFile"]).read_bytes()
     assert struct.unpack(">4sI", icon[:8]) == (b"icns", len(icon)) and struct.unpack(">II", icon[32:40]) == (256, 256)
-    program = bundle / "Contents/MacOS" / keys["CFBundleExecutable"]
-    assert subprocess.check_output([program, "--tray"], text=True).split() == ["-P", "-m", "neargpu", "--tray"]
     assert plistlib.loads(login.launch_agent())["ProgramArguments"][-3:] == [str(bundle), "--args", "--tray"]
+
+    stand_in(home, "codesign", "echo no space left >&2; exit 1")
+    with pytest.raises(SetupError, match="no space left"):
+        launchers.write_bundle(bundle, launchers.neargpu_command(), "2.0")
+    assert plistlib.loads((bundle / "Contents/Info.plist").read_bytes()) == keys
+    assert [*bundle.parent.iterdir()] == [bundle]
+
+
+@pytest.mark.parametrize(("opened", "passed_on"), [("applet", []), ("applet --tray", ["--tray"])])
+def test_the_macos_applet_starts_neargpu_as_it_was_opened(home, apple_tools, opened, passed_on):
+    python = home / FOLDERS[2] / "python"
+    python.parent.mkdir()
+    python.write_text(f'#!/bin/sh\necho "$@" > {home}/started\n')
+    python.chmod(0o755)
+    stand_in(home, "ps", f"echo {opened}")
+    (bundle,) = launchers.write_bundle(launchers.bundle_path(), [str(python), "-m", "neargpu"], "1.0")
+    script = (bundle / "Contents/Resources/Scripts/main.scpt").read_text()
+    line = json.loads(re.search(r"on run\s+do shell script (.*)", script)[1])  # whose quoting is JSON's
+    subprocess.run(["/bin/sh", "-c", f"{line} wait"], check=True)
+    assert (home / "started").read_text().split() == ["-m", "neargpu", *passed_on]
 
 
 def test_firewall_rules_are_for_the_chosen_port_last_and_are_never_run(home, monkeypatch):

@@ -11,7 +11,6 @@ import os
 import re
 import shutil
 import sys
-import tempfile
 from collections import deque
 from collections.abc import Awaitable, Callable
 from pathlib import Path
@@ -21,7 +20,7 @@ from ...api.records import Installation
 from ...errors import Busy, Error, SetupError
 from ...protocol.devices import LLAMA, Device
 from ...sizes import format_size
-from ...store.files import writing
+from ...store.files import new_folder, writing
 from ...system import APART, python_in, stop_group
 from ...text import plain_text
 
@@ -106,7 +105,7 @@ class Installer:
     ) -> None:
         """Install into a new folder, which stays only if the device gains by it."""
         with writing(self._folder / "new"):
-            folder = Path(tempfile.mkdtemp(dir=self._folder, prefix=""))
+            folder = new_folder(self._folder)
         try:
             value = await install(folder)
             progress.step, progress.share = f"Trying it on the {'GPU' if device.is_gpu else 'CPU'}", None

@@ -6,7 +6,6 @@ It is a process of its own, so that it can be ended at any moment. rattler holds
 import asyncio
 import os
 import sys
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +13,7 @@ import rattler
 from rattler.exceptions import SolverError
 
 from ...environments.variables import CONDA_CHANNEL
+from ...store.files import temporary_folder
 
 
 class _Progress:
@@ -53,7 +53,7 @@ async def _install(prefix: Path, specs: list[str], cache: Path) -> None:
 if __name__ == "__main__":
     try:
         Path(sys.argv[1]).mkdir(exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=sys.argv[1], ignore_cleanup_errors=True) as scratch:
-            asyncio.run(_install(Path(sys.argv[1]), sys.argv[2:], Path(scratch)))
+        with temporary_folder(Path(sys.argv[1])) as scratch:
+            asyncio.run(_install(Path(sys.argv[1]), sys.argv[2:], scratch))
     except Exception as error:
         sys.exit(f"ERROR: {' '.join(str(error).split())}")

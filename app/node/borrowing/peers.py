@@ -8,6 +8,7 @@ from ...errors import Busy, Error, UnknownPeer, Unreachable
 from ...protocol.addresses import Address, address_or_none, ambiguous, matching
 from ...protocol.limits import CONNECT_S
 from ...store.pairings import identity_changed
+from ...system import LOCAL_NETWORK_ADVICE
 from ...system.firewall import firewall_command
 from ...text import folded, plain_text, quoted
 
@@ -56,6 +57,9 @@ def unreachable(neighbour: Neighbour) -> Error:
             return route.mismatch
     if any(route.fault == "busy" for route in routes):
         return crowded(name)
+    if any(route.maybe_denied for route in routes):
+        wake = f" If it is asleep, run `neargpu wake {quoted(name, neighbour.id)}`." * neighbour.asleep
+        return Unreachable(f"There is no route to {name}.{wake} {LOCAL_NETWORK_ADVICE}")
     if announcement := neighbour.announcement:
         port = announcement.addresses[0].port
         return Unreachable(

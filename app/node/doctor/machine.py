@@ -12,8 +12,9 @@ from ...discovery.interfaces import Network, confinement, interfaces, is_loopbac
 from ...discovery.neighbourhood import Neighbourhood
 from ...protocol.devices import WEBGPU, Device
 from ...protocol.ops.webgpu import REQUIREMENT
-from ...system import pip_command
-from ...system.firewall import MDNS_PORT, own_firewall_command
+from ...system import LOCAL_NETWORK_ADVICE, pip_command
+from ...system.firewall import MDNS_PORT, own_firewall_command, unblocking_command
+from ...system.wsl import behind_wsl_nat
 from ..borrowing.peers import unreachable
 
 
@@ -22,6 +23,7 @@ async def examine_machine(
 ) -> list[Finding]:
     await neighbourhood.settle()
     found = list(_network(network, await asyncio.to_thread(interfaces)))
+    found += await asyncio.to_thread(lambda: list(_windows()))
     return [*found, *_neighbours(neighbourhood), *_devices(devices), *_cores(core), *_sharing(status)]
 
 
@@ -43,6 +45,22 @@ def _network(network: Network, names: dict[str, str]) -> Iterator[Finding]:
             yield Finding("virtual-network", "hint", text)
 
 
+def _windows() -> Iterator[Finding]:
+    if command := unblocking_command():
+        text = (
+            "Windows' firewall has a rule that blocks NearGPU's Python, as it makes when its question is declined. No "
+            "other rule can override that. Run this in an administrator's terminal, and then `neargpu firewall`:"
+        )
+        yield Finding("program-blocked", "problem", text, command)
+    if behind_wsl_nat():
+        text = (
+            "This is WSL on a network of its own, so neighbours cannot find or reach it, and it can borrow only by "
+            "address. Install NearGPU on Windows itself, or on Windows 11 put networkingMode=mirrored under [wsl2] in "
+            "your .wslconfig, and run this in Windows:"
+        )
+        yield Finding("wsl-nat", "problem", text, "wsl --shutdown")
+
+
 def _neighbours(neighbourhood: Neighbourhood) -> Iterator[Finding]:
     if fault := neighbourhood.mdns.fault:
         yield Finding("no-discovery", "problem", f"Discovery cannot start ({fault}). Add neighbours by address.")
@@ -62,7 +80,7 @@ def _neighbours(neighbourhood: Neighbourhood) -> Iterator[Finding]:
         "maybe-multicast": "Guest Wi-Fi, VLANs and VPNs block discovery. Check the other machine by its address.",
     }
     if sys.platform == "darwin":
-        causes["maybe-permission"] = "macOS may deny access. See System Settings, Privacy & Security, Local Network."
+        causes["maybe-permission"] = LOCAL_NETWORK_ADVICE
     yield from (Finding(code, "hint", text) for code, text in causes.items())
     text = "This machine's firewall may drop announcements. To let them in, run this here:"
     yield Finding("maybe-firewall", "hint", text, own_firewall_command(MDNS_PORT, "udp"))

@@ -16,7 +16,7 @@ from ...protocol.addresses import Address, address_or_none, ambiguous, matching,
 from ...protocol.devices import ARRAYS, TORCH, WEBGPU
 from ...protocol.limits import CONNECT_S
 from ...store.pairings import Lender, identity_changed
-from ...system import answers_arp
+from ...system import LOCAL_NETWORK_ADVICE, answers_arp
 from ...system.firewall import firewall_command
 from ...text import folded, plain_text, quoted
 from ..borrowing.peers import crowded
@@ -132,6 +132,9 @@ async def _unreachable(neighbourhood: Neighbourhood, route: Route) -> Finding:
         return Finding("wrong-version", "problem", str(route.mismatch))
     if route.fault == "busy":
         return Finding("crowded", "problem", str(crowded(f"The machine at {address}")))
+    if route.maybe_denied:
+        text = f"There is no route to {address.host}. Check the address, and that the machine is awake."
+        return Finding("maybe-permission", "problem", f"{text} {LOCAL_NETWORK_ADVICE}")
     hosts = await _resolve(address.host)
     if not hosts:
         return _no_such_host(address.host)
