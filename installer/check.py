@@ -1,4 +1,6 @@
-"""Installs NearGPU for real in each way, and uses it: `python -m installer.check [wheel|git|installer|package]...`.
+"""Installs NearGPU for real in each way, and uses it: `python -m installer.check [WAY]...`.
+
+The ways are wheel, git, installer, bare (with no Python), release (over the released commit) and package.
 
 It takes the last commit, and needs the package index, git, Xvfb and xdotool; `package` needs Debian or Ubuntu. Each way
 takes minutes. Everything happens in a temporary home, on loopback, and the engines are the test bed's stand-ins.
@@ -6,8 +8,10 @@ takes minutes. Everything happens in a temporary home, on loopback, and the engi
 
 import contextlib
 import json
+import os
 import subprocess
 import sys
+import sysconfig
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -16,10 +20,12 @@ from neargpu.api import actions
 from testbed.hollow import Card
 from testbed.machine import Machine, until
 from testbed.packages import Index
+from testbed.vulkan import LAVAPIPE
 
 from .install import Environment, Failure, build_wheel, run, say
 
 _CHECKOUT = Path(__file__).resolve().parents[1]
+_RELEASE = "4cfe33b"
 _PROGRAM = "import cupy\nprint('sum', cupy.arange(5).sum())\n"
 
 
@@ -123,6 +129,71 @@ def installer(account: Account, borrower: Machine, clone: Path) -> None:
     _expect(not (root.exists() or account.running() or any(account.home.glob("engines/*"))), "it uninstalls")
 
 
+def bare(account: Account, borrower: Machine, clone: Path) -> None:
+    (tools := clone.with_name("tools")).mkdir()
+    for program in Path("/usr/bin").iterdir():
+        if not program.name.startswith(("python", "git", "pip")):
+            (tools / program.name).symlink_to(program)
+    root, account.variables["PATH"] = account.folder / ".local/lib/neargpu", str(tools)
+    account.do("sh", clone / "installer/install.sh", "--no-engines")
+    _expect((root / "env/bin/python").resolve().is_relative_to(root / "python"), "it brings a Python of its own")
+    _expect(not any(root.glob("env/lib/*/site-packages/torch*")), "for chat alone it has no PyTorch")
+    account.command = [account.folder / ".local/bin/neargpu"]
+    account.try_demo_and_window()
+    account.do("sh", root / "install.sh", "--uninstall")
+    _expect(not root.exists(), "it uninstalls, with that Python")
+
+
+def release(account: Account, borrower: Machine, clone: Path) -> None:
+    """The examples take PyTorch and their other libraries from this environment, and the tests' models."""
+
+    def as_borrower(*arguments: str | Path) -> str:
+        return account.do("env", f"NEARGPU_HOME={borrower.home}", *account.command, *arguments)
+
+    def stored() -> list[object]:
+        mine, theirs = (json.loads(each("status", "--json")) for each in (account.neargpu, as_borrower))
+        shares, engines = ([each[key] for each in mine["shared"]] for key in ("uuid", "engines"))
+        attached = [(each["peer"], each["device"]) for each in theirs["attached"]]
+        pairings = [(each["id"], each["role"]) for side in (mine, theirs) for each in side["pairings"]]
+        return [mine["id"], pairings, shares, attached, engines, [*account.home.glob("engines/*")]]
+
+    root, old = account.folder / ".local/lib/neargpu", clone.with_name("release")
+    run("Checking out the release", "git", "-C", clone, "worktree", "add", old, _RELEASE)
+    account.do("env", f"PYTHON={sys.executable}", "sh", old / "installer/install.sh", "--no-engines")
+    account.command = [account.folder / ".local/bin/neargpu"]
+    with Index() as index:
+        account.show_a_gpu(root / "env", index)
+        account.neargpu("install", "cuda:0")
+        account.neargpu("quit")
+    account.variables = {name: value for name, value in account.variables.items() if name not in index.variables}
+    account.try_lending(borrower)
+    account.neargpu("settings", "--port", str(json.loads(account.neargpu("status", "--json"))["port"]))
+    before = stored()
+    as_borrower("quit")
+    account.do("sh", clone / "installer/install.sh")
+    _expect("chat" in account.neargpu("--help"), "the installer upgrades it")
+    _expect(all(before) and stored() == before, "its pairing, share, attachment and engines are as they were")
+    account.try_borrowing(borrower)
+
+    account.neargpu("settings", "--worker-python", str(root / "env/bin/python"))  # the engines' PyTorch is a stand-in
+    (packages,) = root.glob("env/lib/*/site-packages")
+    (packages / "card.pth").unlink()
+    (packages / "tests.pth").write_text(sysconfig.get_path("purelib"))
+    account.variables |= LAVAPIPE or {}
+    account.variables |= {"HF_HOME": os.environ.get("HF_HOME", str(Path.home() / ".cache/huggingface"))}
+    account.variables |= {"HF_HUB_OFFLINE": "1"}
+    account.neargpu("quit")
+    lender, guest = (json.loads(each("status", "--json"))["id"] for each in (account.neargpu, as_borrower))
+    account.neargpu("allow", guest, "kernels")
+    for example in sorted(old.glob("examples/*.py")):
+        if example.name != "stencil.py":  # whose kernels need CUDA
+            device = "webgpu:0" if example.name == "coral.py" else "cpu"
+            account.neargpu("share", device, "--agree")
+            as_borrower("detach")
+            as_borrower("attach", f"{lender}/{device}")
+            _expect(as_borrower("run", example), f"the release's {example.name} runs")
+
+
 def package(account: Account, borrower: Machine, clone: Path) -> None:
     subprocess.run(["/usr/bin/python3", "-m", "installer.package", "--torch", "2.13"], cwd=clone, check=True)
     tree = clone.with_name("tree")
@@ -136,7 +207,7 @@ def package(account: Account, borrower: Machine, clone: Path) -> None:
 
 
 def main() -> None:
-    ways = {way.__name__: way for way in (wheel, git, installer, package)}
+    ways = {way.__name__: way for way in (wheel, git, installer, bare, release, package)}
     if unknown := set(sys.argv[1:]) - set(ways):
         sys.exit(f"There is no check {min(unknown)!r}. Choose among: {', '.join(ways)}.")
     for name in sys.argv[1:] or ways:

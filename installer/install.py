@@ -2,6 +2,7 @@
 
 NearGPU gets an environment of its own, at a path that never changes, since launchers, units and installed engines
 point at it. All that needs knowledge of the product is asked of the product, through `neargpu setup`.
+It stays one file, since an older installer keeps a copy of just this one and the two scripts that start it.
 """
 
 import argparse
@@ -9,12 +10,15 @@ import contextlib
 import io
 import json
 import os
+import re
 import shlex
 import shutil
 import subprocess
 import sys
 import tempfile
+import threading
 import time
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -23,9 +27,13 @@ from typing import Any
 # All that a wheel is made from. Building from a copy leaves the checkout clean, and ships no stale build/.
 SOURCES = ("pyproject.toml", "README.md", "LICENSE", "NOTICE", "app", "resources")
 
-_SCRIPTS = ("install.py", "install.sh", "install.ps1")
+SCRIPTS = ("install.py", "install.sh", "install.ps1")
 _FOREIGN = ("PYTHONPATH", "PYTHONHOME", "PIP_USER", "PIP_TARGET", "PIP_PREFIX")  # they would lead pip elsewhere
 _MARK = "# Written by NearGPU's installer."
+_ANSWERS = {"": True, "y": True, "yes": True, "n": False, "no": False}
+_QUIET_S = 5.0  # the longest that a step says nothing
+_PIP_NEWS = re.compile(r"(Downloading|Using cached) (?:\S*/)?([^\s/-]+)-\S+\.whl( \(.*\))?$")
+_PIP_PROGRESS = re.compile(r"Progress (\d+) of ([1-9]\d*)")
 
 
 class Failure(Exception):
@@ -36,18 +44,73 @@ def say(text: str) -> None:
     print(text, flush=True)
 
 
-def run(what: str, *command: str | Path, shown: bool = False) -> str:
-    """Return the command's standard output, unless that is `shown` as it comes."""
+def _start(what: str, command: tuple[str | Path, ...], errors: int, **more: str) -> subprocess.Popen[str]:
     variables = {name: value for name, value in os.environ.items() if name not in _FOREIGN}
-    variables |= {"PIP_DISABLE_PIP_VERSION_CHECK": "1"} | ({} if shown else {"PYTHONIOENCODING": "utf-8"})
+    variables |= {"PIP_DISABLE_PIP_VERSION_CHECK": "1", "PYTHONIOENCODING": "utf-8", "PYTHONUNBUFFERED": "1"} | more
     try:
-        result = subprocess.run(command, env=variables, capture_output=not shown, encoding="utf-8", errors="replace")
+        return subprocess.Popen(
+            command, env=variables, stdout=subprocess.PIPE, stderr=errors, encoding="utf-8", errors="replace"
+        )
     except OSError as error:
         raise Failure(f"{what} failed: {command[0]} does not start ({error.strerror}).") from None
-    if result.returncode:
-        last_words = (result.stderr or result.stdout or "").strip().splitlines()[-12:]
-        raise Failure("\n  ".join([f"{what} failed{':' if last_words else '.'}", *last_words]))
-    return result.stdout or ""
+
+
+def _failed(what: str, said: str) -> Failure:
+    last_words = said.strip().splitlines()[-12:]
+    return Failure("\n  ".join([f"{what} failed{':' if last_words else '.'}", *last_words]))
+
+
+class _Progress:
+    """Speaks for a command that is slow, so that the user never has to wonder whether it has hung."""
+
+    def __init__(self) -> None:
+        self.share: float | None = None  # of the present download
+        self._started = self._spoke = time.monotonic()
+        self._ended = threading.Event()
+
+    def tell(self, text: str) -> None:
+        self._spoke = time.monotonic()
+        say(f"  {text}")
+
+    def _fill_silences(self) -> None:
+        while not self._ended.wait(self._spoke + _QUIET_S - time.monotonic()):
+            if (now := time.monotonic()) - self._spoke >= _QUIET_S:
+                self.tell(f"{self.share:.0%}" if self.share else f"Still at it, after {now - self._started:.0f} s.")
+
+    def __enter__(self) -> "_Progress":
+        threading.Thread(target=self._fill_silences, daemon=True).start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._ended.set()
+
+
+def run(what: str, *command: str | Path, **variables: str) -> str:
+    """Return the command's standard output."""
+    with _start(what, command, subprocess.PIPE, **variables) as process, _Progress():
+        out, errors = process.communicate()
+    if process.returncode:
+        raise _failed(what, errors or out)
+    return out
+
+
+def follow(what: str, *command: str | Path, every_line: bool = False, **variables: str) -> None:
+    """Run a command, and show as it goes what pip is fetching, or else every line."""
+    last: deque[str] = deque(maxlen=1 if every_line else 12)
+    with _start(what, command, subprocess.STDOUT, **variables) as process, _Progress() as progress:
+        for line in map(str.strip, process.stdout or ()):
+            if counts := _PIP_PROGRESS.match(line):
+                progress.share = int(counts[1]) / int(counts[2]) % 1
+                continue
+            last.append(line)
+            if every_line:
+                progress.tell(line)
+            elif news := _PIP_NEWS.match(line):
+                progress.tell(f"{news[1]} {news[2]}{news[3] or ''}")
+            elif line.startswith("Installing collected"):
+                progress.tell("Unpacking")
+    if process.returncode:
+        raise _failed(what, "\n".join(last))
 
 
 def remove(path: Path) -> None:
@@ -101,15 +164,24 @@ class Environment:
         self._previous, self._discarded = folder.with_suffix(".previous"), folder.with_suffix(".discarded")
 
     def works(self) -> bool:
-        """It stops working when the Python that it was made from is removed, or replaced by another version."""
+        """It stops working when the Python that it was made from is removed, or replaced by another version.
+
+        Nor will it do if the user has named another Python.
+        """
         with contextlib.suppress(Failure):
-            run("Trying pip", self.python, "-P", "-c", "import pip")
-            return True
+            asking = "import pip, sys; print(sys.base_prefix, sys.version_info[:2], sep='\\n')"
+            prefix, version = run("Trying pip", self.python, "-P", "-c", asking).splitlines()[-2:]
+            same = Path(prefix).resolve() == Path(sys.base_prefix).resolve() and version == str(sys.version_info[:2])
+            return same or not os.environ.get("PYTHON")
         return False
 
     def create(self) -> None:
         remove(self.folder)
         run("Making an environment", sys.executable, "-m", "venv", "--without-pip", self.folder)
+        self._add_pip()
+        run("Updating pip", self.python, "-P", "-m", "pip", "install", "pip>=24.1")  # which can report its progress
+
+    def _add_pip(self) -> None:
         # Debian keeps ensurepip in a package of its own, and may have pip in some other form.
         ways: list[list[str | Path]] = [[self.python, "-P", "-m", "ensurepip"]]
         ways += [[sys.executable, "-P", "-m", "pip", "--python", self.python, "install", "pip"]]
@@ -122,20 +194,21 @@ class Environment:
         package = "python{}.{}-venv".format(*sys.version_info)
         raise Failure(f"{sys.executable} cannot add pip. On Debian or Ubuntu, run `sudo apt install {package}`.")
 
-    def pip(self, what: str, *arguments: str | Path, shown: bool = False) -> None:
-        run(what, self.python, "-P", "-m", "pip", "--no-input", *arguments, shown=shown)
+    def pip(self, what: str, *arguments: str | Path) -> None:
+        follow(what, self.python, "-P", "-m", "pip", "--no-input", *arguments, PIP_PROGRESS_BAR="raw")
 
-    def neargpu(self, what: str, *arguments: str, shown: bool = False) -> str:
-        return run(what, self.python, "-P", "-m", "neargpu", *arguments, shown=shown)
+    def neargpu(self, what: str, *arguments: str, **variables: str) -> str:
+        return run(what, self.python, "-P", "-m", "neargpu", *arguments, **variables)
 
-    def ask(self, what: str, *arguments: str) -> Any:
-        return json.loads(self.neargpu(what, *arguments))
+    def ask(self, what: str, *arguments: str, **variables: str) -> Any:
+        return json.loads(self.neargpu(what, *arguments, **variables))
 
     @contextlib.contextmanager
     def undone_on_failure(self) -> Iterator[None]:
         """The copy is of hard links, which cost nothing, and are safe because pip never writes into an old file."""
         if self.folder.exists():
-            shutil.copytree(self.folder, self._discarded, symlinks=True, copy_function=_link_or_copy)
+            with _Progress():
+                shutil.copytree(self.folder, self._discarded, symlinks=True, copy_function=_link_or_copy)
             _rename(self._discarded, self._previous)
         try:
             yield
@@ -230,6 +303,10 @@ if sys.platform == "win32":
         _put_on_path(folder, True)
         return [], None if shutil.which("neargpu") else "Open a new terminal to use the `neargpu` command."
 
+    def _forget_setup() -> None:
+        with contextlib.suppress(FileNotFoundError):
+            winreg.DeleteKey(winreg.HKEY_CURRENT_USER, r"Software\Microsoft\Windows\CurrentVersion\Uninstall\NearGPU")
+
     def _how_to_rerun() -> str:
         return f'powershell -ExecutionPolicy Bypass -File "{_root() / "install.ps1"}"'
 
@@ -264,6 +341,9 @@ else:
         if (found := shutil.which("neargpu")) and not command.samefile(found):
             return [command], f"Another `neargpu`, {found}, comes first on your PATH. This one is {command}."
         return [command], None
+
+    def _forget_setup() -> None:
+        """Only Windows keeps a list of what is installed."""
 
     def _how_to_rerun() -> str:
         return shlex.join(["sh", str(_root() / "install.sh")])
@@ -316,15 +396,18 @@ def _add_engines(environment: Environment, packages: dict[str, list[str]]) -> li
         except Failure as failure:
             problems.append(str(failure))
     was_running, tried = environment.ask("Asking NearGPU", "setup", "state")["node"], set[str]()
+    say("Looking for GPUs.")
     try:
+        # The node that this starts stays off the network, so that no firewall asks about it in mid-install.
         while gpus := [
             gpu
-            for gpu in environment.ask("Looking for GPUs", "gpus", "--json")
-            if gpu["installable"] and gpu["id"] not in tried
+            for gpu in environment.ask("Looking for GPUs", "gpus", "--json", NEARGPU_INTERFACE="127.0.0.1")
+            if gpu["installable"] and gpu["kind"] != "cpu" and gpu["id"] not in tried
         ]:
             tried.add(gpus[0]["id"])
             say(f"Installing the engines that suit the {gpus[0]['name']}.")
-            environment.neargpu("Installing the GPU's engines", "install", gpus[0]["id"], shown=True)
+            command = environment.python, "-P", "-m", "neargpu", "install", gpus[0]["id"]
+            follow("Installing the GPU's engines", *command, every_line=True)
     except Failure as failure:
         problems.append(str(failure))
     finally:
@@ -335,7 +418,7 @@ def _add_engines(environment: Environment, packages: dict[str, list[str]]) -> li
 
 def _keep_installer(checkout: Path, root: Path) -> None:
     """So that upgrading and removing need no checkout. Each is replaced whole, since a shell may be reading it."""
-    for name in _SCRIPTS:
+    for name in SCRIPTS:
         shutil.copyfile(checkout / "installer" / name, root / "partial")
         (root / "partial").replace(root / name)
 
@@ -353,14 +436,17 @@ def install(root: Path, receipt: Receipt, source: str, force: bool) -> list[str]
         with _node_stopped(environment, _running(environment, force)):
             with environment.undone_on_failure():
                 if wheel is None:
+                    say("Making an environment, with Python {}.{}.".format(*sys.version_info))
                     environment.create()
                     wheel = build_wheel(environment, checkout, Path(scratch))
                 say(f"Installing it and its libraries in {root}. This can take some minutes.")
                 # Forced, since a later commit may have the same version number.
                 environment.pip("Installing NearGPU", "install", "--force-reinstall", "--no-deps", wheel)
                 environment.pip("Installing its libraries", "install", "--prefer-binary", wheel)
+                say("Trying it.")
                 checked = environment.ask("Trying NearGPU", "setup", "check")
             _keep_installer(checkout, root)
+            say("Adding the command and the launcher.")
             files, advice = _add_command(environment)
             try:
                 files += environment.ask("Adding a launcher", "setup", "launcher")
@@ -370,11 +456,25 @@ def install(root: Path, receipt: Receipt, source: str, force: bool) -> list[str]
             receipt.save(root / "install.json")
             problems += _add_engines(environment, checked["packages"]) if receipt.engines else []
     say(f"\nNearGPU {checked['version']} is installed. Open it from your applications, or run `neargpu`.")
-    firewall = "If this machine is to lend, `neargpu firewall` prints the rules that let neighbours in."
-    for line in filter(None, [advice, checked["window"], checked["firewall"] and firewall]):
+    for line in filter(None, [advice, *_last_words(checked, receipt, root)]):
         say(line)
-    say(f"To upgrade, run this; to remove NearGPU, add --uninstall:\n  {_how_to_rerun()}")
     return problems
+
+
+def _last_words(checked: dict[str, Any], receipt: Receipt, root: Path) -> Iterator[str | None]:
+    yield checked["window"]
+    yield checked.get("pytorch")  # an older NearGPU does not say
+    if sys.platform == "win32":
+        yield "Windows will ask whether Python may use the network. That is NearGPU: choose Allow."
+    if sys.platform == "darwin":
+        yield "macOS will ask whether NearGPU may find devices on the local network. Choose Allow."
+    if checked["firewall"]:
+        yield "If this machine is to lend, `neargpu firewall` prints the rules that let neighbours in."
+    if (root / "uninstall.exe").exists():
+        yield "To upgrade or to add PyTorch, run a setup program again. To remove NearGPU, use Settings, Apps."
+    else:
+        more = "" if receipt.engines else "to add PyTorch, add --engines; "
+        yield f"To upgrade, run this; {more}to remove NearGPU, add --uninstall:\n  {_how_to_rerun()}"
 
 
 def uninstall(root: Path, receipt: Receipt, force: bool) -> None:
@@ -389,6 +489,7 @@ def uninstall(root: Path, receipt: Receipt, force: bool) -> None:
     for file in map(Path, receipt.files):
         remove(file)
     _put_on_path(root / "bin", False)
+    _forget_setup()
     environment.discard()
     say("NearGPU has been removed.")
     if not state:
@@ -405,6 +506,21 @@ def _source(given: str | None, receipt: Receipt) -> str:
         raise Failure("Give a checkout of NearGPU, or its git URL.")
     folder = os.path.expanduser(given := given.strip())  # noqa: PTH111
     return os.path.abspath(folder) if os.path.isdir(folder) else given  # noqa: PTH100, PTH112
+
+
+def _wants_engines(chosen: bool | None, receipt: Receipt) -> bool:
+    """A first installation asks, if there is anyone to answer."""
+    if chosen is not None:
+        return chosen
+    if receipt.source or not (sys.stdin and sys.stdin.isatty() and sys.stdout.isatty()):
+        return receipt.engines
+    say("Running PyTorch programs and lending a GPU need large downloads. Chatting with a model does not.")
+    with contextlib.suppress(EOFError):
+        question = "Install PyTorch, and the engines for any GPU here? [Y/n] "
+        while (answer := input(question).strip().lower()) not in _ANSWERS:
+            say("Type y or n, and press Enter.")
+        return _ANSWERS[answer]
+    return True
 
 
 def _arguments() -> argparse.Namespace:
@@ -424,6 +540,11 @@ def _perform(asked: argparse.Namespace, root: Path) -> None:
         raise Failure(f"This installer has put no NearGPU in {root}, so there is nothing to remove.")
     if Path(sys.prefix).resolve() == (root / "env").resolve():
         raise Failure("This is NearGPU's own Python, which cannot replace itself. Deactivate it, and try again.")
+    if "WindowsApps" in Path(sys.base_prefix).parts and not asked.uninstall:
+        raise Failure(
+            "The Microsoft Store's Python hides what it writes in AppData from other programs, so NearGPU would not "
+            "start. Unset PYTHON and run install.ps1, which finds or fetches another, or use the setup program."
+        )
     if os.environ.get("SUDO_USER") and Path.home() == Path("/root"):
         raise Failure("Under sudo this would install NearGPU for root. Run it as yourself.")
     with _alone(root):
@@ -433,7 +554,7 @@ def _perform(asked: argparse.Namespace, root: Path) -> None:
         else:
             source = _source(asked.source, receipt)
             receipt.ref = asked.ref or (receipt.ref if asked.source is None and source == receipt.source else None)
-            receipt.source, receipt.engines = source, receipt.engines if asked.engines is None else asked.engines
+            receipt.source, receipt.engines = source, _wants_engines(asked.engines, receipt)
             problems = install(root, receipt, source, asked.force)
     if asked.uninstall:
         shutil.rmtree(root, ignore_errors=True)

@@ -1,6 +1,8 @@
 """The installer's own parts, which need no installation."""
 
+import io
 import os
+import platform
 import shutil
 import subprocess
 import sys
@@ -92,3 +94,89 @@ def test_a_python_that_will_not_do_is_explained(tmp_path):
     script, variables = Path(install.__file__).with_suffix(".sh"), os.environ | {"PYTHON": shutil.which("false")}
     result = subprocess.run(["sh", script], env=variables, capture_output=True, text=True)
     assert result.returncode == 1 and "not a 64-bit Python 3.11 or later" in result.stderr
+
+
+@posix
+def test_a_python_is_fetched_where_none_suits_and_a_wrong_download_is_never_unpacked(home):
+    for name in ("dirname", "mkdir", "mktemp", "rm", "cut", "sha256sum", "shasum"):
+        if program := shutil.which(name, path=os.defpath):
+            (home / "bin" / name).symlink_to(program)
+    other = "aarch64" if platform.machine() == "x86_64" else "x86_64"  # so that no Python of this machine's suits
+    stand_ins = {
+        "uname": f"case $1 in -s) echo Linux;; *) echo {other};; esac",
+        "curl": f'echo "$5" > {home}/asked; echo forged > "$4"',
+        "tar": f"echo > {home}/unpacked",
+    }
+    for name, script in stand_ins.items():
+        (home / "bin" / name).write_text(f"#!/bin/sh\n{script}\n")
+        (home / "bin" / name).chmod(0o755)
+    (home / "bin/python3").symlink_to(sys.executable)
+    variables = {"HOME": str(home), "PATH": str(home / "bin"), "NEARGPU_CONDA_CHANNEL": "file:///mirror"}
+    script = Path(install.__file__).with_suffix(".sh")
+    result = subprocess.run(["/bin/sh", script], env=variables, capture_output=True, text=True)
+    assert result.returncode == 1 and "wrong checksum" in result.stderr, result
+    assert (home / "asked").read_text().startswith("file:///mirror/linux-") and not (home / "unpacked").exists()
+    assert not any((home / ".local/lib/neargpu").iterdir())
+
+
+def test_an_environment_is_made_anew_only_for_another_python_that_the_user_names(tmp_path, monkeypatch):
+    environment = Environment(tmp_path)
+    environment.python = Path(sys.executable)
+    monkeypatch.setenv("PYTHON", sys.executable)
+    assert environment.works()
+    monkeypatch.setattr(sys, "base_prefix", str(tmp_path))
+    assert not environment.works()
+    monkeypatch.delenv("PYTHON")
+    assert environment.works()
+
+
+def test_the_microsoft_stores_python_is_refused_before_anything_is_made(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "base_prefix", str(tmp_path / "WindowsApps/PythonSoftwareFoundation.Python.3.13"))
+    monkeypatch.setattr(sys, "argv", ["install"])
+    with pytest.raises(Failure, match="Microsoft Store"):
+        install._perform(install._arguments(), tmp_path / "root")
+    assert not any(tmp_path.iterdir())
+
+
+SLOW_PIP = """
+import pathlib, sys, time
+def wait_for(name):
+    while not pathlib.Path(sys.argv[1], name).exists():
+        time.sleep(0.01)
+print("Collecting torch\\n  Downloading torch-2.16.0-none.whl.metadata (3 kB)")
+print("Downloading https://example.org/torch-2.16.0-none.whl (200 MB)\\nProgress 50 of 200")
+wait_for("25%")
+print("Progress 200 of 200\\nInstalling collected packages: torch")
+wait_for("Still")
+sys.exit("ERROR: no space left")
+"""
+
+
+def test_a_slow_step_keeps_speaking_and_a_failure_gives_its_cause(tmp_path, monkeypatch):
+    def say(text):
+        said.append(text.strip())
+        if text.strip() == "25%" or "Unpacking" in said:
+            (tmp_path / text.split()[0]).touch()
+
+    said = []
+    monkeypatch.setattr(install, "say", say)
+    monkeypatch.setattr(install, "_QUIET_S", 0.05)
+    with pytest.raises(Failure, match=r"(?s)Installing failed:.*no space left$"):
+        install.follow("Installing", sys.executable, "-c", SLOW_PIP, tmp_path)
+    news = [*dict.fromkeys(text for text in said if not text.startswith("Still"))]
+    assert news == ["Downloading torch (200 MB)", "25%", "Unpacking"]
+
+
+class Terminal(io.StringIO):
+    def isatty(self):
+        return True
+
+
+@pytest.mark.parametrize(("typed", "wanted"), [("\n", True), ("chat\n No \n", False), ("", True)])
+def test_a_first_installation_asks_whether_pytorch_is_wanted(monkeypatch, typed, wanted):
+    monkeypatch.setattr(sys, "stdin", Terminal(typed))
+    monkeypatch.setattr(sys, "stdout", Terminal())
+    assert not install._wants_engines(False, Receipt())
+    assert not install._wants_engines(None, Receipt(source="checkout", engines=False))
+    assert sys.stdout.getvalue() == ""
+    assert install._wants_engines(None, Receipt()) is wanted and "PyTorch" in sys.stdout.getvalue()
