@@ -29,7 +29,7 @@ class Pool(Protocol):
     """A caching allocator."""
 
     def reserved(self) -> int: ...
-    def free(self) -> int: ...  # on its whole device
+    def free(self) -> int | None: ...  # on its whole device, if it can tell
     def cap(self, size: int | None) -> None: ...
     def empty_cache(self) -> None: ...
 
@@ -132,7 +132,7 @@ class Budget:
     def _cap(self, reserved: list[int]) -> None:
         """Let each pool grow by as much as is left to all of them."""
         left = [self.allowed - sum(reserved)] if self.limit < UNLIMITED else []
-        if self._spills and self.pools:
-            left.append(max(0, self.pools[0].free() - _HEADROOM))
+        if self._spills:
+            left += [max(0, free - _HEADROOM) for pool in self.pools if (free := pool.free()) is not None]
         for pool, own in zip(self.pools, reserved, strict=True):
             pool.cap(max(1, own + min(left)) if left else None)

@@ -26,6 +26,9 @@ class Pool:
     def reserved(self) -> int:
         return self._taken + self._cached + self.promised
 
+    def free(self) -> None:
+        """WebGPU does not say."""
+
     def cap(self, size: int | None) -> None:
         self._cap = size
 
