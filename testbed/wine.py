@@ -2,7 +2,7 @@
 
 It needs Debian's nsis, xvfb and wine (version 10, as Debian 13 has), and the package index at first. Wine itself
 runs in a network that has only loopback, for a user called José. Wine is not Windows: it has no firewall, no Store, no
-rights on files and no GPU.
+rights on files and no GPU, and lacks the ICU library that Qt needs for the window.
 """
 
 import argparse
@@ -115,6 +115,8 @@ def _check(wine: Wine, setup: Path, with_torch: bool) -> None:
     wine.neargpu("quit", **laptop)
     if with_torch:
         wine.attempt("reg", "delete", _ENTRY, "/f", "/v", "Engines")  # as a tick in the box does
+        # Wine lacks a call with which PyTorch's OpenMP would place its threads. A worker inherits no such variable.
+        (wine.root / "env/Lib/site-packages/wine.pth").write_text("import os; os.environ['KMP_AFFINITY'] = 'disabled'")
     _expect(wine.attempt(setup, "/S")[0] == 0, "it installs over a running node")
     _expect(wine.neargpu("run", "-c", _ARRAYS, **laptop) == "10", "the share and the pairing are still there")
     if with_torch:
