@@ -56,7 +56,15 @@ fetch_python() {
     HOME="$scratch" XDG_CACHE_HOME="$scratch" "$scratch/bin/micromamba" create --yes --no-rc --root-prefix "$scratch/mamba" \
         --prefix "$own" --override-channels --channel "$channel" "python=3.14.*=*_cp314" ||
         fail "Fetching Python failed. $advice"
+    # micromamba has written the folder's path into quoted strings, which a name such as O'Brien would end.
+    "$own/bin/python" -I -S - "$own" "$own"/lib/python3.14/_sysconfigdata_*.py <<'PYTHON'
+import pathlib, sys
+folder, *files = sys.argv[1:]
+for file in map(pathlib.Path, files):
+    file.write_text(file.read_text("utf-8").replace(folder, folder.replace("'", r"\x27")), "utf-8")
+PYTHON
     touch "$own/complete"
+    echo "Python is ready. There is no need to activate it."
     rm -rf "$scratch"
 }
 
