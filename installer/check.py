@@ -183,14 +183,14 @@ def release(account: Account, borrower: Machine, clone: Path) -> None:
     account.variables |= {"HF_HOME": os.environ.get("HF_HOME", str(Path.home() / ".cache/huggingface"))}
     account.variables |= {"HF_HUB_OFFLINE": "1"}
     account.neargpu("quit")
-    lender, guest = (json.loads(each("status", "--json"))["id"] for each in (account.neargpu, as_borrower))
-    account.neargpu("allow", guest, "kernels")
+    status = json.loads(account.neargpu("status", "--json"))
+    account.neargpu("allow", status["pairings"][0]["id"], "kernels")
     for example in sorted(old.glob("examples/*.py")):
         if example.name != "stencil.py":  # whose kernels need CUDA
             device = "webgpu:0" if example.name == "coral.py" else "cpu"
             account.neargpu("share", device, "--agree")
             as_borrower("detach")
-            as_borrower("attach", f"{lender}/{device}")
+            as_borrower("attach", f"{status['id']}/{device}")
             _expect(as_borrower("run", example), f"the release's {example.name} runs")
 
 
