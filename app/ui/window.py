@@ -45,7 +45,7 @@ class Window(QMainWindow):
             Name(style="muted"), "The name and the address by which neighbours know this computer"
         )
         self.share = WorkButton("Share", model, self._share)
-        self.help = Button("Help", lambda: HelpDialog(self, model), keys="F1")
+        self.help = Button("Help", lambda: HelpDialog(self, model, __version__), keys="F1")
         self.troubleshoot = Button("Troubleshoot", lambda: TroubleshootDialog(self, model), keys="F2")
         self.settings = WorkButton("Settings", model, lambda: open_settings(self, model, self.theme), keys="Ctrl+,")
         self.nearby, self.my_gpus = NearbyPage(model), MyGpusPage(model)

@@ -2,15 +2,14 @@
 
 from PySide6.QtWidgets import QTextBrowser, QWidget
 
-from ... import __version__
 from ..model import Model
 from ..theme import resource
 from .base import Dialog
 
 
 class HelpDialog(Dialog):
-    def __init__(self, parent: QWidget, model: Model) -> None:
-        super().__init__(parent, model, f"NearGPU {__version__}", "Close", "", width=680)
+    def __init__(self, parent: QWidget, model: Model, version: str) -> None:
+        super().__init__(parent, model, f"NearGPU {version}", "Close", "", width=680)
         self.text = QTextBrowser(openLinks=False)
         self.text.setAccessibleName("Help")
         self.text.setMarkdown(resource("help.md").decode())
