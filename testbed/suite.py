@@ -76,7 +76,10 @@ def _pytest(name: str, arguments: list[str], folder: Path = MAIN, marked: str = 
 
 
 def _lint() -> Part:
-    tools, source = python_of(MAIN).parent, ["app", "installer/install.py", "installer/package.py"]
+    tools, source = (
+        python_of(MAIN).parent,
+        ["app", "installer/install.py", "installer/package.py", "installer/windows.py"],
+    )
     ruff: list[list[str | Path]] = [[tools / "ruff", "check", "."], [tools / "ruff", "format", "--check", "."]]
     mypy = [tools / "mypy", "--strict", "--cache-dir", os.devnull, *source, "--platform"]
     return Part(

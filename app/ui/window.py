@@ -3,12 +3,12 @@
 import asyncio
 import contextlib
 import functools
+import importlib.metadata
 
 from PySide6.QtCore import QSize, Qt, QTimer
 from PySide6.QtGui import QCloseEvent, QKeySequence, QResizeEvent, QShortcut, QShowEvent
 from PySide6.QtWidgets import QMainWindow, QSizePolicy, QStackedWidget
 
-from .. import __version__
 from ..api import formatting
 from ..errors import Error
 from .banner import STRIP_HEIGHT, Banner
@@ -39,13 +39,13 @@ _TAB_WIDTH = 112
 class Window(QMainWindow):
     def __init__(self, model: Model) -> None:
         super().__init__()
-        self.closed = asyncio.Event()
+        self.closed, version = asyncio.Event(), importlib.metadata.version("neargpu")
         self.theme = Theme(self, model.memory.remembered.theme)
         self.identity = explained(
             Name(style="muted"), "The name and the address by which neighbours know this computer"
         )
         self.share = WorkButton("Share", model, self._share)
-        self.help = Button("Help", lambda: HelpDialog(self, model, __version__), keys="F1")
+        self.help = Button("Help", lambda: HelpDialog(self, model, version), keys="F1")
         self.troubleshoot = Button("Troubleshoot", lambda: TroubleshootDialog(self, model), keys="F2")
         self.settings = WorkButton("Settings", model, lambda: open_settings(self, model, self.theme), keys="Ctrl+,")
         self.nearby, self.my_gpus = NearbyPage(model), MyGpusPage(model)
@@ -64,7 +64,7 @@ class Window(QMainWindow):
         self._told_of_tray = False
         self._trouble: str | None = None
         self.banner = Banner(self, model)
-        self._lay_out()
+        self._lay_out(version)
         self.setWindowIcon(icon())
         self.setWindowTitle("NearGPU")
         QShortcut(QKeySequence("Ctrl+W"), self, self.close)
@@ -74,7 +74,7 @@ class Window(QMainWindow):
         model.subscribe(self._refresh)
         self._draw()
 
-    def _lay_out(self) -> None:
+    def _lay_out(self, version: str) -> None:
         for page, tab in self.tabs.items():
             self._stack.addWidget(self._pages[page])
             tab.setObjectName("tab")
@@ -83,7 +83,7 @@ class Window(QMainWindow):
         header = row(Text("NearGPU", "brand"), self.identity, *buttons, spacing=8, stretch=[1])
         header.insertSpacing(1, 16)
         tabs = [slot(tab, _TAB_WIDTH) for tab in self.tabs.values()]
-        rail = column(*tabs, None, Text(f"Version {__version__}", "muted"), spacing=4)
+        rail = column(*tabs, None, Text(f"Version {version}", "muted"), spacing=4)
         layout = column(header, row(rail, self._stack, spacing=14, stretch=[1]), spacing=12, stretch=[1])
         layout.setContentsMargins(16, 10, 16, STRIP_HEIGHT)
         self.setCentralWidget(holder(layout))

@@ -234,7 +234,8 @@ def test_on_a_gpu_with_no_limit_a_vanished_borrower_stays_until_its_memory_is_ne
         assert int(sleeper.stdout.readline()) == half
         fall_asleep(laptop, sleeper)
         until(lambda: any(each.away for each in den.ask(actions.GetStatus()).shared[0].room.users))
-        until(lambda: leases(den)[0].idle_s > 12)  # the node has looked again since
+        noticed_s = leases(den)[0].idle_s
+        until(lambda: leases(den)[0].idle_s > noticed_s + 3)  # the node has looked again since
         held = [gpu.xp.empty(half // 4, "uint8")]
         assert gpu.memory_used() == half // 4 and len(leases(den)) == 2
         held.append(gpu.xp.empty(half, "uint8"))
