@@ -20,7 +20,7 @@ from ..store.outputs import checked_output
 from ..store.targets import resolve_target
 from ..system import expanded
 from ..system.streams import printable_json
-from ..text import folded
+from ..text import folded, listed
 from .common import AsJson, DeviceName, node
 from .output import note, print_json, print_table
 
@@ -210,7 +210,7 @@ def install(
     print(installation.step)
     for each in control(actions.GetGpus()):
         if each.id == installation.device:
-            print(f"{each.name} can now run {' and '.join(each.libraries(each.engines))}.")
+            print(f"{each.name} can now run {listed(each.libraries(each.engines))}.")
             if each.problem:
                 print(f"{each.problem}.")
 

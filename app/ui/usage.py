@@ -12,6 +12,7 @@ MINE, UNTOLD, OTHERS = "mine", "not known whose", "other borrowers"
 
 _NAMED = 4  # borrowers with a colour of their own
 _RATE_S = 2.0
+_STARTING_S = 6.0  # in which a new lease has not been measured, so the lines are drawn through
 
 
 class Reading(NamedTuple):
@@ -33,8 +34,9 @@ class Usage:
         for device in snapshot.gpus:
             readings = self._readings[device.id]
             leases = [lease for lease in snapshot.status.leases if lease.device == device.id]
-            readings.append(Reading(snapshot.time, device, leases))
-            while not 0 <= snapshot.time - readings[0].time <= SPAN_S:
+            if not any(each.load is None and not each.bytes_moved and each.age_s < _STARTING_S for each in leases):
+                readings.append(Reading(snapshot.time, device, leases))
+            while readings and not 0 <= snapshot.time - readings[0].time <= SPAN_S:
                 readings.popleft()
 
     def bytes_per_s(self, lease: Lease) -> float | None:

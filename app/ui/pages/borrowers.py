@@ -89,7 +89,7 @@ class OwnerPanel(QWidget):
         history = row(Name("Lent in the last seven days", "caption"), self.log, stretch=[0]), self.lent
         top = row(self.heading, self.keep, self.attach, stretch=[0])
         self.setLayout(
-            column(top, self._plots, Card().fill(*borrowers, spacing=8), Card().fill(*history), None, spacing=12)
+            column(top, self._plots, Card().fill(*borrowers, spacing=8), Card().fill(*history), spacing=12, stretch=[1])
         )
 
     async def _attach(self) -> None:

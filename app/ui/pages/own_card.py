@@ -6,6 +6,7 @@ from collections.abc import Callable
 from ...api import actions, formatting, records
 from ...protocol.devices import LLAMA, WEBGPU, Device
 from ...protocol.terms import Sandbox
+from ...text import listed
 from ..dialogs.consent import offer
 from ..dialogs.take_back import take_back
 from ..dialogs.terms import TermsDialog
@@ -100,8 +101,7 @@ class OwnCard(Choice):
         failure = installation.step if installation and installation.state == "failed" and device.installable else None
         problems = [device.problem and f"{device.problem}.", failure, other]
         self.problem.say_or_hide("\n".join(filter(None, problems)), "amber")
-        *most, last = device.libraries(device.installable) or [""]
-        self.install.setText(f"Install {', '.join(most)}{' and ' * bool(most)}{last}")
+        self.install.setText(f"Install {listed(device.libraries(device.installable))}")
         sizes = {WEBGPU: "wgpu, a few MB", LLAMA: "llama.cpp, which runs language models, about 1 GB"}
         what = sizes.get("".join(device.installable), "the builds that suit the driver, a few GB")
         self.install.setToolTip(f"Downloads {what}, into NearGPU's own folder.")

@@ -140,10 +140,11 @@ class Panel(QWidget):
         trouble = state.meaning or peer.problem
         self.problem.say(trouble or "", "" if own else "amber")
         show_if(self._trouble, trouble)
-        show_if(self.queue, nearby.usable and not nearby.free)
+        show_if(self.queue, nearby.usable and not (nearby.free or own))
         self.tell_me.rename("Do not tell me" if nearby.key in self._model.awaited else "Tell me when it is free")
         show_if(
-            self.tell_me, nearby.key in self._model.awaited or (nearby.device_id and state.word not in _NOT_AWAITED)
+            self.tell_me,
+            nearby.key in self._model.awaited or (nearby.device_id and not own and state.word not in _NOT_AWAITED),
         )
         show_if(self.troubleshoot, state.word == "No answer" or peer.unshared)
         show_if(self.detach, nearby.attached and peer.asleep)
