@@ -98,7 +98,7 @@ def open_window(control: Control, in_tray: bool = False, first_run: RunRecord | 
             on_termination(asyncio.get_running_loop(), window.closed.set)
             application.asked_to_quit.connect(window.leave)
             if sys.platform == "darwin":  # which asks for data at every Quit, and tells of a click in the Dock
-                application.activated.connect(lambda: window.isVisible() or window.bring_forward())
+                application.activated.connect(lambda: None if window.isVisible() else window.bring_forward())
             else:
                 application.commitDataRequest.connect(lambda _: window.closed.set())  # the user is logging out
             if first_run is not None:
