@@ -40,7 +40,6 @@ class Window(QMainWindow):
     def __init__(self, model: Model) -> None:
         super().__init__()
         self.closed, version = asyncio.Event(), importlib.metadata.version("neargpu")
-        self.theme = Theme(self, model.memory.remembered.theme)
         self.identity = explained(
             Name(style="muted"), "The name and the address by which neighbours know this computer"
         )
@@ -65,6 +64,9 @@ class Window(QMainWindow):
         self._trouble: str | None = None
         self.banner = Banner(self, model)
         self._lay_out(version)
+        self.theme: Theme = Theme(
+            self, model.memory.remembered.theme
+        )  # last, or each new parent would restyle them all
         self.setWindowIcon(icon())
         self.setWindowTitle("NearGPU")
         QShortcut(QKeySequence("Ctrl+W"), self, self.close)
