@@ -64,9 +64,8 @@ class Window(QMainWindow):
         self._trouble: str | None = None
         self.banner = Banner(self, model)
         self._lay_out(version)
-        self.theme: Theme = Theme(
-            self, model.memory.remembered.theme
-        )  # last, or each new parent would restyle them all
+        # Only now, or each widget that gets a new parent would be styled again.
+        self.theme: Theme = Theme(self, model.memory.remembered.theme)
         self.setWindowIcon(icon())
         self.setWindowTitle("NearGPU")
         QShortcut(QKeySequence("Ctrl+W"), self, self.close)

@@ -3,7 +3,6 @@
 import asyncio
 import functools
 
-from PySide6.QtCore import QTimer
 from PySide6.QtWidgets import QWidget
 
 from ...api import actions, formatting
@@ -21,7 +20,6 @@ from ..runs import EXAMPLES, example
 from ..widgets import MIDDLE, Button, CopyButton, Name, Text, WorkButton, explained, show_if
 from .figures import Figures
 
-_STAGGER_MS = 20  # the table and the figures repaint in turn, so that input gets a look in between
 _NOT_AWAITED = "Free", "Reconnecting", "Unpaired"
 _MEASURE = (
     "Checked work on matrices of 32-bit numbers, in the test drive of {}. Your own program may gain more or less."
@@ -69,9 +67,6 @@ class Panel(QWidget):
         self.figures = Figures(model)
         self._model = model
         self._nearby: Nearby
-        self._narrow = False
-        self._soon = QTimer(self, singleShot=True, interval=_STAGGER_MS)
-        self._soon.timeout.connect(lambda: self.figures.show_nearby(self._nearby, self._narrow))
         explained(self.notebook, 'Starts JupyterLab on this computer, with this device as "cuda"')
         explained(self.terminal, 'Opens a terminal in which every Python has this device as "cuda"')
         explained(self.chat, "Talk to a language model. It runs on an attached device that it fits")
@@ -137,9 +132,7 @@ class Panel(QWidget):
         verdict, how = _verdict(nearby)
         explained(self.verdict, how).setText(verdict)
         self._show_trouble(nearby)
-        self._narrow = narrow
-        if not self._soon.isActive():
-            self._soon.start()
+        self.figures.show_nearby(nearby, narrow)
 
     def _show_trouble(self, nearby: Nearby) -> None:
         state, peer = nearby.state, nearby.peer
