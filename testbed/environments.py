@@ -192,8 +192,8 @@ def from_conda(folder: Path) -> Path:
     return _made(folder, spec, make)
 
 
-def gguf_models() -> Path:
-    recipe = (ROOT / "testbed" / "gguf_models.py").read_bytes()
+def gguf_models(downloaded: list[str]) -> Path:
+    recipe = [(ROOT / "testbed" / "gguf_models.py").read_bytes(), downloaded]
     return _made(GGUF, recipe, lambda: _run(python_of(MAIN), "-m", "testbed.gguf_models", GGUF))
 
 

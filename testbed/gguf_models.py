@@ -1,18 +1,20 @@
-"""Makes the GGUF files that the tests and benchmarks use, from SmolLM2-135M-Instruct's own weights and vocabulary."""
+"""Makes the GGUF files that the tests and benchmarks use: SmolLM2-135M-Instruct, and a toy with GPT-2's vocabulary."""
 
 import json
 import sys
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import gguf
 import numpy as np
 from huggingface_hub import hf_hub_download
 
-_SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_TOY = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
+from .models import CHAT, GPT, is_cached
 
-# SmolLM2's own template knows no tools.
+_TOY = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "max_position_embeddings": 8192}
+_TOY |= {"num_attention_heads": 2, "num_key_value_heads": 2}
+_TURN = "<|im_start|>", "<|im_end|>"
+
 TEMPLATE_WITH_TOOLS = """\
 {%- if tools %}{{ '<|im_start|>system\\nYou can call these tools:\\n' }}
 {%- for tool in tools %}{{ tool | tojson }}{{ '\\n' }}{% endfor %}{{ '<|im_end|>\\n' }}{% endif %}
@@ -22,17 +24,34 @@ TEMPLATE_WITH_TOOLS = """\
 {%- if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"""
 
 
-def _file(name: str) -> Path:
-    return Path(hf_hub_download(_SMOL, name, local_files_only=True))
+class Vocabulary(NamedTuple):
+    tokens: list[str]
+    special: list[str]
+    merges: list[str]
+    splitter: str
+    template: str
 
 
-def _json(name: str) -> Any:
-    return json.loads(_file(name).read_bytes())
+def _file(model: str, name: str) -> Path:
+    return Path(hf_hub_download(model, name, local_files_only=True))
+
+
+def _json(model: str, name: str) -> Any:
+    return json.loads(_file(model, name).read_bytes())
+
+
+def _vocabulary(model: str, splitter: str, template: str) -> Vocabulary:
+    tokenizer = _json(model, "tokenizer.json")
+    ids, merges = tokenizer["model"]["vocab"], tokenizer["model"]["merges"]
+    tokens = [*sorted(ids, key=ids.__getitem__), *(each for each in _TURN if each not in ids)]
+    special = [*(each["content"] for each in tokenizer["added_tokens"]), *_TURN]
+    merges = [each if isinstance(each, str) else " ".join(each) for each in merges]
+    return Vocabulary(tokens, special, merges, splitter, template)
 
 
 def _weights() -> dict[str, np.ndarray]:
     """NumPy has no bfloat16, whose bits are the upper half of a float32's."""
-    content = _file("model.safetensors").read_bytes()
+    content = _file(CHAT, "model.safetensors").read_bytes()
     start = 8 + int.from_bytes(content[:8], "little")
     return {
         name: (np.frombuffer(content[start + first : start + last], np.uint16).astype(np.uint32) << 16)
@@ -57,7 +76,7 @@ def _random_weights(config: dict[str, Any]) -> dict[str, np.ndarray]:
 
 
 def _write(
-    path: Path, config: dict[str, Any], weights: dict[str, np.ndarray], template: str, tensors_a_part: int = 0
+    path: Path, config: dict[str, Any], weights: dict[str, np.ndarray], words: Vocabulary, tensors_a_part: int = 0
 ) -> None:
     writer = gguf.GGUFWriter(path, "llama", split_max_tensors=tensors_a_part)
     heads, layers = (
@@ -73,21 +92,17 @@ def _write(
     writer.add_head_count_kv(heads["k"])
     writer.add_rope_freq_base(config["rope_theta"])
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
-    tokenizer = _json("tokenizer.json")
-    special, ids = {each["id"] for each in tokenizer["added_tokens"]}, tokenizer["model"]["vocab"]
     writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("smollm")
-    writer.add_token_list(sorted(ids, key=ids.__getitem__))
+    writer.add_tokenizer_pre(words.splitter)
+    writer.add_token_list(words.tokens)
     writer.add_token_types(
-        [gguf.TokenType.CONTROL if at in special else gguf.TokenType.NORMAL for at in range(len(ids))]
+        [gguf.TokenType.CONTROL if each in words.special else gguf.TokenType.NORMAL for each in words.tokens]
     )
-    writer.add_token_merges(
-        [each if isinstance(each, str) else " ".join(each) for each in tokenizer["model"]["merges"]]
-    )
-    writer.add_bos_token_id(config["bos_token_id"])
-    writer.add_eos_token_id(config["eos_token_id"])
+    writer.add_token_merges(words.merges)
+    writer.add_bos_token_id(words.tokens.index(_TURN[0]))
+    writer.add_eos_token_id(words.tokens.index(_TURN[1]))
     writer.add_add_bos_token(False)
-    writer.add_chat_template(template)
+    writer.add_chat_template(words.template)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, layers)
     for name, values in weights.items():
         for kind, count in heads.items():
@@ -104,11 +119,13 @@ def _write(
 def make_all(folder: Path) -> None:
     """The toy has random weights and loads at once. The real one knows the capital of France."""
     folder.mkdir(parents=True, exist_ok=True)
-    config = _json("config.json")
-    _write(folder / "smol.gguf", config, _weights(), _json("tokenizer_config.json")["chat_template"])
-    toy = config | _TOY | {"num_key_value_heads": _TOY["num_attention_heads"]}
-    _write(folder / "toy.gguf", toy, _random_weights(toy), TEMPLATE_WITH_TOOLS)
-    _write(folder / "parts.gguf", toy, _random_weights(toy), TEMPLATE_WITH_TOOLS, tensors_a_part=8)
+    words = _vocabulary(GPT, "gpt-2", TEMPLATE_WITH_TOOLS)
+    toy = _TOY | {"vocab_size": len(words.tokens), "rope_theta": 1e5, "rms_norm_eps": 1e-5}
+    _write(folder / "toy.gguf", toy, _random_weights(toy), words)
+    _write(folder / "parts.gguf", toy, _random_weights(toy), words, tensors_a_part=8)
+    if is_cached(CHAT):
+        words = _vocabulary(CHAT, "smollm", _json(CHAT, "tokenizer_config.json")["chat_template"])
+        _write(folder / "smol.gguf", _json(CHAT, "config.json"), _weights(), words)
 
 
 if __name__ == "__main__":

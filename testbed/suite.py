@@ -25,6 +25,7 @@ from xml.etree import ElementTree
 
 from . import environments, hollow
 from .environments import CACHE, MAIN, NEWEST, ROOT, TORCH_VERSIONS, python_of, torch_environment, torch_folder
+from .models import NO_CHAT
 
 _LOGS = CACHE / "logs"
 _PACKAGES = ROOT / "testbed" / "debian-packages.txt"
@@ -125,9 +126,9 @@ def _set_up(for_everything: bool) -> list[str]:
             hollow.build_cuda(str(python))
 
     def models() -> None:
-        subprocess.run([python_of(MAIN), "-m", "testbed.models"], cwd=ROOT, check=True)
+        downloaded = subprocess.check_output([python_of(MAIN), "-m", "testbed.models"], cwd=ROOT, text=True)
         if for_everything:
-            environments.gguf_models()
+            environments.gguf_models(downloaded.split())
             for folder in (environments.LLAMA, environments.OLLAMA):
                 environments.from_conda(folder)
 
@@ -205,7 +206,7 @@ def main() -> None:
     parser.add_argument("--torch", type=_version_choice, action="extend", default=[], metavar="VERSION")
     parser.add_argument("--python", metavar="PATH", help="the Python under --torch's environments")
     parser.add_argument("--setup", action="store_true", help="set up, and run nothing")
-    parser.add_argument("--strict", action="store_true", help="fail if anything but a real GPU's tests could not run")
+    parser.add_argument("--strict", action="store_true", help="fail if this machine lacks anything but a real GPU")
     options, arguments = parser.parse_known_args()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
     try:
@@ -233,7 +234,7 @@ def main() -> None:
     if reasons and (packages := _missing_packages()):
         print(f"Some of those need: sudo apt install --no-install-recommends {' '.join(packages)}")
     print(f"\n{outcomes['passed']} passed, {outcomes['failed']} failed, {outcomes['skipped']} skipped")
-    sys.exit(bool(failed or (options.strict and (reasons or lacking))))
+    sys.exit(bool(failed or (options.strict and (reasons.keys() - {NO_CHAT} or lacking))))
 
 
 if __name__ == "__main__":

@@ -61,7 +61,7 @@ from hypothesis import HealthCheck, settings  # noqa: E402
 
 from neargpu.api.actions import ChangePreferences  # noqa: E402
 from neargpu.system.priority import lower_priority  # noqa: E402
-from testbed import environments  # noqa: E402
+from testbed import environments, models  # noqa: E402
 from testbed.effort import THOROUGH  # noqa: E402
 from testbed.forks import Forks  # noqa: E402
 from testbed.hollow import unsupported  # noqa: E402
@@ -251,7 +251,14 @@ def numpy_only(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def gguf():
-    """The folder with smol.gguf, toy.gguf, and that toy in parts."""
+    """The folder with toy.gguf, and that toy in parts."""
     if not (environments.is_ready(environments.GGUF) and environments.is_ready(environments.LLAMA)):
         pytest.skip("needs llama.cpp and the models, which `tests/run` sets up")
     return environments.GGUF
+
+
+@pytest.fixture(scope="session")
+def smol(gguf):
+    if not (gguf / "smol.gguf").exists():
+        pytest.skip(models.NO_CHAT)
+    return gguf / "smol.gguf"

@@ -62,7 +62,7 @@ def test_the_list_survives_a_restart_and_notices_a_changed_file(machine, gguf, t
     user, path = machine("laptop"), shutil.copy(gguf / "toy.gguf", tmp_path / "toy.gguf")
     add_model(user, path, "Zoë's toy")
     with pytest.raises(BadInput, match="Give another --name"):
-        add_model(user, gguf / "smol.gguf", "zoë's TOY")
+        add_model(user, gguf / "parts-00001-of-00003.gguf", "zoë's TOY")
     user.stop()
     assert "No GPU is attached yet" in user.start().cli("models")
     os.utime(path, (0, 0))

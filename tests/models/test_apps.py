@@ -24,15 +24,15 @@ TOKENS = 12
 
 
 @pytest.fixture(scope="module")
-def room(request, tmp_path_factory, gguf):
+def room(request, tmp_path_factory, smol):
     if not (request.config.isolated and shutil.which("ip") and shutil.which("nft")):
         pytest.skip("needs Linux network namespaces, iproute2 and nftables")
     with contextlib.closing(Lan(tmp_path_factory.mktemp("lan"))) as lan:
         den, laptop = lending_models(lan.host("den")), lan.host("laptop").start()
         laptop.attach_to(den)
-        assert "Added smol (138.1 MB)" in laptop.cli("models", "add", gguf / "smol.gguf", "--context", "2k")
+        assert "Added smol (138.1 MB)" in laptop.cli("models", "add", smol, "--context", "2k")
         laptop.endpoint, laptop.den = endpoint_of(laptop), den
-        with direct_server(den, gguf / "smol.gguf", "-c", "2048") as laptop.direct:
+        with direct_server(den, smol, "-c", "2048") as laptop.direct:
             yield laptop
     assert "Traceback" not in den.log.read_text() + laptop.log.read_text()
 

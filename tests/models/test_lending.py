@@ -60,8 +60,8 @@ def test_a_crash_is_told_in_each_clients_format_and_the_next_request_works(den, 
     assert say(user.app) == wanted
 
 
-def test_a_client_that_hangs_up_stops_the_generation(den, user, gguf):
-    add_model(user, gguf / "smol.gguf")
+def test_a_client_that_hangs_up_stops_the_generation(den, user, smol):
+    add_model(user, smol)
     with say(user.app, "smol", tokens=8000, stream=True) as stream:
         next(stream)
     assert say(user.app, "smol", tokens=1)  # it has one slot, and those tokens would take many minutes
@@ -94,7 +94,7 @@ def test_the_owner_sees_limits_and_clears_models_and_unpairing_deletes_them(den,
     den.cli("cache", "--size", "5M")
     assert len(kept(den)) == 1  # the one that was used last
     assert say(user.app, "parts") and len(kept(den)) == 3
-    with pytest.raises(openai.InternalServerError, match=r"toy is 3.3 MB, which is 1.6 MB more than .* cache --size"):
+    with pytest.raises(openai.InternalServerError, match=r"toy is 3.3 MB, which is 1.7 MB more than .* cache --size"):
         say(user.app)
     den.cli("cache", "--clear")
     assert kept(den) == [] and say(user.app, "parts")  # it is in memory
@@ -105,8 +105,8 @@ def test_the_owner_sees_limits_and_clears_models_and_unpairing_deletes_them(den,
     assert list((den.home / "models").iterdir()) == []
 
 
-def test_what_does_not_fit_says_by_how_much_before_any_upload(den, user, gguf):
-    add_model(user, gguf / "smol.gguf", context=8192)
+def test_what_does_not_fit_says_by_how_much_before_any_upload(den, user, smol):
+    add_model(user, smol, context=8192)
     den.cli("share", "cpu", "--memory", "300M")
     catch_up(user, den)
     assert "which is 115.2 MB more than CPU" in user.cli("models")
@@ -120,7 +120,7 @@ def test_what_does_not_fit_says_by_how_much_before_any_upload(den, user, gguf):
         with pytest.raises(openai.BadRequestError, match=r"MB more than is free on CPU"):
             say(user.app, "smol")
         assert kept(den) == [] and held.shape
-        add_model(user, gguf / "smol.gguf")
+        add_model(user, smol)
         den.cli("share", "cpu", "--memory", "700M")
         catch_up(user, den)
         assert say(user.app, "smol", 1) and loaded(user)[0].context == 4096  # half of what it would like

@@ -27,15 +27,15 @@ def lend(lender, user, address, models):
     until(lambda: user.ask(actions.GetModels()))
 
 
-def test_the_real_ollama_answers_for_the_chosen_model_and_lets_go_of_it(pair, gguf, tmp_path, isolated):
+def test_the_real_ollama_answers_for_the_chosen_model_and_lets_go_of_it(pair, gguf, smol, tmp_path, isolated):
     lender, user = pair
     variables = {"HOME": str(tmp_path), "OLLAMA_NO_CLOUD": "1", "OLLAMA_HOST": "127.0.0.1:11434"}
     with (tmp_path / "ollama.log").open("w") as log:
         lender.spawn(environments.OLLAMA / "bin" / "ollama", "serve", env=variables, stdout=log, stderr=log)
     until(lambda: "No model server" not in lender.attempt("share", "--server", "ollama").stderr)
     with ollama.Client() as owners, ollama.Client(endpoint_of(user).ollama_host) as app:
-        for name, file in (("smol", "smol.gguf"), ("private", "toy.gguf")):
-            owners.create(name, files={file: owners.create_blob(gguf / file)}, parameters={"num_thread": 1})
+        for name, file in (("smol", smol), ("private", gguf / "toy.gguf")):
+            owners.create(name, files={file.name: owners.create_blob(file)}, parameters={"num_thread": 1})
         assert "It has no 'big'" in lender.attempt("share", "--server", "ollama", "--models", "big").stderr
         assert "outside NearGPU's sandbox" in lender.attempt("share", "--server", "ollama", "--models", "smol").stderr
         lend(lender, user, "ollama", "Smol")

@@ -7,7 +7,7 @@ from testbed.llama import lending_models
 from testbed.user import until
 
 
-def test_adding_a_model_talking_stopping_and_copying_the_endpoint(drive, machine, gguf, tmp_path):
+def test_adding_a_model_talking_stopping_and_copying_the_endpoint(drive, machine, smol, tmp_path):
     den, laptop = lending_models(machine("den", start=False)), machine("laptop")
     (tmp_path / "notes.gguf").write_text("notes")
 
@@ -22,7 +22,7 @@ def test_adding_a_model_talking_stopping_and_copying_the_endpoint(drive, machine
         await user.click(dialog.confirm, "Add")
         await until(lambda: "is not a GGUF file" in dialog.message.text())
         await user.click(dialog.browse, "Browse…")
-        await user.choose_file(gguf / "smol.gguf")
+        await user.choose_file(smol)
         await until(lambda: dialog.source.text().endswith("smol.gguf"))
         await user.click(dialog.confirm, "Add")
         await until(lambda: page.models.currentText() == "smol" and "Attach a GPU" in page.state.text())

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from testbed.machine import NEARGPU
-from testbed.models import MODELS, is_cached
+from testbed.models import CHAT, MODELS, NO_CHAT, is_cached
 from testbed.patience import HANG_S
 
 PROGRAMS = Path(__file__).parent / "programs" / "libraries.py"
@@ -28,9 +28,10 @@ def outcomes(borrower):
     if not all(map(is_cached, MODELS)):
         pytest.skip("needs the models that `python -m testbed.models` downloads")
     hidden = {"CUDA_VISIBLE_DEVICES": ""} if borrower.device == "cpu" else {}
+    left_out = [] if is_cached(CHAT) else ["chat"]
     runs = [
-        borrower.spawn(sys.executable, PROGRAMS, env=OFFLINE | hidden, stderr=subprocess.DEVNULL),
-        borrower.spawn(*NEARGPU, "run", PROGRAMS, env=OFFLINE),
+        borrower.spawn(sys.executable, PROGRAMS, *left_out, env=OFFLINE | hidden, stderr=subprocess.DEVNULL),
+        borrower.spawn(*NEARGPU, "run", PROGRAMS, *left_out, env=OFFLINE),
     ]
     borrowed, errors = runs[1].communicate()
     assert runs[1].returncode == 0, errors
@@ -50,6 +51,8 @@ def outcomes(borrower):
     ],
 )
 def test_a_library_gives_its_native_results(outcomes, program, tolerance):
+    if program == "chat" and not is_cached(CHAT):
+        pytest.skip(NO_CHAT)
     native, borrowed = (outcome[program] for outcome in outcomes)
     assert borrowed["result"] == (pytest.approx(native["result"], abs=tolerance) if tolerance else native["result"])
     assert native["calls"] == 0 and borrowed["calls"] > 100

@@ -133,8 +133,10 @@ def calls():
 
 
 if __name__ == "__main__":
-    outcomes = {}
+    outcomes, left_out = {}, sys.argv[1:]
     for program in (generation, chat, embeddings, resnet, fine_tuning, diffusion, lightning_fit):
+        if program.__name__ in left_out:
+            continue
         before = calls()
         with drawing_as_the_host():
             outcomes[program.__name__] = {"result": program(), "calls": calls() - before}
