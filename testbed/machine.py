@@ -19,6 +19,7 @@ from neargpu.protocol.addresses import Address
 from neargpu.protocol.terms import GAPS
 from neargpu.store.pairings import Pairings
 
+from .environments import CORES
 from .forks import NEARGPU, Forks
 from .patience import HANG_S, Patience
 
@@ -52,6 +53,7 @@ class Machine:
 
     def spawn(self, *command: str | Path, **options: Any) -> subprocess.Popen[str]:
         inherited = {name: value for name, value in os.environ.items() if name not in ("VIRTUAL_ENV", "CONDA_PREFIX")}
+        inherited.setdefault("NEARGPU_CORES", str(CORES))  # or each new home would compile its own, beside a benchmark
         options["env"] = inherited | self.variables | options.get("env", {})
         pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
         popen = self.forks.popen if self.forks else subprocess.Popen
