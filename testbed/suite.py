@@ -50,10 +50,10 @@ _WITHOUT_CORES = [*_IN_PROCESS, *_PROGRAMS[1:3], "--ignore=tests/client/pytorch/
 _SIDE_BY_SIDE = 2 * (os.cpu_count() or 1) + 1
 _FOLDERS = {
     "lan": ["lan", "models"],
-    "room": ["room"],
-    "hollow": ["hollow"],
     "window-and-fuzz": ["ui", "fuzz"],
     "node": ["broker", "node", "cli"],
+    "room": ["room"],
+    "hollow": ["hollow"],
     "pool": ["pool"],
     "engines": ["worker/engines", "exact", "client/checks", "client/kernels"],
 }
@@ -93,7 +93,7 @@ def _everything() -> Iterator[list[Part]]:
     named = ["client/pytorch", *(folder for folders in _FOLDERS.values() for folder in folders)]
     parts = [_pytest("rest", [f"--ignore=tests/{folder}" for folder in named])]  # the longest start first
     parts += [_pytest(name, [f"tests/{folder}" for folder in folders]) for name, folders in _FOLDERS.items()]
-    parts[2:2] = [_pytest("pytorch-programs", _PROGRAMS), _pytest("pytorch", _IN_PROCESS)]
+    parts[3:3] = [_pytest("pytorch-programs", _PROGRAMS), _pytest("pytorch", _IN_PROCESS)]
     parts += [_pytest("pytorch-in-python", _WITHOUT_CORES, NEARGPU_CORES="off"), _lint()]
     if environments.is_ready(torch_folder(NEWEST)):
         parts.append(_pytest(f"pytorch-{NEWEST}", _QUICK_SLICE, torch_folder(NEWEST)))
