@@ -23,6 +23,7 @@ if __name__ == "__main__":
 import psutil
 
 from neargpu.api import actions, records
+from neargpu.ui.usage import SPAN_S
 from testbed.crowd import ROOT, gather
 from testbed.lan import Host, Lan
 from testbed.machine import until
@@ -30,6 +31,7 @@ from testbed.machine import until
 from .link import MB, VERDICTS, Row
 
 _IDLE_S = 30
+_FULL_S = SPAN_S + 10  # until the owner's plots, which are the longest, are full
 _UPLOAD = """
 import neargpu, numpy
 with neargpu.borrow() as gpu:
@@ -165,7 +167,7 @@ def long_run(bench: Bench) -> Iterator[Row]:
     with bench.window() as window:
         window.ask(f"run {json.dumps(_PRINTS)}")
         readings = []
-        for seconds in (records.HISTORY_S + 70, 60 * bench.minutes):
+        for seconds in (_FULL_S, 60 * bench.minutes):
             time.sleep(seconds)
             readings.append(psutil.Process(window.process.pid).memory_info().rss / MB)
         if not window.ask()["running"]:
@@ -180,7 +182,7 @@ def memory(bench: Bench) -> Iterator[Row]:
         window.ask("hurry")
         processes = [psutil.Process(pid) for pid in (window.process.pid, bench.laptop.ask(actions.GetStatus()).pid)]
         readings = []
-        for seconds in (records.HISTORY_S + 10, 60 * bench.minutes):  # first until the plots are full
+        for seconds in (_FULL_S, 60 * bench.minutes):
             deadline = time.monotonic() + seconds
             while time.monotonic() < deadline:
                 bench.run(_WORK)
