@@ -59,6 +59,7 @@ class Meter:
         self.device_busy_s = 0.0
         self._stalled_s = 0.0
         self._outage_s, self._outage_ended = 0.0, 0.0  # that no booking has taken off its own time yet
+        self._outage_at_entry_s = 0.0
         self.sites: dict[tuple[str, int], list[float]] = {}
         self.cores: dict[str, bool] = {}  # whether each side's is in use, once PyTorch is
         self.unbooked_calls: Callable[[], int] = int  # that compiled code has sent since the lease was last entered
@@ -100,9 +101,17 @@ class Meter:
         if (entered := self.entered) is not None:
             now = perf_counter()
             seconds = min(seconds, now - entered)
+            if self._outage_ended <= entered:
+                self._outage_at_entry_s = self.blocked.outage
             self.blocked.outage += seconds
             self._outage_s = seconds + self._outage_s * (self._outage_ended > entered)
             self._outage_ended = now
+
+    @property
+    def settled_outage_s(self) -> float:
+        """Without that of the call that is under way, whose time is not counted yet."""
+        entered = self.entered
+        return self.blocked.outage if entered is None or self._outage_ended <= entered else self._outage_at_entry_s
 
     def _take_outage(self, seconds: float) -> float:
         """Return how much of the latest `seconds` is booked as an outage."""
@@ -178,7 +187,7 @@ def combine(meters: Sequence[Meter], wall_s: float, inside_s: float | None = Non
             operator = local.setdefault(name, LocalOperator(name, 0, 0.0))
             operator.calls += calls
             operator.seconds += local_s
-        blocked = msgspec.structs.asdict(meter.blocked)
+        blocked = msgspec.structs.asdict(meter.blocked) | {"outage": meter.settled_outage_s}
         seconds.update(blocked | {"dispatch": max(0.0, meter.inside_s - sum(blocked.values()))})
         for (file, line), (waits, waited_s) in meter.sites.copy().items():
             site = sites.setdefault(f"{file}:{line}", WaitSite(f"{_shortened(file)}:{line}", 0, 0.0))

@@ -127,6 +127,23 @@ def test_time_blocked_behind_a_busy_device_is_not_called_transfer():
     assert (meter.blocked.transfer, meter.blocked.device, meter.blocked.lender) == pytest.approx((0.5, 1.2, 0.3))
 
 
+def test_an_outage_is_left_out_until_the_call_that_waited_through_it_has_ended(monkeypatch):
+    now = 0.0
+    monkeypatch.setattr("neargpu.client.lease.meter.perf_counter", lambda: now)
+    meter = Meter(now)
+    for calls in range(2):
+        now += 3
+        meter.enter()
+        for _ in range(2):
+            now += 5
+            meter.book_outage(5)
+            seconds = meter.report().seconds
+            assert (seconds.script, seconds.outage) == (3 * (calls + 1), 10 * calls)
+        meter.leave()
+        seconds = meter.report().seconds
+        assert (seconds.script, seconds.outage) == (3 * (calls + 1), 10 * (calls + 1))
+
+
 def test_a_programs_figures_reach_its_node(pair):
     laptop = pair[1]
     with laptop.borrow() as gpu:
