@@ -44,18 +44,24 @@ _PROGRAMS = [
 ]
 _IN_PROCESS = ["tests/client/pytorch", *(f"--ignore={path}" for path in _PROGRAMS)]
 _QUICK_SLICE = [f"tests/client/pytorch/test_{name}.py" for name in ("training", "cuda_functions")]
-_WITHOUT_CORES = [*_IN_PROCESS, *_PROGRAMS[1:3], "--ignore=tests/client/pytorch/test_cores.py"]
+_WITHOUT_CORES = [  # all but the slowest
+    *_IN_PROCESS,
+    *(
+        f"--ignore=tests/client/pytorch/test_{name}.py"
+        for name in ("cores", "compile", "cuda_functions", "interchange")
+    ),
+]
 
 # Some run side by side, since much of their time is spent waiting. Each has a network namespace of its own.
 _SIDE_BY_SIDE = 2 * (os.cpu_count() or 1) + 1
 _FOLDERS = {
     "lan": ["lan", "models"],
     "window-and-fuzz": ["ui", "fuzz"],
-    "node": ["broker", "node", "cli"],
     "room": ["room"],
+    "node": ["broker", "node", "cli"],
     "hollow": ["hollow"],
-    "pool": ["pool"],
     "engines": ["worker/engines", "exact", "client/checks", "client/kernels"],
+    "pool": ["pool"],
 }
 
 
@@ -93,8 +99,8 @@ def _everything() -> Iterator[list[Part]]:
     named = ["client/pytorch", *(folder for folders in _FOLDERS.values() for folder in folders)]
     parts = [_pytest("rest", [f"--ignore=tests/{folder}" for folder in named])]  # the longest start first
     parts += [_pytest(name, [f"tests/{folder}" for folder in folders]) for name, folders in _FOLDERS.items()]
-    parts[3:3] = [_pytest("pytorch-programs", _PROGRAMS), _pytest("pytorch", _IN_PROCESS)]
-    parts += [_pytest("pytorch-in-python", _WITHOUT_CORES, NEARGPU_CORES="off"), _lint()]
+    parts[4:4] = [_pytest("pytorch-programs", _PROGRAMS), _pytest("pytorch", _IN_PROCESS)]
+    parts += [_lint(), _pytest("pytorch-in-python", _WITHOUT_CORES, NEARGPU_CORES="off")]
     if environments.is_ready(torch_folder(NEWEST)):
         parts.append(_pytest(f"pytorch-{NEWEST}", _QUICK_SLICE, torch_folder(NEWEST)))
     yield parts
