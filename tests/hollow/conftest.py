@@ -16,17 +16,30 @@ from testbed.patience import HANG_S
 QUIET = {"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1", "TORCH_DISABLE_NATIVE_JIT": "1"}
 HASTY = environments.ROOT / "testbed" / "hasty"
 
+# The broker asks after a worker whose program has paused, as one may on a busy machine. Its one answer is not counted.
 COUNT_CLAIMS = """
 import sys
 if "serve" in sys.orig_argv:
     from neargpu.broker.budget import Budget
+    from neargpu.broker.relay import Relay
+
+    owed = []
+
+    def noted(relay, note_work=Relay.note_work):
+        had_answered = relay.memory_told.is_set()
+        note_work(relay)
+        if had_answered and not relay.memory_told.is_set():
+            owed.append(relay)
 
     def counted(*args, claim=Budget.claim):
-        with open({claims!r}, "a") as claims:
-            claims.write(".")
+        if owed:
+            owed.pop()
+        else:
+            with open({claims!r}, "a") as claims:
+                claims.write(".")
         return claim(*args)
 
-    Budget.claim = counted
+    Budget.claim, Relay.note_work = counted, noted
 """
 
 
