@@ -27,7 +27,7 @@ DeviceGuard: Any = _C._acc.DeviceGuard
 Hooks: Any = _C._acc.PrivateUse1Hooks
 HostGenerator: Any = _C.Generator
 CompilationUnit = _C.CompilationUnit
-python_scripts = torch.jit._state._python_cu
+python_scripts: Any = torch.jit._state._python_cu
 
 blank_tensor: Callable[..., torch.Tensor] = (
     _C._acc.create_empty_tensor
@@ -41,6 +41,7 @@ suggested_format = torch._prims_common.suggest_memory_format
 bump_versions = _C._increment_version
 keeps_its_graph = _C._autograd._get_current_graph_task_keep_graph
 rewrite_graph = _C._jit_pass_custom_pattern_based_rewrite_graph
+inline_calls, script_from_graph = _C._jit_pass_inline, _C._create_function_from_graph
 profiled_range = _C._profiler._RecordFunctionFast
 without_autocast = _C._DisableAutocast
 # Looked up now, though they are used later or seldom, so that a PyTorch which lacks one fails as it is activated.
@@ -113,6 +114,10 @@ def hide_from_compiler(function: Any) -> Any:
         skip = frames._FrameAction.SKIP
         frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
     return function
+
+
+def script_methods(module: Any) -> list[Any]:
+    return [module._get_method(name) for name in module._method_names()]
 
 
 def script_as(function: Any, original: Any) -> None:

@@ -57,6 +57,8 @@ TABLE = {
         _C.ConcreteModuleType._create_methods_and_properties _C.ConcreteModuleType._create_hooks _C.import_ir_module
         _C.import_ir_module_from_buffer _C._import_ir_module_from_package""",
     "So are those that are made from text": "_C.CompilationUnit.__init__ _C.CompilationUnit.define",
+    "Those from before activation are rewritten as they are first used": """
+        _C.ScriptFunction.__call__ _C.ScriptMethod.__call__ _C._freeze_module""",
     "With several devices, C++ would read a bare cuda as device 0": """
         tensor as_tensor asarray Tensor.to Tensor.new_tensor Tensor.new""",
     "A storage's pointer is made up, and nothing may read through it or hand it on": """

@@ -1,6 +1,7 @@
 """TorchScript takes a borrowed device for CUDA, in whichever way a script was made."""
 
 import io
+import sys
 
 import pytest
 import torch
@@ -66,6 +67,53 @@ def test_a_script_that_was_saved_without_neargpu_is_right_too(script, natively, 
     """)
     natively(path, tmp_path / "model.pt")
     assert torch.jit.load(tmp_path / "model.pt")(torch.zeros((), device="cuda")).item() == 1
+
+
+BEFORE_ACTIVATION = """
+    import neargpu, torch
+
+    class Counting(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("one", torch.ones(()))
+
+        def forward(self, x, times: int = 1):
+            return x + times * self.one if self.one.is_cuda else x
+
+    def loaded(module):
+        torch.jit.script(module.eval()).save(PATH)
+        return torch.jit.load(PATH)
+
+    def made():
+        def counting(x, times: int = 1):
+            return x + times if x.is_cuda else x
+
+        return torch.jit.script(counting), loaded(Counting()), loaded(torch.nn.Sequential(Counting(), Counting()))
+
+    PATH = __file__ + ".pt"
+    unused, used = made(), made()
+    assert [each(torch.zeros(())).item() for each in used for _ in range(3)] == [0] * 9
+    neargpu.activate()
+    x = torch.zeros((), device="cuda")
+    for function, module, nested in unused, used:
+        assert [each(torch.zeros(())).item() for each in (function, module, nested)] == [0] * 3
+        module.cuda(), nested.cuda()
+
+        @torch.jit.script
+        def later(x):
+            return function(x, 4)
+
+        for _ in range(3):
+            results = function(x), function(x, 2), module(x), module(x, times=3), nested(x), later(x)
+            print(*(int(each) for each in results), int(torch.jit.freeze(nested)(x)))
+"""
+
+
+@needs_scripting
+def test_a_script_that_was_loaded_or_run_before_activation_is_right_too(borrower, script):
+    process = borrower.spawn(sys.executable, script(BEFORE_ACTIVATION))
+    printed, errors = process.communicate()
+    assert printed.splitlines() == ["1 2 1 3 2 4 2"] * 6, errors
 
 
 def test_each_way_of_naming_the_gpu_works():

@@ -1,5 +1,7 @@
 """TorchScript, in which a few operators look for PyTorch's own CUDA back end, whatever is named "cuda"."""
 
+import contextlib
+import functools
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -7,6 +9,8 @@ from typing import Any
 import torch
 
 from .. import internals, patches
+
+_COPY = "_neargpu_copy"  # what runs in a script's place, or False
 
 # Each is replaced by what means the same on every machine, so a script that is saved here runs anywhere.
 _BY_NAME = {
@@ -31,10 +35,12 @@ def _graph(body: str) -> str:
     return "\n  ".join(lines)
 
 
-def _go_by_name(graph: Any) -> None:
-    for operator, body in _BY_NAME.items():
-        if graph.findNode(operator) is not None:
-            internals.rewrite_graph(_graph(f"%result = {operator}(%x)"), _graph(body), graph)
+def _go_by_name(graph: Any) -> bool:
+    """Return whether that changed it."""
+    found = [operator for operator in _BY_NAME if graph.findNode(operator) is not None]
+    for operator in found:
+        internals.rewrite_graph(_graph(f"%result = {operator}(%x)"), _graph(_BY_NAME[operator]), graph)
+    return bool(found)
 
 
 def _to_low_precision(
@@ -87,11 +93,50 @@ def _rewrite_scripts() -> None:
     patches.replace_all({"_C.CompilationUnit.__init__": start_unit, "_C.CompilationUnit.define": define_in_unit})
     for target in patches.TABLE[patches.DEFINE_SCRIPTS].split():
         patches.replace(target, sweeping(getattr(*patches.locate(target))))
-    sweep(internals.python_scripts)
+
+
+def _rewrite_earlier_scripts() -> None:
+    """One that was loaded before activation is on no list, and one that has run keeps the graph that it had then."""
+    late = {each.graph for each in internals.python_scripts.get_functions() if _go_by_name(each.graph)}
+
+    def rewritten_late(script: Any) -> bool:
+        with contextlib.suppress(RuntimeError):  # a method written in C++ has no graph
+            if _go_by_name(script.inlined_graph):
+                internals.inline_calls(script.graph)
+                _go_by_name(script.graph)
+                late.add(script.graph)
+            return script.graph in late
+        return False
+
+    def calling(call: Callable[..., Any]) -> Any:
+        @functools.wraps(call)
+        def run(script: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if _COPY not in (kept := vars(script)):
+                kept[_COPY] = rewritten_late(script) and internals.script_from_graph("copy", script.graph.copy())
+            if not (copy := kept[_COPY]):
+                return call(script, *args, **kwargs)
+            args = (script.owner, *args) if isinstance(script, torch.ScriptMethod) else args
+            left = script.schema.arguments[len(args) :]
+            return copy(*args, **{each.name: each.default_value for each in left if each.has_default_value()} | kwargs)
+
+        return internals.hide_from_compiler(run)
+
+    def freezing(freeze: Callable[..., Any]) -> Callable[..., Any]:
+        def run(module: Any, *args: Any, **kwargs: Any) -> Any:
+            for method in internals.script_methods(module):
+                rewritten_late(method)
+            return freeze(module, *args, **kwargs)
+
+        return run
+
+    patches.wrap("_C.ScriptFunction.__call__", calling)
+    patches.wrap("_C.ScriptMethod.__call__", calling)
+    patches.wrap("_C._freeze_module", freezing)
 
 
 def install() -> None:
     _rewrite_scripts()
+    _rewrite_earlier_scripts()
     # The tracer records only the parts of these, which the lender would otherwise get whole.
     for name in ("convolution", "lstm_cell", "gru_cell"):
         parts = internals.decomposition(internals.overload(name), explicit=name == "convolution")
