@@ -1,6 +1,7 @@
-"""The compiled cores. Every other test here runs with them and without; these make sure of calls that they take."""
+"""The compiled cores. The other tests here also pass without them; these make sure of calls that they take."""
 
 import gc
+import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,6 +13,7 @@ from testbed.machine import NEARGPU, until
 from testbed.proxy import Proxy
 
 torch = pytest.importorskip("torch")
+pytestmark = pytest.mark.skipif(os.environ.get("NEARGPU_CORES") == "off", reason="the cores are turned off")
 
 OFTEN = 4  # Python forwards a call once or twice, and the lender's Python runs it once
 
