@@ -54,14 +54,16 @@ _WITHOUT_CORES = [  # all but the slowest
 
 # Some run side by side, since much of their time is spent waiting. Each has a network namespace of its own.
 _SIDE_BY_SIDE = 2 * (os.cpu_count() or 1) + 1
-_FOLDERS = {
-    "lan": ["lan", "models"],
-    "window-and-fuzz": ["ui", "fuzz"],
-    "room": ["room"],
-    "node": ["broker", "node", "cli"],
-    "hollow": ["hollow"],
-    "engines": ["worker/engines", "exact", "client/checks", "client/kernels"],
-    "pool": ["pool"],
+_PARTS = {  # the longest start first
+    "lan": ["tests/lan", "tests/models"],
+    "window-and-fuzz": ["tests/ui", "tests/fuzz"],
+    "room": ["tests/room"],
+    "pytorch-programs": _PROGRAMS,
+    "pytorch": _IN_PROCESS,
+    "node": ["tests/broker", "tests/node", "tests/cli"],
+    "hollow": ["tests/hollow"],
+    "engines": ["tests/worker/engines", "tests/exact", "tests/client/checks", "tests/client/kernels"],
+    "pool": ["tests/pool"],
 }
 
 
@@ -96,10 +98,8 @@ def _lint() -> Part:
 
 def _everything() -> Iterator[list[Part]]:
     """Yield groups of parts. A group has the machine to itself."""
-    named = ["client/pytorch", *(folder for folders in _FOLDERS.values() for folder in folders)]
-    parts = [_pytest("rest", [f"--ignore=tests/{folder}" for folder in named])]  # the longest start first
-    parts += [_pytest(name, [f"tests/{folder}" for folder in folders]) for name, folders in _FOLDERS.items()]
-    parts[4:4] = [_pytest("pytorch-programs", _PROGRAMS), _pytest("pytorch", _IN_PROCESS)]
+    rest = [f"--ignore={path}" for paths in _PARTS.values() for path in paths if not path.startswith("-")]
+    parts = [_pytest(name, arguments) for name, arguments in ({"rest": rest} | _PARTS).items()]
     parts += [_lint(), _pytest("pytorch-in-python", _WITHOUT_CORES, NEARGPU_CORES="off")]
     if environments.is_ready(torch_folder(NEWEST)):
         parts.append(_pytest(f"pytorch-{NEWEST}", _QUICK_SLICE, torch_folder(NEWEST)))
