@@ -10,7 +10,7 @@ import secrets
 import socket
 import ssl
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
-from typing import Protocol, cast
+from typing import Any, Protocol, cast
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
@@ -230,7 +230,8 @@ class Listener:
 
 def _host_of(request: web.Request) -> str:
     """Return the caller's address, as this machine would dial it."""
-    name, *numbers = (request.transport and request.transport.get_extra_info("peername")) or ["::"]
+    # The protocol keeps it from the start. A TLS transport that has closed can raise when it is asked.
+    name, *numbers = cast(tuple[Any, ...] | None, request.protocol.peername) or ["::"]
     host, link = ipaddress.ip_address(name.partition("%")[0]), numbers[2] if numbers[2:] else 0
     return f"{host}%{link}" if link else str(getattr(host, "ipv4_mapped", None) or host)
 
