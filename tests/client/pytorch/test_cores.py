@@ -21,9 +21,14 @@ OFTEN = 4  # Python forwards a call once or twice, and the lender's Python runs 
 @pytest.fixture
 def in_python(cuda, monkeypatch):
     """The names of the calls that Python has forwarded."""
-    from neargpu.client.pytorch.dispatch.remote_device import RemoteDevice
+    from neargpu.client.pytorch.dispatch.generators import Generator
+    from neargpu.client.pytorch.dispatch.remote_device import _FIRST_AHEAD, RemoteDevice
 
     torch.ones(1, device=cuda)
+    # Python takes a call that must wait for a backlog. Earlier tests leave one behind, and slow ones lower its limit.
+    remote = Generator.devices.remote()
+    remote._ahead = remote._lane.ahead = _FIRST_AHEAD
+    torch.cuda.synchronize()
     assert neargpu.report().cores == {"borrower": True, "lender": True}
     names, run = [], RemoteDevice.run
     monkeypatch.setattr(RemoteDevice, "run", lambda *args: names.append(args[1].name) or run(*args))
